@@ -1,0 +1,3 @@
+//! The `plugbay` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! A plugin host for compute devices and filesystems.

@@ -1,0 +1,161 @@
+//! A ready-made device whose memory is the process's own.
+
+use std::alloc::{self, Layout};
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+
+use super::vtable::{base_table, send_list};
+use super::{Device, DeviceInfo, Extension};
+use crate::boundary::{borrow, guard, into_handle};
+use crate::kernel::Kind;
+use crate::raw::*;
+use crate::{Code, Error, Host, Registrar, Result};
+
+/// A cache line, and the widest vector.
+const ALIGNMENT: usize = 64;
+
+/// The device that [`Registrar::host_device`] registers. It publishes `host.v1`, so its kernels see
+/// their arguments as slices.
+pub struct HostDevice {
+    ordinal: u32,
+}
+
+impl HostDevice {
+    /// The device's position in its kind's list.
+    pub fn ordinal(&self) -> u32 {
+        self.ordinal
+    }
+}
+
+/// An allocation of a [`HostDevice`].
+pub struct HostMemory {
+    address: *mut u8,
+    /// What to free. Adopted memory has nothing.
+    owned: Option<(NonNull<u8>, Layout)>,
+}
+
+// SAFETY: it only holds an address, and the host orders all access to the memory.
+unsafe impl Send for HostMemory {}
+// SAFETY: as above.
+unsafe impl Sync for HostMemory {}
+
+impl Drop for HostMemory {
+    fn drop(&mut self) {
+        if let Some((start, layout)) = self.owned {
+            // SAFETY: `allocate` got this from the global allocator with this layout.
+            unsafe { alloc::dealloc(start.as_ptr(), layout) }
+        }
+    }
+}
+
+impl Device for HostDevice {
+    type Memory = HostMemory;
+
+    fn list(_: &Host) -> Result<Vec<DeviceInfo>> {
+        Ok(vec![DeviceInfo::new("host memory")])
+    }
+
+    fn open(_: &Host, ordinal: u32) -> Result<Self> {
+        Ok(Self { ordinal })
+    }
+
+    fn allocate(&self, size: u64) -> Result<HostMemory> {
+        let exhausted = || Error::new(Code::ResourceExhausted, "the system has too little memory");
+        // Kernels see this as initialised slices, so it is zeroed. Aligning by hand lets the
+        // allocator use `calloc`, which gets large blocks already zeroed and touches no page.
+        let padded = (size as usize).saturating_add(ALIGNMENT);
+        let layout = Layout::from_size_align(padded, 1).map_err(|_| exhausted())?;
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(exhausted)?;
+        let address = start.as_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT));
+        Ok(HostMemory { address, owned: Some((start, layout)) })
+    }
+
+    fn extension(&self, name: &str) -> Option<Extension<'_>> {
+        static TABLE: PlugbayHostMemory =
+            PlugbayHostMemory { address: Some(address), adopt: Some(adopt), ..Growable::EMPTY };
+        // SAFETY: the table is the one that `host.v1` stands for.
+        (name == "host.v1").then(|| unsafe { Extension::new(&TABLE) })
+    }
+}
+
+impl Registrar<'_> {
+    /// Registers a kind of device that computes on ordinary memory. `list` describes its devices.
+    pub fn host_device<L>(&mut self, kind: &str, list: L) -> Result<Kind<HostDevice>>
+    where
+        L: Fn(&Host) -> Result<Vec<DeviceInfo>> + Send + Sync + 'static,
+    {
+        let table = PlugbayDeviceKind {
+            state: self.keep(list),
+            list: Some(list_with::<L>),
+            write: Some(write),
+            read: Some(read),
+            ..base_table::<HostDevice>(kind)
+        };
+        self.register_kind(kind, &table)
+    }
+}
+
+unsafe extern "C" fn list_with<L: Fn(&Host) -> Result<Vec<DeviceInfo>>>(
+    state: *mut c_void,
+    host: *const PlugbayHost,
+    sink: *const PlugbayDeviceSink,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract.
+    guard(|| unsafe {
+        let mut devices = borrow::<L>(state)(&Host::lent(host))?;
+        devices.iter_mut().for_each(|device| device.alignment = ALIGNMENT as u64);
+        send_list(&devices, sink);
+        Ok(())
+    })
+}
+
+unsafe extern "C" fn address(_: *mut c_void, handle: *mut c_void) -> *mut c_void {
+    // SAFETY: the handle is a live allocation of this device.
+    unsafe { borrow::<HostMemory>(handle).address.cast() }
+}
+
+unsafe extern "C" fn adopt(
+    _: *mut c_void,
+    address: *const c_void,
+    _: u64,
+    handle: *mut *mut c_void,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract.
+    unsafe {
+        handle.write(into_handle(HostMemory { address: address.cast_mut().cast(), owned: None }))
+    };
+    ptr::null_mut()
+}
+
+unsafe extern "C" fn write(
+    device: *mut c_void,
+    _: *mut c_void,
+    handle: *mut c_void,
+    offset: u64,
+    source: *const c_void,
+    length: u64,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract keeps the range in bounds.
+    unsafe {
+        address(device, handle)
+            .add(offset as usize)
+            .copy_from_nonoverlapping(source, length as usize)
+    };
+    ptr::null_mut()
+}
+
+unsafe extern "C" fn read(
+    device: *mut c_void,
+    _: *mut c_void,
+    handle: *mut c_void,
+    offset: u64,
+    target: *mut c_void,
+    length: u64,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract keeps the range in bounds.
+    unsafe {
+        address(device, handle).add(offset as usize).copy_to_nonoverlapping(target, length as usize)
+    };
+    ptr::null_mut()
+}

@@ -1,0 +1,18 @@
+//! The C ABI. `include/plugbay.h` is generated from this module, comments included, and its
+//! opening comment gives the rules that hold for every struct and slot.
+
+mod base;
+mod device;
+mod fields;
+mod filesystem;
+mod growth;
+mod host;
+mod kernel;
+
+pub use base::*;
+pub use device::*;
+pub use fields::FIELDS;
+pub use filesystem::*;
+pub use growth::{Growable, array};
+pub use host::*;
+pub use kernel::*;
