@@ -1,0 +1,81 @@
+//! The constants that a node gives its op.
+
+use std::sync::Arc;
+
+use plugbay_api::kernel::Attribute as AbiAttribute;
+
+use super::Graph;
+use crate::Array;
+
+/// The value of an op's attribute.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum Attribute {
+    /// One integer.
+    Int(i64),
+    /// One number.
+    Float(f64),
+    /// Bytes, usually text.
+    String(Vec<u8>),
+    /// A list of integers.
+    Ints(Vec<i64>),
+    /// A list of numbers.
+    Floats(Vec<f64>),
+    /// A tensor.
+    Tensor(Array),
+    #[doc(hidden)]
+    Graph(Arc<Graph>),
+    /// A kind that no op here takes, in words: "a list of strings".
+    #[doc(hidden)]
+    Other(&'static str),
+}
+
+impl Attribute {
+    /// What kind of value this is, in words.
+    pub(crate) fn kind(&self) -> &'static str {
+        match self {
+            Self::Int(_) => "an integer",
+            Self::Float(_) => "a number",
+            Self::String(_) => "a string",
+            Self::Ints(_) => "a list of integers",
+            Self::Floats(_) => "a list of numbers",
+            Self::Tensor(_) => "a tensor",
+            Self::Graph(_) => "a graph",
+            Self::Other(kind) => kind,
+        }
+    }
+
+    pub(crate) fn from_abi(value: AbiAttribute<'_>) -> Option<Self> {
+        Some(match value {
+            AbiAttribute::Int(value) => Self::Int(value),
+            AbiAttribute::Float(value) => Self::Float(value),
+            AbiAttribute::String(value) => Self::String(value.into()),
+            AbiAttribute::Ints(values) => Self::Ints(values.into()),
+            AbiAttribute::Floats(values) => Self::Floats(values.into()),
+            _ => return None,
+        })
+    }
+
+    /// The value as a plugin sees it. No form shows a plugin the other kinds.
+    pub(crate) fn to_abi(&self) -> AbiAttribute<'_> {
+        match self {
+            Self::Int(value) => AbiAttribute::Int(*value),
+            Self::Float(value) => AbiAttribute::Float(*value),
+            Self::String(value) => AbiAttribute::String(value),
+            Self::Ints(values) => AbiAttribute::Ints(values),
+            Self::Floats(values) => AbiAttribute::Floats(values),
+            _ => AbiAttribute::Absent,
+        }
+    }
+}
+
+macro_rules! conversions {
+    ($($type:ty => $variant:ident),*) => {$(
+        impl From<$type> for Attribute {
+            fn from(value: $type) -> Self {
+                Self::$variant(value.into())
+            }
+        }
+    )*};
+}
+conversions!(i64 => Int, f64 => Float, &str => String, Vec<i64> => Ints, Vec<f64> => Floats, Array => Tensor);

@@ -1,0 +1,129 @@
+//! A model as its file states it: named values, and nodes of any op and opset.
+
+mod attribute;
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+pub use attribute::Attribute;
+
+use crate::{Array, DType};
+
+/// A whole model file.
+#[derive(Clone, Debug)]
+pub(crate) struct Module {
+    pub graph: Graph,
+    /// The version of each domain that the model uses, by [`canonical_domain`].
+    pub opsets: BTreeMap<String, i64>,
+    /// The tool that wrote it, and its version. May be empty.
+    pub producer: String,
+}
+
+/// Nodes and the values between them. Each value has one definition, and each node stands after
+/// the nodes that it reads from.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Graph {
+    /// What a run is given. One that is also an initializer has that as its default.
+    pub(crate) inputs: Vec<ValueInfo>,
+    pub(crate) outputs: Vec<ValueInfo>,
+    pub(crate) initializers: Vec<(String, Array)>,
+    pub(crate) nodes: Vec<Node>,
+}
+
+/// One use of an op. An empty input or output name stands for an optional one that is left out.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Node {
+    /// May be empty.
+    pub name: String,
+    /// As [`canonical_domain`] gives it.
+    pub domain: String,
+    pub op: String,
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+/// What a model declares of an input or an output.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ValueInfo {
+    /// Its name.
+    pub name: String,
+    /// Its element type. An input always declares one.
+    pub dtype: Option<DType>,
+    /// Its dimensions, if its rank is declared.
+    pub shape: Option<Vec<Dim>>,
+}
+
+/// A declared dimension.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Dim {
+    /// Always this size.
+    Fixed(i64),
+    /// Any size, which the model has a name for.
+    Named(String),
+    /// Any size.
+    Any,
+}
+
+/// Prints the type, as in `int64[batch, 128]`.
+impl fmt::Display for ValueInfo {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let size = |dim: &Dim| match dim {
+            Dim::Fixed(size) => size.to_string(),
+            Dim::Named(name) => name.clone(),
+            Dim::Any => "?".into(),
+        };
+        let dtype = self.dtype.map_or_else(|| "?".into(), |dtype| dtype.to_string());
+        let sizes =
+            self.shape.as_ref().map(|dims| dims.iter().map(size).collect::<Vec<_>>().join(", "));
+        write!(formatter, "{dtype}[{}]", sizes.as_deref().unwrap_or("..."))
+    }
+}
+
+/// ONNX's own domain has two spellings. The host uses the empty one.
+pub(crate) fn canonical_domain(domain: &str) -> &str {
+    if domain == "ai.onnx" { "" } else { domain }
+}
+
+/// Each element type, with its number in ONNX's `TensorProto.DataType`.
+const ONNX_DTYPES: [(DType, i64); 13] = [
+    (DType::F32, 1),
+    (DType::U8, 2),
+    (DType::I8, 3),
+    (DType::U16, 4),
+    (DType::I16, 5),
+    (DType::I32, 6),
+    (DType::I64, 7),
+    (DType::BOOL, 9),
+    (DType::F16, 10),
+    (DType::F64, 11),
+    (DType::U32, 12),
+    (DType::U64, 13),
+    (DType::BF16, 16),
+];
+
+/// The element type that ONNX gives this number.
+pub(crate) fn dtype_from_onnx(number: i64) -> crate::Result<DType> {
+    ONNX_DTYPES.iter().find(|pair| pair.1 == number).map(|pair| pair.0).ok_or_else(|| {
+        let name = match number {
+            8 => "string",
+            14 | 15 => "complex",
+            17..=20 | 24 => "8-bit float",
+            21 | 22 => "4-bit integer",
+            23 => "4-bit float",
+            25 | 26 => "2-bit integer",
+            _ => "unknown",
+        };
+        crate::Error::unimplemented(format!(
+            "ONNX element type {number} ({name}) is not supported; \
+             the dtypes are bool, 8 to 64-bit integers, float16, bfloat16, float32 and float64"
+        ))
+    })
+}
+
+/// ONNX's number for an element type, or 0, its number for none.
+pub(crate) fn dtype_to_onnx(dtype: DType) -> i64 {
+    ONNX_DTYPES.iter().find(|pair| pair.0 == dtype).map_or(0, |pair| pair.1)
+}

@@ -1,0 +1,20 @@
+//! Finding, loading and registering plugins, and the services that the host gives them.
+
+mod cancellation;
+mod discovery;
+mod fork;
+mod host_table;
+mod library;
+mod offer;
+mod pool;
+mod registration;
+mod registry;
+mod report;
+
+pub use cancellation::Cancellation;
+pub(crate) use discovery::discover;
+pub(crate) use fork::{Generation, PerProcess};
+pub(crate) use host_table::{HostTable, OpenUri, ReadAt, status};
+pub(crate) use offer::{CustomOp, DeviceKind, Kernel, Options, Plugin, Scheme};
+pub(crate) use registry::Registry;
+pub use report::{KernelInfo, OptionInfo, PluginInfo, PluginSource, PluginStatus, SchemeInfo};

@@ -1,0 +1,154 @@
+//! What a loaded plugin offers: the host's own copies of its tables. Each keeps the plugin alive.
+
+use std::collections::BTreeMap;
+use std::ffi::c_void;
+use std::sync::Arc;
+
+use plugbay_api::raw::{
+    PlugbayDeviceKind, PlugbayError, PlugbayFilesystem, PlugbayKernel, PlugbayOp,
+};
+
+use super::{Generation, HostTable, OptionInfo};
+use crate::{Attribute, Code, DType, Error, Result, spelling};
+
+/// Option values by key.
+pub(crate) type Options = BTreeMap<String, String>;
+
+/// A plugin that has declared itself to one runtime.
+pub(crate) struct Plugin {
+    pub name: String,
+    pub version: String,
+    pub description: String,
+    pub(super) fork_safe: bool,
+    pub(super) born: Generation,
+    pub(super) state: *mut c_void,
+    pub(super) destroy: Option<unsafe extern "C" fn(*mut c_void)>,
+    /// The table that its init received.
+    pub host: HostTable,
+}
+
+impl Plugin {
+    /// Turns what one of the plugin's callbacks returned into a result that names the plugin.
+    ///
+    /// # Safety
+    /// `error` is null, or an error that the plugin has just returned.
+    #[inline]
+    pub(crate) unsafe fn check(&self, error: *mut PlugbayError) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { Error::check(error) }.map_err(|error| self.blame(error))
+    }
+
+    /// Adds the plugin's name to an error.
+    #[cold]
+    pub(crate) fn blame(&self, error: Error) -> Error {
+        error.context(format_args!("plugin {}", self.name))
+    }
+
+    /// Whether an instance or handle that the plugin made in the process `born` may be called or
+    /// destroyed in this one. If not, it must be leaked.
+    #[inline]
+    pub(crate) fn may_use(&self, born: Generation) -> bool {
+        born.is_current() || self.fork_safe
+    }
+
+    /// As [`may_use`](Self::may_use), with the error for a handle that may not be used.
+    #[inline]
+    pub(crate) fn check_use(&self, born: Generation) -> Result<()> {
+        if self.may_use(born) {
+            return Ok(());
+        }
+        let message = "this was opened before the process forked; open it again in the child";
+        Err(self.blame(Error::new(Code::FailedPrecondition, message)))
+    }
+}
+
+impl Drop for Plugin {
+    fn drop(&mut self) {
+        if let Some(destroy) = self.destroy.filter(|_| self.may_use(self.born)) {
+            // SAFETY: everything that the plugin made holds it, so all of that is gone.
+            unsafe { destroy(self.state) }
+        }
+    }
+}
+
+/// Refuses an option that the plugin did not declare.
+pub(super) fn check_options(plugin: &str, declared: &[OptionInfo], given: &Options) -> Result<()> {
+    match given.keys().find(|key| declared.iter().all(|option| option.key != **key)) {
+        None => Ok(()),
+        Some(key) => {
+            let hint = spelling::suggest(key, "options", declared.iter().map(|option| &option.key));
+            Err(Error::invalid(format!("plugin {plugin} has no option {key:?}; {hint}")))
+        }
+    }
+}
+
+// In the tables below, required slots are not null. Strings and arrays were only lent, so the
+// fields beside each table replace them.
+
+/// A registered kind of device.
+pub(crate) struct DeviceKind {
+    pub plugin: Arc<Plugin>,
+    pub name: String,
+    pub table: PlugbayDeviceKind,
+}
+
+/// A registered URI scheme.
+pub(crate) struct Scheme {
+    pub plugin: Arc<Plugin>,
+    pub name: String,
+    pub table: PlugbayFilesystem,
+}
+
+/// A registered kernel.
+pub(crate) struct Kernel {
+    pub plugin: Arc<Plugin>,
+    pub domain: String,
+    pub op: String,
+    pub device_kind: String,
+    pub native_interface: String,
+    pub dtypes: Vec<DType>,
+    pub table: PlugbayKernel,
+}
+
+/// A registered form of a custom op.
+pub(crate) struct CustomOp {
+    pub plugin: Arc<Plugin>,
+    pub domain: String,
+    pub name: String,
+    /// Each attribute's name, its default (or a value of its type), and whether it is required.
+    pub attributes: Vec<(String, Attribute, bool)>,
+    pub table: PlugbayOp,
+}
+
+macro_rules! shared_between_threads {
+    ($($name:ty),*) => {$(
+        // SAFETY: the pointers are the plugin's own state, and the ABI lets any thread pass it back.
+        unsafe impl Send for $name {}
+        // SAFETY: as above.
+        unsafe impl Sync for $name {}
+    )*};
+}
+shared_between_threads!(Plugin, DeviceKind, Scheme, Kernel, CustomOp);
+
+/// Everything that one plugin registered.
+pub(super) struct Offer {
+    pub plugin: Arc<Plugin>,
+    pub options: Vec<OptionInfo>,
+    pub kinds: Vec<Arc<DeviceKind>>,
+    pub schemes: Vec<Arc<Scheme>>,
+    pub kernels: Vec<Arc<Kernel>>,
+    pub ops: Vec<Arc<CustomOp>>,
+}
+
+impl Offer {
+    /// What only one plugin can have at a time, besides its name, in words.
+    pub(super) fn claims(&self) -> impl Iterator<Item = String> {
+        (self.kinds.iter().map(|kind| format!("the device kind {}", kind.name)))
+            .chain(self.schemes.iter().map(|scheme| format!("the scheme {}://", scheme.name)))
+            .chain(
+                self.ops
+                    .iter()
+                    .map(|op| format!("the op {}.{} (form {})", op.domain, op.name, op.table.form)),
+            )
+    }
+}

@@ -1,0 +1,129 @@
+//! The runtime: a set of loaded plugins, and the devices and filesystems that they bring.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::thread;
+
+use plugbay_api::raw::PlugbayInit;
+
+use crate::fs::Files;
+use crate::plugin::{self, Options, Registry};
+use crate::{PluginInfo, PluginSource, Result};
+
+/// A set of loaded plugins. Two runtimes share nothing. Clones share everything, and what a runtime
+/// has made keeps working after it is dropped.
+///
+/// A plugin is native code that runs with all the rights of the process. Load only those you trust.
+#[derive(Clone)]
+pub struct Runtime {
+    pub(crate) registry: Arc<Registry>,
+    files: Files,
+}
+
+/// Configures a [`Runtime`].
+#[must_use]
+pub struct RuntimeBuilder {
+    plugins: Vec<PathBuf>,
+    options: BTreeMap<String, Options>,
+    threads: Option<NonZeroUsize>,
+    discover: bool,
+    linked_plugins: bool,
+}
+
+impl RuntimeBuilder {
+    /// Loads this plugin, ahead of any that is discovered. If it cannot load, `build` fails.
+    pub fn plugin(mut self, path: impl Into<PathBuf>) -> Self {
+        self.plugins.push(path.into());
+        self
+    }
+
+    /// Sets a plugin's option. If no loaded plugin takes it, `build` fails.
+    pub fn option(mut self, plugin: &str, key: &str, value: &str) -> Self {
+        self.options.entry(plugin.into()).or_default().insert(key.into(), value.into());
+        self
+    }
+
+    /// How many threads an op may use, the caller's included. By default, one for each core.
+    pub fn threads(self, threads: NonZeroUsize) -> Self {
+        Self { threads: Some(threads), ..self }
+    }
+
+    /// Whether to look in `PLUGBAY_PLUGIN_PATH`, in the user's plugin folder and beside the
+    /// executable. On by default.
+    pub fn discover(self, discover: bool) -> Self {
+        Self { discover, ..self }
+    }
+
+    /// Whether to load the plugins that the `linked-plugins` feature links in. On by default.
+    pub fn linked_plugins(self, linked_plugins: bool) -> Self {
+        Self { linked_plugins, ..self }
+    }
+
+    /// Loads the plugins. No device or filesystem is opened yet.
+    pub fn build(self) -> Result<Runtime> {
+        let threads = self.threads.or_else(|| thread::available_parallelism().ok());
+        let registry = Arc::new(Registry::new(threads.unwrap_or(NonZeroUsize::MIN), self.options));
+        for path in &self.plugins {
+            registry.load_explicit(path, &Options::new())?;
+        }
+        if self.discover {
+            plugin::discover(&registry);
+        }
+        for &init in LINKED.iter().filter(|_| self.linked_plugins) {
+            // SAFETY: the SDK made these functions.
+            unsafe { registry.load_init(init, PluginSource::Linked)? };
+        }
+        registry.check_options()?;
+        Ok(Runtime { files: Files::new(Arc::clone(&registry)), registry })
+    }
+}
+
+const LINKED: &[PlugbayInit] = &[
+    #[cfg(feature = "linked-plugins")]
+    plugbay_api::plugin_init!(plugbay_cpu::PLUGIN),
+    #[cfg(feature = "linked-plugins")]
+    plugbay_api::plugin_init!(plugbay_posix::PLUGIN),
+];
+
+impl Runtime {
+    /// A runtime with every plugin that is discovered or linked in.
+    pub fn new() -> Result<Self> {
+        Self::builder().build()
+    }
+
+    /// Starts configuring a runtime.
+    pub fn builder() -> RuntimeBuilder {
+        let (plugins, options) = Default::default();
+        RuntimeBuilder { plugins, options, threads: None, discover: true, linked_plugins: true }
+    }
+
+    /// Adds a plugin, with options as keys and values, and returns its name. It goes ahead of any
+    /// that was discovered, but open devices, open files and plans keep what they have. On failure
+    /// nothing changes. A library is never unloaded, so a rebuilt one needs a new path.
+    pub fn load_plugin(&self, path: impl AsRef<Path>, options: &[(&str, &str)]) -> Result<String> {
+        let options = options.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        self.registry.load_explicit(path.as_ref(), &options)
+    }
+
+    /// Adds a plugin that is part of this program, as [`load_plugin`](Self::load_plugin) adds a
+    /// file. `plugbay_api::plugin_init!` makes `init`.
+    ///
+    /// # Safety
+    /// `init` keeps the contract of `plugbay_plugin_init`, as those from that macro do.
+    pub unsafe fn link_plugin(&self, init: PlugbayInit) -> Result<String> {
+        // SAFETY: the caller's promise.
+        unsafe { self.registry.load_init(init, PluginSource::Explicit) }
+    }
+
+    /// Every plugin that was found or named, in order of precedence, and what became of it.
+    pub fn plugins(&self) -> Vec<PluginInfo> {
+        self.registry.report()
+    }
+
+    /// Files and directories, on every scheme.
+    pub fn files(&self) -> &Files {
+        &self.files
+    }
+}

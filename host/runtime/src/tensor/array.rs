@@ -1,0 +1,165 @@
+//! Dense data in the host's memory, belonging to no device.
+
+use std::fmt;
+
+use bytes::Bytes;
+use half::{bf16, f16};
+
+use super::shape::{self, Dims};
+use crate::{DType, Error, Result};
+
+/// Row-major, little-endian elements in the host's memory: what files hold, and what goes to and
+/// comes from a device. Clones share the data.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Array {
+    dtype: DType,
+    shape: Dims,
+    /// May have any alignment, as in a mapped file.
+    bytes: Bytes,
+}
+
+/// A Rust type that holds one element: `bool`, an integer, a float, or `half`'s `f16` or `bf16`.
+pub trait Element: sealed::Element {
+    /// The element type that it holds.
+    const DTYPE: DType;
+}
+
+mod sealed {
+    pub trait Element: bytemuck::NoUninit + Send + Sync {
+        fn read(bytes: &[u8]) -> Self;
+    }
+}
+
+macro_rules! elements {
+    ($($type:ty = $dtype:ident by $read:expr;)*) => {$(
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+
+        impl sealed::Element for $type {
+            #[inline]
+            fn read(bytes: &[u8]) -> Self {
+                $read(bytes)
+            }
+        }
+    )*};
+    ($($type:ty = $dtype:ident),*) => { elements!($($type = $dtype by bytemuck::pod_read_unaligned;)*); };
+}
+elements!(bool = BOOL by |bytes: &[u8]| bytes[0] != 0;);
+elements!(i8 = I8, i16 = I16, i32 = I32, i64 = I64, u8 = U8, u16 = U16, u32 = U32, u64 = U64);
+elements!(f16 = F16, bf16 = BF16, f32 = F32, f64 = F64);
+
+struct Values<T>(Vec<T>);
+
+impl<T: Element> AsRef<[u8]> for Values<T> {
+    fn as_ref(&self) -> &[u8] {
+        bytemuck::cast_slice(&self.0)
+    }
+}
+
+impl Array {
+    /// Takes the elements of an array of this shape, in row-major order.
+    pub fn new<T: Element>(shape: &[i64], values: impl Into<Vec<T>>) -> Result<Self> {
+        Self::from_bytes(T::DTYPE, shape, Bytes::from_owner(Values(values.into())))
+    }
+
+    /// An array with no dimensions.
+    pub fn scalar<T: Element>(value: T) -> Self {
+        Self { dtype: T::DTYPE, shape: Dims::new(), bytes: Bytes::from_owner(Values(vec![value])) }
+    }
+
+    /// An array with one dimension.
+    pub fn vector<T: Element>(values: impl Into<Vec<T>>) -> Self {
+        let values = values.into();
+        let shape = Dims::from_slice(&[values.len() as i64]);
+        Self { dtype: T::DTYPE, shape, bytes: Bytes::from_owner(Values(values)) }
+    }
+
+    /// Takes row-major, little-endian bytes with any alignment, without copying them.
+    pub fn from_bytes(dtype: DType, shape: &[i64], bytes: impl Into<Bytes>) -> Result<Self> {
+        if !DType::ALL.contains(&dtype) {
+            return Err(Error::unimplemented(format!(
+                "{dtype} is not an element type that Plugbay has"
+            )));
+        }
+        let (bytes, needed) = (bytes.into(), shape::byte_size(dtype, shape)?);
+        if bytes.len() != needed {
+            let given = bytes.len();
+            return Err(Error::invalid(format!(
+                "{dtype} of shape {shape:?} takes {needed} bytes, but there are {given}"
+            )));
+        }
+        Ok(Self { dtype, shape: Dims::from_slice(shape), bytes })
+    }
+
+    /// The element type.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each dimension.
+    pub fn shape(&self) -> &[i64] {
+        &self.shape
+    }
+
+    /// The elements, as row-major, little-endian bytes.
+    pub fn bytes(&self) -> &Bytes {
+        &self.bytes
+    }
+
+    /// Copies the elements out. `T` must be their type.
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        if self.dtype != T::DTYPE {
+            return Err(Error::invalid(format!(
+                "the array holds {}, not {}",
+                self.dtype,
+                T::DTYPE
+            )));
+        }
+        Ok(self.converted(|value| value))
+    }
+
+    /// Copies the elements out as `f64`, whatever their type. Integers beyond 2^53 are rounded.
+    pub fn to_f64(&self) -> Vec<f64> {
+        match self.dtype {
+            DType::BOOL => self.converted::<bool, _>(f64::from),
+            DType::I8 => self.converted::<i8, _>(f64::from),
+            DType::I16 => self.converted::<i16, _>(f64::from),
+            DType::I32 => self.converted::<i32, _>(f64::from),
+            DType::I64 => self.converted(|value: i64| value as f64),
+            DType::U8 => self.converted::<u8, _>(f64::from),
+            DType::U16 => self.converted::<u16, _>(f64::from),
+            DType::U32 => self.converted::<u32, _>(f64::from),
+            DType::U64 => self.converted(|value: u64| value as f64),
+            DType::F16 => self.converted::<f16, _>(f64::from),
+            DType::BF16 => self.converted::<bf16, _>(f64::from),
+            DType::F32 => self.converted::<f32, _>(f64::from),
+            _ => self.converted(|value: f64| value),
+        }
+    }
+
+    /// The elements of an `int32` or `int64` array: a shape, axes or indices.
+    pub(crate) fn to_indices(&self) -> Result<Dims> {
+        match self.dtype {
+            DType::I64 => Ok(self.elements::<i64>().collect()),
+            DType::I32 => Ok(self.elements::<i32>().map(i64::from).collect()),
+            other => {
+                Err(Error::invalid(format!("expected int64 or int32 values, but they are {other}")))
+            }
+        }
+    }
+
+    fn elements<T: Element>(&self) -> impl Iterator<Item = T> {
+        self.bytes.chunks_exact(size_of::<T>()).map(T::read)
+    }
+
+    fn converted<T: Element, U>(&self, convert: impl Fn(T) -> U) -> Vec<U> {
+        self.elements().map(convert).collect()
+    }
+}
+
+impl fmt::Debug for Array {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Array({}{:?})", self.dtype, self.shape)
+    }
+}
