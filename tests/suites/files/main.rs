@@ -1,0 +1,1 @@
+//! The filesystem layer and the posix plugin.

@@ -1,0 +1,1 @@
+//! Eager ops and their routes.

@@ -1,0 +1,1 @@
+//! Loading plugins, and the devices that they bring.
