@@ -1,6 +1,60 @@
-//! Plugbay's cpu plugin.
+//! Plugbay's cpu plugin: the `cpu` device and its kernels.
+//!
+//! The SIMD level is chosen when the plugin loads, and the option `cpu.simd` caps it. Threads come
+//! only from the host's pool, so the plugin obeys the host's thread count and survives a fork.
+//!
+//! Each kernel module has a `register` function, a thin layer that unpacks the call, and routines
+//! over plain slices that do the work and are tested without a host.
 
-use plugbay_api::Plugin;
+mod arg_extreme;
+mod cast;
+mod copy;
+mod device;
+mod disjoint;
+mod elementwise;
+mod fold;
+mod gather;
+mod kernels;
+mod layer_norm;
+mod machine;
+mod math;
+mod matmul;
+mod max_pool;
+mod non_zero;
+mod number;
+mod range;
+mod reduce;
+mod simd;
+mod softmax;
+#[cfg(test)]
+mod testing;
+
+use plugbay_api::{Plugin, Registrar, Result};
+
+use crate::kernels::Kernels;
+use crate::simd::Simd;
 
 /// The plugin, for linking in or exporting.
-pub const PLUGIN: Plugin = Plugin::new("cpu", env!("CARGO_PKG_VERSION"), |_| Ok(()));
+pub const PLUGIN: Plugin = Plugin::new("cpu", env!("CARGO_PKG_VERSION"), register)
+    .description("Runs ops on the CPU, with SIMD chosen at run time")
+    .fork_safe();
+
+fn register(registrar: &mut Registrar) -> Result<()> {
+    registrar
+        .option("simd", "The SIMD level: avx512, avx2 or portable. Default: the CPU's best")?;
+    let simd = registrar.host().option("simd")?.unwrap_or_else(Simd::best);
+    let kind = registrar.host_device("cpu", move |_| Ok(vec![device::describe(simd)]))?;
+    let kernels = &mut Kernels { registrar, kind, simd };
+    arg_extreme::register(kernels)?;
+    cast::register(kernels)?;
+    copy::register(kernels)?;
+    elementwise::register(kernels)?;
+    gather::register(kernels)?;
+    layer_norm::register(kernels)?;
+    matmul::register(kernels)?;
+    max_pool::register(kernels)?;
+    non_zero::register(kernels)?;
+    range::register(kernels)?;
+    reduce::register(kernels)?;
+    softmax::register(kernels)
+}

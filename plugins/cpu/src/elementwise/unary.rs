@@ -1,0 +1,156 @@
+//! Elementwise ops of one input.
+
+use plugbay_api::{Error, Result};
+
+use super::operand::{Operand, Reader, next_block};
+use super::{POLYNOMIAL, SCALAR_CALL, spec};
+use crate::kernels::{Call, Kernels, Node, output, with_type};
+use crate::machine::{Machine, TASK_COST};
+use crate::math::{self, double};
+use crate::number::{BOOL, FLOATS, NUMBERS, Number};
+use crate::simd::Simd;
+
+/// An op over slices of one length.
+pub type Loop<T> = fn(Simd, &[T], &mut [T]);
+
+/// The [`Loop`] that applies an expression to each element.
+macro_rules! each {
+    (|$x:ident| $value:expr) => {
+        each!(|_fma, $x| $value)
+    };
+    (|$fma:ident, $x:ident| $value:expr) => {
+        |simd, x: &[T], y: &mut [T]| {
+            T::vectorised(
+                simd,
+                #[inline(always)]
+                move |$fma| {
+                    for (y, &$x) in y.iter_mut().zip(x) {
+                        *y = $value;
+                    }
+                },
+            )
+        }
+    };
+}
+pub(super) use each;
+
+pub fn register(kernels: &mut Kernels) -> Result<()> {
+    macro_rules! add {
+        ($op:literal, $dtypes:expr, $types:tt, $cost:expr, $each:expr) => {
+            kernels.add(spec($op, $dtypes, 1), |machine, call| {
+                with_type!(call.input(0)?.dtype(), $types, T => run::<T>(machine, call, $cost, $each))
+            })?
+        };
+    }
+    add!("Abs", NUMBERS, numbers, 1, each!(|x| x.magnitude()));
+    add!("Neg", NUMBERS, numbers, 1, each!(|x| x.neg()));
+    add!("Sign", NUMBERS, numbers, 1, each!(|x| sign(x)));
+    add!("Relu", NUMBERS, numbers, 1, each!(|x| relu(x)));
+    add!("Sqrt", FLOATS, floats, POLYNOMIAL, each!(|x| x.sqrt()));
+    add!("Reciprocal", FLOATS, floats, POLYNOMIAL, each!(|x| x.recip()));
+    add!("Floor", FLOATS, floats, 1, each!(|x| x.floor()));
+    add!("Ceil", FLOATS, floats, 1, each!(|x| x.ceil()));
+    add!("Round", FLOATS, floats, 1, each!(|x| x.round_ties_even()));
+    add!("Log", FLOATS, floats, SCALAR_CALL, each!(|x| x.ln()));
+    add!("Sin", FLOATS, floats, SCALAR_CALL, each!(|x| x.sin()));
+    add!("Cos", FLOATS, floats, SCALAR_CALL, each!(|x| x.cos()));
+
+    // A function with a vectorised form for f32 and a scalar one for f64.
+    macro_rules! transcendental {
+        ($single:path, $double:path) => {
+            |machine: Machine<'_>, call: &Call<'_>| {
+                type T = f32;
+                if call.input(0)?.dtype() == plugbay_api::DType::F32 {
+                    return run(machine, call, POLYNOMIAL, each!(|fma, x| $single(fma, x)));
+                }
+                run::<f64>(machine, call, SCALAR_CALL, |_, x, y| {
+                    y.iter_mut().zip(x).for_each(|(y, &x)| *y = $double(x));
+                })
+            }
+        };
+    }
+    kernels.add(spec("Exp", FLOATS, 1), transcendental!(math::exp, f64::exp))?;
+    kernels.add(spec("Erf", FLOATS, 1), transcendental!(math::erf, libm::erf))?;
+    kernels.add(spec("Tanh", FLOATS, 1), transcendental!(math::tanh, f64::tanh))?;
+    kernels.add(spec("Sigmoid", FLOATS, 1), transcendental!(math::sigmoid, double::sigmoid))?;
+    let gelu = spec("Gelu", FLOATS, 1).supports(|node| is_tanh_form(node).map(drop));
+    kernels.add(gelu, |machine, call| match is_tanh_form(call)? {
+        false => transcendental!(math::gelu, double::gelu)(machine, call),
+        true => transcendental!(math::gelu_tanh, double::gelu_tanh)(machine, call),
+    })?;
+
+    kernels.add(spec("Not", BOOL, 1), |machine, call| {
+        type T = u8;
+        run(machine, call, 1, each!(|x| u8::from(x == 0)))
+    })
+}
+
+fn is_tanh_form(node: &Node<'_>) -> Result<bool> {
+    match node.attribute("approximate").string()? {
+        b"none" => Ok(false),
+        b"tanh" => Ok(true),
+        other => Err(Error::unimplemented(format!(
+            "approximate is \"{}\", but must be \"none\" or \"tanh\"",
+            other.escape_ascii()
+        ))),
+    }
+}
+
+/// Zero and NaN are their own sign.
+#[inline(always)]
+fn sign<T: Number>(x: T) -> T {
+    let nonpositive = if x < T::ZERO { T::ONE.neg() } else { x };
+    if x > T::ZERO { T::ONE } else { nonpositive }
+}
+
+#[inline(always)]
+fn relu<T: Number>(x: T) -> T {
+    if x < T::ZERO { T::ZERO } else { x }
+}
+
+/// Applies `each`, whose elements cost `cost`, to input 0.
+pub fn run<T: Number>(machine: Machine, call: &Call, cost: usize, each: Loop<T>) -> Result<()> {
+    let (x, y) = (call.input(0)?.reinterpret(T::DTYPE)?, output(call)?);
+    if y.len() * cost < TASK_COST && x.is_contiguous() && call.in_place().is_none() {
+        each(machine.simd, x.values()?, y);
+    } else {
+        apply(machine, Operand::of(call, 0)?, y, cost, each);
+    }
+    Ok(())
+}
+
+fn apply<T: Number>(machine: Machine, x: Operand<T>, y: &mut [T], cost: usize, each: Loop<T>) {
+    machine.for_rows(y, 1, y.len() * cost, &|start, mut y| {
+        let mut x = Reader::new(x, start);
+        while let Some(y) = next_block(&mut y, x.limit()) {
+            each(machine.simd, x.next(y), y);
+        }
+    });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_close, machines, noise};
+
+    #[test]
+    fn an_input_in_place_is_read_before_it_is_overwritten() {
+        type T = f32;
+        for machine in machines() {
+            for count in [1, 31, 513, 70_001] {
+                let mut y = noise(count, 1);
+                let want: Vec<f64> = y.iter().map(|&x| f64::from(x).exp()).collect();
+                apply(machine, Operand::InPlace, &mut y, 4, each!(|fma, x| math::exp(fma, x)));
+                assert_close(&y, &want, 2e-7);
+            }
+        }
+    }
+
+    #[test]
+    fn sign_and_relu_keep_nan() {
+        assert_close(&[-3.0, 0.0, 0.5, f32::NAN].map(sign), &[-1.0, 0.0, 1.0, f64::NAN], 0.0);
+        assert_close(&[-3.0, 0.5, f32::NAN].map(relu), &[0.0, 0.5, f64::NAN], 0.0);
+        assert_eq!([0u8, 200].map(sign), [0, 1]);
+        assert_eq!([i8::MIN, 0, 9].map(sign), [-1, 0, 1]);
+    }
+}

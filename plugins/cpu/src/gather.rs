@@ -1,0 +1,82 @@
+//! `Gather` along the middle axis of [outer, n, inner].
+
+use plugbay_api::{Code, DType, Element, Error, Result};
+
+use crate::kernels::{Kernels, Spec, input, output, sizes, with_type};
+use crate::machine::Machine;
+
+pub fn register(kernels: &mut Kernels) -> Result<()> {
+    kernels.add(Spec::new("Gather", DType::ALL), |machine, call| {
+        let [_, n, inner] = sizes(call, 0)?;
+        with_type!(call.input(0)?.dtype(), width, T => {
+            gather::<T>(machine, input(call, 0)?, n, inner, input(call, 1)?, output(call)?)
+        })
+    })
+}
+
+fn gather<T: Element>(
+    machine: Machine,
+    x: &[T],
+    n: usize,
+    inner: usize,
+    indices: &[i64],
+    y: &mut [T],
+) -> Result<()> {
+    let size = n as i64;
+    if let Some(index) = indices.iter().find(|index| !(-size..size).contains(index)) {
+        let message = format!("index {index} is out of range for an axis of size {n}");
+        return Err(Error::new(Code::OutOfRange, message));
+    }
+    let row = |index: i64| (if index < 0 { index + size } else { index }) as usize;
+    machine.for_rows(y, inner, 2 * y.len(), &|first, mut y| {
+        let mut rest = &indices[first % indices.len()..];
+        for x in x.chunks(n * inner).skip(first / indices.len()) {
+            let part;
+            (part, y) = y.split_at_mut(y.len().min(rest.len() * inner));
+            if inner == 1 {
+                part.iter_mut().zip(rest).for_each(|(y, &index)| *y = x[row(index)]);
+            } else {
+                for (y, &index) in part.chunks_mut(inner).zip(rest) {
+                    y.copy_from_slice(&x[row(index) * inner..][..inner]);
+                }
+            }
+            if y.is_empty() {
+                break;
+            }
+            rest = indices;
+        }
+    });
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::machines;
+
+    #[test]
+    fn negative_indices_count_from_the_end() {
+        let (indices, rows) = ([2, -1, 0, -5, 4, 2, -3], [2, 4, 0, 0, 4, 2, 2]);
+        for (outer, inner) in [(1, 1), (9001, 1), (5, 3001)] {
+            let x: Vec<u32> = (0..outer * 5 * inner).collect();
+            let starts = (0..outer).flat_map(|slab| rows.map(|row| (slab * 5 + row) * inner));
+            let want: Vec<u32> = starts.flat_map(|start| start..start + inner).collect();
+            for machine in machines() {
+                let mut y = vec![0; want.len()];
+                gather(machine, &x, 5, inner as usize, &indices, &mut y).unwrap();
+                assert!(y == want);
+            }
+        }
+    }
+
+    #[test]
+    fn an_index_out_of_range_is_named_with_the_size() {
+        for (index, n) in [(3, 3), (-4, 3), (i64::MIN, 3), (0, 0)] {
+            let machine = machines().next().unwrap();
+            let error = gather(machine, &vec![0u8; n], n, 1, &[index], &mut [0]).unwrap_err();
+            assert_eq!(error.code(), Code::OutOfRange);
+            assert!(error.message().contains(&format!("index {index} ")));
+            assert!(error.message().ends_with(&format!("size {n}")));
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! What a kernel computes with, and how it shares work among the host's threads.
+
+use std::ops::Range;
+
+use plugbay_api::Host;
+
+use crate::disjoint::Disjoint;
+use crate::simd::Simd;
+
+/// The least work that is worth a task, where 1 is the cost of adding two floats in cache. It is a
+/// few microseconds, which is what handing work to another thread takes.
+pub const TASK_COST: usize = 1 << 15;
+
+/// More tasks than threads, so that a thread that starts late does not hold the others up.
+const TASKS_PER_THREAD: usize = 4;
+
+/// The host's thread pool, or a test's.
+pub trait Pool: Sync {
+    fn threads(&self) -> usize;
+
+    /// Calls `task` once for each index below `count`, and returns when all have finished.
+    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync));
+}
+
+impl Pool for Host {
+    fn threads(&self) -> usize {
+        self.thread_count()
+    }
+
+    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        self.parallel_for(count, task);
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Machine<'a> {
+    pub simd: Simd,
+    pub pool: &'a dyn Pool,
+}
+
+impl Machine<'_> {
+    /// How many tasks to cut this much work into. Small work is one, and does not touch the pool.
+    pub fn task_count(self, cost: usize) -> usize {
+        if cost < 2 * TASK_COST {
+            return 1;
+        }
+        match self.pool.threads() {
+            0 | 1 => 1,
+            threads => match (cost / TASK_COST).min(threads * TASKS_PER_THREAD) {
+                tasks if tasks > threads => tasks - tasks % threads,
+                tasks => tasks,
+            },
+        }
+    }
+
+    /// Calls `task` with disjoint, non-empty ranges that cover `0..count`. `cost` is of the whole.
+    pub fn for_ranges(self, count: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+        match self.task_count(cost).min(count) {
+            0 => {}
+            1 => task(0..count),
+            tasks => self.pool.run(tasks, &|index| task(share(count, tasks, index))),
+        }
+    }
+
+    /// Cuts `output` between rows of `row` elements, and calls `task` with each part and the index
+    /// of its first row. `cost` is of the whole.
+    pub fn for_rows<T: Send>(
+        self,
+        output: &mut [T],
+        row: usize,
+        cost: usize,
+        task: &(dyn Fn(usize, &mut [T]) + Sync),
+    ) {
+        let rows = output.len().checked_div(row).unwrap_or(0);
+        let output = Disjoint::new(output);
+        self.for_ranges(rows, cost, &|rows| {
+            // SAFETY: the ranges are disjoint.
+            task(rows.start, unsafe { output.slice(rows.start * row, rows.len() * row) });
+        });
+    }
+}
+
+/// Part `index` of `0..count` cut into `parts` whose sizes differ by at most one.
+pub fn share(count: usize, parts: usize, index: usize) -> Range<usize> {
+    let start = |index: usize| count / parts * index + index.min(count % parts);
+    start(index)..start(index + 1)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::machines;
+
+    #[test]
+    fn every_row_is_visited_once() {
+        for machine in machines() {
+            for rows in [0, 1, 2, 7, 100] {
+                let mut output = vec![0; rows * 3];
+                machine.for_rows(&mut output, 3, usize::MAX, &|first, part| {
+                    part.iter_mut().zip(first * 3..).for_each(|(y, index)| *y += index + 1);
+                });
+                assert!(output.into_iter().eq(1..=rows * 3));
+            }
+        }
+    }
+
+    #[test]
+    fn small_work_does_not_touch_the_pool() {
+        struct Untouchable;
+        impl Pool for Untouchable {
+            fn threads(&self) -> usize {
+                panic!("the pool was asked")
+            }
+            fn run(&self, _: usize, _: &(dyn Fn(usize) + Sync)) {
+                panic!("the pool was used")
+            }
+        }
+        let machine = Machine { simd: Simd::best(), pool: &Untouchable };
+        machine.for_ranges(1000, 1000, &|range| assert_eq!(range, 0..1000));
+    }
+}

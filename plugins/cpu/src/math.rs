@@ -1,0 +1,241 @@
+//! Transcendental functions of `f32`, written without branches or calls so that loops vectorise.
+//!
+//! The polynomials are minimax fits (Lawson's algorithm, each coefficient rounded to `f32` before
+//! the next was refitted). Each states what it approximates and where, lowest degree first.
+
+use std::f32::consts::{FRAC_2_PI, LOG2_E};
+
+use crate::simd::Fma;
+
+/// Adding this rounds to an integer, and leaves that integer in the low bits of the sum.
+const ROUNDER: f32 = 1.5 * (1 << 23) as f32;
+
+#[inline(always)]
+fn polynomial<const N: usize>(fma: Fma, x: f32, coefficients: [f32; N]) -> f32 {
+    let mut sum = coefficients[N - 1];
+    for degree in (0..N - 1).rev() {
+        sum = fma.mul_add(sum, x, coefficients[degree]);
+    }
+    sum
+}
+
+/// Unlike `f32::min`, keeps NaN.
+#[inline(always)]
+fn at_most(x: f32, limit: f32) -> f32 {
+    if x > limit { limit } else { x }
+}
+
+/// Unlike `f32::max`, keeps NaN.
+#[inline(always)]
+fn at_least(x: f32, limit: f32) -> f32 {
+    if x < limit { limit } else { x }
+}
+
+/// 2ⁿ, for n from -126 to 127. Only the low nine bits of `n` count.
+#[inline(always)]
+fn power_of_two(n: i32) -> f32 {
+    f32::from_bits((n.wrapping_add(127) << 23) as u32)
+}
+
+/// Splits eˣ into m·2ⁿ with m near 1. Returns m, and n + `ROUNDER`.
+#[inline(always)]
+fn split_exp(fma: Fma, x: f32) -> (f32, f32) {
+    // ln 2 in two parts, the first so short that its product with n is exact (Cody and Waite).
+    const HIGH: f32 = 355.0 / 512.0;
+    const LOW: f32 = (std::f64::consts::LN_2 - HIGH as f64) as f32;
+    // eʳ for |r| ≤ ln 2 / 2.
+    const EXP: [f32; 7] =
+        [1.0, 1.0, 0.49999994, 0.16666521, 0.041668266, 0.008368676, 0.0013820743];
+    let rounded = fma.mul_add(x, LOG2_E, ROUNDER);
+    let n = rounded - ROUNDER;
+    let r = fma.mul_add(n, -LOW, fma.mul_add(n, -HIGH, x));
+    (polynomial(fma, r, EXP), rounded)
+}
+
+#[inline(always)]
+pub fn exp(fma: Fma, x: f32) -> f32 {
+    let (m, rounded) = split_exp(fma, at_most(at_least(x, -104.0), 89.0));
+    let n = rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
+    // Two factors reach both the denormals and infinity, which one cannot.
+    m * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+/// eˣ for x ≤ 0, or zero where that would be nearly denormal: denormals are slow to compute with.
+#[inline(always)]
+pub fn exp_flushed(fma: Fma, x: f32) -> f32 {
+    const LOWEST: f32 = -80.0;
+    let (m, rounded) = split_exp(fma, at_least(x, LOWEST));
+    let y = m * power_of_two(rounded.to_bits() as i32);
+    if x < LOWEST { 0.0 } else { y }
+}
+
+/// 2ˣ for x from -125 to 0, within 2e-7 of its value.
+#[inline(always)]
+fn exp2(fma: Fma, x: f32) -> f32 {
+    // 2ʳ for |r| ≤ 1/2.
+    #[expect(clippy::approx_constant, reason = "a fitted value that lies near ln 2")]
+    const EXP2: [f32; 6] = [1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406];
+    let rounded = x + ROUNDER;
+    polynomial(fma, x - (rounded - ROUNDER), EXP2) * power_of_two(rounded.to_bits() as i32)
+}
+
+#[inline(always)]
+pub fn erf(fma: Fma, x: f32) -> f32 {
+    // erf(x) / x - 1 in x², for |x| ≤ 0.875.
+    const NEAR: [f32; 6] =
+        [0.12837915, -0.37612504, 0.112819076, -0.02676947, 0.0049967575, -0.00060061767];
+    // log₂ erfc(x) from 0.875 to 4, past which erf rounds to 1.
+    const FAR: [f32; 7] = [
+        -0.0004210606,
+        -1.6262249,
+        -0.9205592,
+        -0.14862943,
+        0.03134266,
+        -0.0041835345,
+        0.0002587606,
+    ];
+    let a = at_most(x.abs(), 4.0);
+    let near = fma.mul_add(polynomial(fma, a * a, NEAR), a, a);
+    let far = 1.0 - exp2(fma, polynomial(fma, a, FAR));
+    (if a < 0.875 { near } else { far }).copysign(x)
+}
+
+#[inline(always)]
+pub fn tanh(fma: Fma, x: f32) -> f32 {
+    // (tanh(x) / x - 1) / x² in x², for |x| ≤ 0.625.
+    const NEAR: [f32; 5] = [-0.33333284, 0.13331486, -0.053743172, 0.020649709, -0.005716203];
+    let a = at_most(x.abs(), 10.0);
+    let near = fma.mul_add(polynomial(fma, a * a, NEAR) * (a * a), a, a);
+    let (m, rounded) = split_exp(fma, a + a);
+    let far = 1.0 - 2.0 / fma.mul_add(m, power_of_two(rounded.to_bits() as i32), 1.0);
+    (if a < 0.625 { near } else { far }).copysign(x)
+}
+
+/// The logistic function of `x`, given e^-|x|, which cannot overflow.
+#[inline(always)]
+fn logistic(x: f32, decay: f32) -> f32 {
+    (if x < 0.0 { decay } else { 1.0 }) / (1.0 + decay)
+}
+
+#[inline(always)]
+pub fn sigmoid(fma: Fma, x: f32) -> f32 {
+    logistic(x, exp(fma, -x.abs()))
+}
+
+/// x·Φ(x), as max(x, 0) - |x|·Φ(-|x|): one formula for both signs, with no cancellation.
+#[inline(always)]
+pub fn gelu(fma: Fma, x: f32) -> f32 {
+    const LIMIT: f32 = 6.5;
+    // log₂ Φ(-x) from 0 to `LIMIT`, past which x·Φ(-x) is below 3e-10.
+    const TAIL: [f32; 9] = [
+        -1.0,
+        -1.1511079,
+        -0.45917717,
+        -0.052610215,
+        0.0072524613,
+        -0.00029732793,
+        -0.00011425444,
+        2.3239829e-5,
+        -1.4149913e-6,
+    ];
+    let a = if x.abs() < LIMIT { x.abs() } else { 0.0 };
+    fma.mul_add(-a, exp2(fma, polynomial(fma, a, TAIL)), at_least(x, 0.0))
+}
+
+/// x/2·(1 + tanh u), as x·sigmoid(2u), where u = √(2/π)·(x + 0.044715·x³).
+#[inline(always)]
+pub fn gelu_tanh(fma: Fma, x: f32) -> f32 {
+    let scale = 2.0 * FRAC_2_PI.sqrt();
+    let twice_u = x * fma.mul_add(x * x, scale * 0.044715, scale);
+    // The bound keeps -∞ from meeting a factor of zero.
+    at_least(x, f32::MIN) * logistic(x, exp_flushed(fma, -twice_u.abs()))
+}
+
+/// The functions that the standard library lacks for `f64`.
+pub mod double {
+    use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI};
+
+    pub fn sigmoid(x: f64) -> f64 {
+        let decay = (-x.abs()).exp();
+        (if x < 0.0 { decay } else { 1.0 }) / (1.0 + decay)
+    }
+
+    pub fn gelu(x: f64) -> f64 {
+        0.5 * x.max(f64::MIN) * libm::erfc(-x * FRAC_1_SQRT_2)
+    }
+
+    pub fn gelu_tanh(x: f64) -> f64 {
+        x.max(f64::MIN) * sigmoid(2.0 * FRAC_2_PI.sqrt() * (x + 0.044715 * x * x * x))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::f64::consts::{PI, SQRT_2};
+
+    use super::*;
+    use crate::simd::Simd;
+
+    /// Checks every binade of both signs, a fine grid, and the special values.
+    fn check(ours: fn(Fma, f32) -> f32, exact: fn(f64) -> f64, ulps: f64, absolute: f64) {
+        let patterns = (0..=u32::MAX).step_by(8191).map(f32::from_bits);
+        let grid = (-220_000..220_000).map(|step| step as f32 / 2000.0);
+        let special = [0.0, -0.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, f32::MIN];
+        for x in patterns.chain(grid).chain(special) {
+            let want = exact(x.into());
+            let ulp = (want.abs().log2().floor() - 23.0).max(-149.0).exp2();
+            for simd in Simd::available() {
+                let got = simd.run(|fma| ours(fma, x));
+                let close =
+                    want.is_finite() && (f64::from(got) - want).abs() <= (ulps * ulp).max(absolute);
+                let same = got == want as f32 || got.is_nan() && want.is_nan();
+                assert!(close || same, "{simd}: f({x:e}) = {got:e}, not {want:e}");
+            }
+        }
+    }
+
+    fn exact_gelu(x: f64) -> f64 {
+        if x < -50.0 { 0.0 } else { 0.5 * x * (1.0 + libm::erf(x / SQRT_2)) }
+    }
+
+    fn exact_gelu_tanh(x: f64) -> f64 {
+        let u = (2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3));
+        if x < -50.0 { 0.0 } else { 0.5 * x * (1.0 + u.tanh()) }
+    }
+
+    #[test]
+    fn exp_is_within_two_ulp() {
+        check(exp, f64::exp, 2.0, 0.0);
+        check(|fma, x| exp_flushed(fma, -x.abs()), |x| (-x.abs()).exp(), 2.0, 2e-35);
+    }
+
+    #[test]
+    fn erf_is_within_two_ulp() {
+        check(erf, libm::erf, 2.0, 0.0);
+    }
+
+    #[test]
+    fn tanh_is_within_two_ulp() {
+        check(tanh, f64::tanh, 2.0, 0.0);
+    }
+
+    #[test]
+    fn sigmoid_is_within_three_ulp() {
+        check(sigmoid, |x| 1.0 / (1.0 + (-x).exp()), 3.0, 0.0);
+    }
+
+    #[test]
+    fn both_gelus_are_within_three_ulp_or_1e_7() {
+        check(gelu, exact_gelu, 3.0, 1e-7);
+        check(gelu_tanh, exact_gelu_tanh, 3.0, 1e-7);
+    }
+
+    #[test]
+    fn the_double_gelus_match_their_definitions() {
+        for x in (-100..100).map(|step| f64::from(step) / 10.0).chain([f64::NEG_INFINITY]) {
+            assert!((double::gelu(x) - exact_gelu(x)).abs() < 1e-14);
+            assert!((double::gelu_tanh(x) - exact_gelu_tanh(x)).abs() < 1e-14);
+        }
+        assert!(double::gelu(f64::NAN).is_nan() && double::gelu_tanh(f64::NAN).is_nan());
+    }
+}

@@ -1,0 +1,104 @@
+//! `MatMul` and `plugbay.FusedMatMul`. A constant B is packed once, when the node is prepared.
+
+mod epilogue;
+mod integer;
+mod matrix;
+mod microkernel;
+mod pack;
+#[cfg(test)]
+mod tests;
+mod tiling;
+
+use plugbay_api::{DType, Element, Result};
+
+use self::epilogue::{Activation, Epilogue};
+use self::matrix::{Batch, Matrix};
+use self::microkernel::Tiled;
+use self::tiling::{Finish, Right};
+use crate::kernels::{Call, Input, Kernels, Node, Setup, Spec, output, with_type};
+use crate::machine::Machine;
+use crate::simd::Simd;
+
+pub fn register(kernels: &mut Kernels) -> Result<()> {
+    let simd = kernels.simd;
+    let dtypes = [DType::F32, DType::F64, DType::I32, DType::I64, DType::U32, DType::U64];
+    kernels.registrar.prepared_kernel(
+        &kernels.kind,
+        Spec::new("MatMul", &dtypes).strided(),
+        move |setup| Prepared::new(simd, setup),
+        mat_mul,
+    )?;
+    let fused = Spec::new("FusedMatMul", &[DType::F32]).domain("plugbay").strided();
+    kernels.registrar.prepared_kernel(
+        &kernels.kind,
+        fused.supports(|node| activation(node).map(drop)),
+        move |setup| Ok((activation(setup)?, Prepared::new(simd, setup)?)),
+        fused_mat_mul,
+    )
+}
+
+fn activation(node: &Node) -> Result<Activation> {
+    Activation::named(node.attribute("activation").string()?)
+}
+
+struct Prepared {
+    simd: Simd,
+    /// Whether B was consumed, and lies packed in the retained memory.
+    packed: bool,
+}
+
+impl Prepared {
+    fn new(simd: Simd, setup: &Setup) -> Result<Self> {
+        let b = setup.input(1)?;
+        let packed = b.has_data() && b.count() > 0 && b.shape().len() == 2 && b.dtype().is_float();
+        if packed {
+            with_type!(b.dtype(), floats, T => {
+                let (b, width) = (Batch::<T>::of(b)?.first, T::microkernel(simd).width);
+                let memory = setup.retain(T::DTYPE, pack::packed_len(b.rows, b.columns, width))?;
+                let machine = Machine { simd, pool: setup.host() };
+                pack::pack_in_parallel(machine, b, width, memory.values()?);
+                Ok(())
+            })?;
+            setup.consume(1);
+        }
+        Ok(Self { simd, packed })
+    }
+
+    fn multiply<T: Tiled>(&self, call: &Call, finish: Option<Finish<T>>) -> Result<()> {
+        let b = match self.packed {
+            true => Right::Packed(call.retained(0)?.values()?),
+            false => Right::Plain(Batch::of(call.input(1)?)?),
+        };
+        let n = call.describe_output(0)?.shape().last().map_or(1, |&n| n as usize);
+        let machine = Machine { simd: self.simd, pool: call.host() };
+        tiling::multiply(machine, Batch::of(call.input(0)?)?, b, n, finish, output(call)?);
+        Ok(())
+    }
+}
+
+fn mat_mul(prepared: &Prepared, call: &Call) -> Result<()> {
+    let a = call.input(0)?;
+    if a.dtype().is_float() {
+        return with_type!(a.dtype(), floats, T => prepared.multiply::<T>(call, None));
+    }
+    // Wrapping sums and products have the same bits whether or not they are signed.
+    with_type!(crate::number::unsigned_like(a.dtype()), [u32, u64], T => {
+        let machine = Machine { simd: prepared.simd, pool: call.host() };
+        integer::multiply::<T>(machine, Batch::of(a)?, Batch::of(call.input(1)?)?, output(call)?);
+        Ok(())
+    })
+}
+
+fn fused_mat_mul((activation, prepared): &(Activation, Prepared), call: &Call) -> Result<()> {
+    let bias = call.optional_input(2).map(repeated_row).transpose()?;
+    let residual = call.optional_input(3).map(Batch::of).transpose()?.map(|batch| batch.first);
+    let epilogue = Epilogue { addends: [bias, residual], activation: *activation };
+    prepared.multiply(call, Some(&|row, columns, y| epilogue.apply(prepared.simd, row, columns, y)))
+}
+
+/// A vector as a matrix that has it in every row.
+fn repeated_row(vector: Input<'_>) -> Result<Matrix<'_, f32>> {
+    let ((span, origin), columns) = (vector.span()?, vector.count());
+    let stride = vector.strides().last().filter(|_| columns > 1).map_or(0, |&step| step as isize);
+    Ok(Matrix { span, origin, rows: usize::MAX, columns, row_stride: 0, column_stride: stride })
+}

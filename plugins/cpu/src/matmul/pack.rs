@@ -1,0 +1,75 @@
+//! Rearranges B into the panels that the microkernels read.
+//!
+//! A panel holds `width` neighbouring columns, row after row. The last is padded with zeros.
+
+use super::matrix::Matrix;
+use crate::machine::Machine;
+use crate::number::Number;
+
+/// How many rows go to each panel in turn. They are read as that many sequential streams.
+const ROWS: usize = 16;
+
+pub fn packed_len(rows: usize, columns: usize, width: usize) -> usize {
+    rows * columns.next_multiple_of(width)
+}
+
+/// Packs all of a matrix that is not empty, on several threads if it is large.
+pub fn pack_in_parallel<T: Number>(machine: Machine, b: Matrix<T>, width: usize, packed: &mut [T]) {
+    machine.for_rows(packed, b.rows * width, packed.len(), &|first, packed| {
+        let left = first * width;
+        pack(b.block(0..b.rows, left..b.columns.min(left + packed.len() / b.rows)), width, packed);
+    });
+}
+
+/// Fills the first [`packed_len`] elements of `packed`.
+pub fn pack<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
+    // With the width a constant, a row is a few vector moves and not a call.
+    match width {
+        16 => pack_panels(b, 16, packed),
+        64 => pack_panels(b, 64, packed),
+        _ => pack_panels(b, width, packed),
+    }
+}
+
+#[inline(always)]
+fn pack_panels<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
+    // A transposed matrix is sequential down its columns, so it goes a whole panel at a time.
+    let step = if b.column_stride == 1 { ROWS } else { b.rows };
+    for top in (0..b.rows).step_by(step) {
+        for left in (0..b.columns).step_by(width) {
+            let block = b.block(top..b.rows.min(top + step), left..b.columns.min(left + width));
+            let target = &mut packed[left * b.rows + top * width..][..block.rows * width];
+            if block.columns < width {
+                target.fill(T::ZERO);
+            }
+            if block.column_stride == 1 && block.columns == width {
+                for (row, target) in target.chunks_exact_mut(width).enumerate() {
+                    target.copy_from_slice(&block.span[block.position(row, 0)..][..width]);
+                }
+            } else {
+                gather(block, width, target);
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn gather<T: Number>(block: Matrix<T>, width: usize, target: &mut [T]) {
+    let mut done = 0;
+    if block.row_stride == 1 {
+        // Four columns at a time, so that each store is a vector.
+        while done + 4 <= block.columns {
+            let column = |at| &block.span[block.position(0, done + at)..][..block.rows];
+            let values = column(0).iter().zip(column(1)).zip(column(2)).zip(column(3));
+            for (target, (((&a, &b), &c), &d)) in target.chunks_exact_mut(width).zip(values) {
+                target[done..done + 4].copy_from_slice(&[a, b, c, d]);
+            }
+            done += 4;
+        }
+    }
+    if done < block.columns {
+        for (row, target) in target.chunks_exact_mut(width).enumerate() {
+            (done..block.columns).for_each(|column| target[column] = block.at(row, column));
+        }
+    }
+}
