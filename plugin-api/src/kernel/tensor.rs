@@ -30,8 +30,8 @@ impl<'a, D> Tensor<'a, D> {
     #[inline]
     pub(super) unsafe fn new(tensor: *const PlugbayTensor) -> Option<Self> {
         // SAFETY: the caller's promise.
-        (!tensor.is_null())
-            .then(|| Self { raw: unsafe { Growable::read(tensor) }, call: PhantomData })
+        let raw = (!tensor.is_null()).then(|| unsafe { Growable::read(tensor) })?;
+        Some(Self { raw, call: PhantomData })
     }
 
     /// The element type.
