@@ -1,0 +1,44 @@
+"""The fixtures that the suites share, and the `--full` option."""
+
+import os
+
+import pytest
+
+pytest.register_assert_rewrite("command")
+
+from command import Plugbay, built  # noqa: E402
+from minilm import REPOSITORY, fetch  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the slow tests too")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
+        items[:] = [item for item in items if not item.get_closest_marker("slow")]
+
+
+@pytest.fixture(scope="session")
+def unavailable():
+    """Ends a test that lacks a tool or a download: a skip for a user, a failure in CI."""
+
+    def end(reason):
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+    return end
+
+
+@pytest.fixture
+def plugbay(tmp_path):
+    """The built executable, with its `.so` plugins beside it, running in `tmp_path`."""
+    return Plugbay(built("plugbay"), tmp_path)
+
+
+@pytest.fixture(scope="session")
+def minilm(unavailable):
+    try:
+        return fetch()
+    except Exception as error:  # The hub's client has no one base class for its failures.
+        unavailable(f"{REPOSITORY} could not be downloaded from huggingface.co: {error}")
