@@ -1,15 +1,215 @@
 //! Files and directories on any scheme that a plugin registers.
+//!
+//! ```
+//! # fn main() -> plugbay::Result<()> {
+//! # let folder = tempfile::tempdir()?;
+//! use plugbay::fs::Uri;
+//!
+//! let runtime = plugbay::Runtime::builder().discover(false).build()?;
+//! let (files, folder) = (runtime.files(), Uri::from(folder.path()));
+//! files.write(folder.join(b"notes.txt"), b"hello")?;
+//! for uri in files.glob(folder.join(b"*.txt"))? {
+//!     assert_eq!(files.read(uri)?, b"hello");
+//! }
+//! # Ok(())
+//! # }
+//! ```
+
+mod calls;
+mod glob;
+mod listing;
+mod place;
+mod reader;
+mod transfer;
+mod tree;
+mod uri;
+mod view;
+mod writer;
 
 use std::sync::Arc;
 
-use crate::plugin::Registry;
+use bytes::Bytes;
+pub use plugbay_api::fs::{Capabilities, Entry, EntryKind, WriteMode};
+pub use reader::FileReader;
+pub use transfer::{Progress, TransferOptions};
+pub use uri::Uri;
+pub use writer::FileWriter;
 
-/// A runtime's filesystems.
+use crate::plugin::Registry;
+use crate::{Cancellation, Code, Result};
+use listing::Detail;
+use place::Place;
+use view::View;
+
+/// A runtime's filesystems. Every call may block, and every error names its URI.
+///
+/// Codes agree across schemes. A missing entry or parent is [`Code::NotFound`]. The wrong kind of
+/// entry, a file used as a parent, or a directory that is not empty is
+/// [`Code::FailedPrecondition`]. What a scheme cannot do is [`Code::Unimplemented`].
 #[derive(Clone)]
-pub struct Files(Arc<Registry>);
+pub struct Files {
+    view: Arc<View>,
+    cancellation: Cancellation,
+}
 
 impl Files {
     pub(crate) fn new(registry: Arc<Registry>) -> Self {
-        Self(registry)
+        Self { view: View::new(registry), cancellation: Cancellation::default() }
+    }
+
+    /// The same filesystems, but with a new instance of `scheme` that has these keys and values
+    /// over its plugin's options: a second endpoint, say. The instance is opened at its first use,
+    /// and lasts as long as the result and what was opened through it.
+    pub fn with_options(&self, scheme: &str, options: &[(&str, &str)]) -> Result<Self> {
+        let options = options.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        Ok(Self { view: self.view.with_options(scheme, options)?, ..self.clone() })
+    }
+
+    /// The same filesystems, whose calls, readers and writers give up once `cancellation` is set.
+    #[must_use]
+    pub fn with_cancellation(&self, cancellation: Cancellation) -> Self {
+        Self { view: Arc::clone(&self.view), cancellation }
+    }
+
+    fn place(&self, uri: impl Into<Uri>) -> Result<Place> {
+        Place::new(self, uri.into())
+    }
+
+    /// What the scheme of `uri` can do, with the options that it has here.
+    pub fn capabilities(&self, uri: impl Into<Uri>) -> Result<Capabilities> {
+        Ok(self.place(uri)?.instance.capabilities)
+    }
+
+    /// Describes an entry or, for a link, what it leads to.
+    pub fn stat(&self, uri: impl Into<Uri>) -> Result<Entry> {
+        self.place(uri)?.stat()
+    }
+
+    /// Whether there is an entry. Any failure to find out is an error, not a no.
+    pub fn exists(&self, uri: impl Into<Uri>) -> Result<bool> {
+        Ok(self.place(uri)?.find()?.is_some())
+    }
+
+    /// Opens a file for reading.
+    pub fn open(&self, uri: impl Into<Uri>) -> Result<FileReader> {
+        FileReader::open(self.place(uri)?)
+    }
+
+    /// Reads a whole file.
+    pub fn read(&self, uri: impl Into<Uri>) -> Result<Vec<u8>> {
+        self.open(uri)?.read_from(0)
+    }
+
+    /// A whole file in memory, aligned to at least 16 bytes: mapped if the scheme can, else read.
+    ///
+    /// Replacing or removing the file does no harm. As with any mapping, a change in place shows
+    /// through, and touching a part that was truncated away raises `SIGBUS`.
+    pub fn map(&self, uri: impl Into<Uri>) -> Result<Bytes> {
+        self.open(uri)?.map()
+    }
+
+    /// Starts writing a file. Finish with [`FileWriter::commit`].
+    pub fn create(&self, uri: impl Into<Uri>, mode: WriteMode) -> Result<FileWriter> {
+        FileWriter::open(self.place(uri)?, mode, None)
+    }
+
+    /// Makes `content` the whole of a file: with [`WriteMode::Replace`] if the scheme has it, and
+    /// otherwise in the safest way that it has.
+    pub fn write(&self, uri: impl Into<Uri>, content: &[u8]) -> Result<()> {
+        writer::overwrite(&self.place(uri)?, Some(content.len() as u64), |file| file.put(content))
+    }
+
+    /// A directory's entries, in name order.
+    pub fn list(&self, uri: impl Into<Uri>) -> Result<Vec<Entry>> {
+        listing::list(&self.place(uri)?, Detail::Full, b"")
+    }
+
+    /// As [`list`](Self::list), but only each entry's name, kind and link flag are sure to be set,
+    /// which can be much faster.
+    pub fn list_names(&self, uri: impl Into<Uri>) -> Result<Vec<Entry>> {
+        listing::list(&self.place(uri)?, Detail::Names, b"")
+    }
+
+    /// Everything below a directory, named from it, with each directory just before what it holds.
+    /// Links are listed, and never descended through.
+    pub fn walk(&self, uri: impl Into<Uri>) -> Result<Vec<Entry>> {
+        listing::walk(&self.place(uri)?, Detail::Full)
+    }
+
+    /// The entries that match a pattern, in order.
+    ///
+    /// `*`, `?`, `[a-z]`, `[!a-z]` and `{a,b}` match within one name, a leading `.` included. `**`
+    /// stands for any number of directories, and does not descend through links. `\` makes the next
+    /// character plain, and a trailing `/` keeps only directories.
+    pub fn glob(&self, pattern: impl Into<Uri>) -> Result<Vec<Uri>> {
+        glob::expand(&self.place(pattern)?)
+    }
+
+    /// Makes one directory. [`Code::AlreadyExists`] if the name is taken.
+    pub fn create_dir(&self, uri: impl Into<Uri>) -> Result<()> {
+        self.place(uri)?.make_directory()
+    }
+
+    /// Makes a directory and any missing parents. One that exists is no error.
+    pub fn create_dir_all(&self, uri: impl Into<Uri>) -> Result<()> {
+        tree::create_all(&self.place(uri)?)
+    }
+
+    /// Removes a file, an empty directory or a link.
+    pub fn remove(&self, uri: impl Into<Uri>) -> Result<()> {
+        let place = self.place(uri)?;
+        tree::refuse_root(&place, "remove")?;
+        place.remove()
+    }
+
+    /// Removes an entry and everything below it. Links are removed, never what they lead to. A root
+    /// or a bucket is refused.
+    pub fn remove_all(&self, uri: impl Into<Uri>) -> Result<()> {
+        tree::remove_all(&self.place(uri)?)
+    }
+
+    /// Copies a file to `target`, which is its new name, on any scheme.
+    pub fn copy(&self, source: impl Into<Uri>, target: impl Into<Uri>) -> Result<()> {
+        self.copy_with(source, target, TransferOptions::new())
+    }
+
+    /// As [`copy`](Self::copy), with progress, or of a directory's content into `target`, which is
+    /// made if its parent exists.
+    ///
+    /// A link to a file becomes a file. What cannot be copied (a link to a directory, a pipe, a name
+    /// such as `../x`) is left out, and is an error once the rest is done.
+    pub fn copy_with(
+        &self,
+        source: impl Into<Uri>,
+        target: impl Into<Uri>,
+        options: TransferOptions<'_>,
+    ) -> Result<()> {
+        transfer::copy(&self.place(source)?, &self.place(target)?, options)
+    }
+
+    /// Moves a file or directory to `target`, which is its new name, on any scheme. A file replaces
+    /// a file, and a directory only an empty directory.
+    ///
+    /// Where the scheme cannot rename, this copies, and removes the source once the copy is whole.
+    pub fn rename(&self, source: impl Into<Uri>, target: impl Into<Uri>) -> Result<()> {
+        self.rename_with(source, target, TransferOptions::new())
+    }
+
+    /// As [`rename`](Self::rename), with progress.
+    pub fn rename_with(
+        &self,
+        source: impl Into<Uri>,
+        target: impl Into<Uri>,
+        options: TransferOptions<'_>,
+    ) -> Result<()> {
+        transfer::rename(&self.place(source)?, &self.place(target)?, options)
+    }
+}
+
+/// Turns one kind of failure into `None`.
+fn unless<T>(code: Code, result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.code() == code => Ok(None),
+        result => result.map(Some),
     }
 }

@@ -51,12 +51,14 @@ struct State {
     declared: OnceLock<Vec<OptionInfo>>,
     /// Present only during init.
     transaction: Mutex<Option<Transaction>>,
+    /// What serves `open_uri` in place of the runtime's own filesystems.
+    files: OnceLock<Weak<dyn OpenUri>>,
 }
 
 impl HostTable {
     fn new(services: Arc<Services>) -> Self {
-        let (identity, declared, transaction) = Default::default();
-        Self(Arc::new(State { table: TABLE, services, identity, declared, transaction }))
+        let (identity, declared, transaction, files) = Default::default();
+        Self(Arc::new(State { table: TABLE, services, identity, declared, transaction, files }))
     }
 
     /// Runs a plugin's init, and returns all it registered or nothing.
@@ -87,6 +89,11 @@ impl HostTable {
         let host = Self::new(Arc::clone(&self.0.services));
         host.set_identity(name, merged);
         Ok(host)
+    }
+
+    /// Makes this instance read URIs through `files`, whose options may not be the runtime's.
+    pub(crate) fn serve_uris(&self, files: Weak<dyn OpenUri>) {
+        self.0.files.get_or_init(|| files);
     }
 
     pub(super) fn set_identity(&self, name: String, options: Options) {
@@ -248,7 +255,8 @@ unsafe extern "C" fn open_uri(
 ) -> Status {
     // SAFETY: the slot's contract.
     unsafe {
-        let files = state(host).services.files.get().and_then(Weak::upgrade);
+        let State { files, services, .. } = state(host);
+        let files = files.get().or(services.files.get()).and_then(Weak::upgrade);
         let files = files
             .ok_or_else(|| Error::new(Code::FailedPrecondition, "the runtime has been dropped"));
         let opened =

@@ -1,0 +1,452 @@
+//! Every call into a filesystem plugin. Raw pointers stop here, and so does trust in its counts.
+//!
+//! Each `unsafe` block keeps the contract of the slot that it calls: handles are open and belong to
+//! the plugin, and every other pointer outlives the call.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::Arc;
+
+use plugbay_api::fs::EntryCollector;
+use plugbay_api::raw::*;
+use tracing::{Span, trace_span};
+
+use super::place::Place;
+use super::{Capabilities, Entry, Uri, WriteMode};
+use crate::plugin::{Generation, HostTable, Scheme};
+use crate::{Cancellation, Code, Error, Result};
+
+/// What a plugin gave for an instance, reader, writer or mapping.
+#[derive(Clone, Copy)]
+struct Handle(*mut c_void);
+
+// SAFETY: any thread may pass a handle back. Calls on a writer take `&mut`, so come one at a time.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+type Close = Option<unsafe extern "C" fn(*mut c_void)>;
+
+/// A slot that is required, or whose capability the caller has checked.
+fn slot<F>(slot: Option<F>) -> F {
+    slot.expect("registration refuses a table without the slots that its capabilities need")
+}
+
+/// An open filesystem.
+pub(super) struct Instance {
+    pub scheme: Arc<Scheme>,
+    pub capabilities: Capabilities,
+    handle: Handle,
+    born: Generation,
+    _host: HostTable,
+}
+
+impl Instance {
+    pub(super) fn open(scheme: Arc<Scheme>, host: HostTable) -> Result<Self> {
+        let PlugbayFilesystem { state, open, capabilities: declared, .. } = scheme.table;
+        let (mut handle, mut kept) = (state, declared);
+        if let Some(open) = open {
+            let _span = trace_span!(target: "plugbay::io", "io", name = "open filesystem", uri = %scheme.name).entered();
+            // SAFETY: the slot's contract; the instance keeps `host`.
+            unsafe { scheme.plugin.check(open(state, host.raw(), &mut kept, &mut handle))? };
+        }
+        // Only declared capabilities are known to have their slots.
+        let capabilities = Capabilities::from_bits(declared & (kept | PLUGBAY_FS_LAYERED));
+        let born = Generation::current();
+        Ok(Self { scheme, capabilities, handle: Handle(handle), born, _host: host })
+    }
+
+    /// Makes one call about `uri`, unless it was cancelled or the instance is another process's.
+    ///
+    /// # Safety
+    /// `call` returns what one of the plugin's slots did.
+    unsafe fn call(
+        &self,
+        span: &Span,
+        uri: &Uri,
+        cancellation: &Cancellation,
+        call: impl FnOnce(&PlugbayFilesystem, *const PlugbayContext) -> *mut PlugbayError,
+    ) -> Result<()> {
+        let Scheme { plugin, table, .. } = &*self.scheme;
+        let allowed = plugin.check_use(self.born).and_then(|()| cancellation.check());
+        // SAFETY: the caller's promise.
+        let called = || unsafe { plugin.check(call(table, cancellation.raw())) };
+        allowed.and_then(|()| span.in_scope(called)).map_err(|error| error.context(uri))
+    }
+
+    /// Destroys a handle, or leaks it if it was inherited through a fork.
+    ///
+    /// # Safety
+    /// `close` is the slot for `handle`, which is not used again.
+    unsafe fn close(&self, close: Close, handle: Handle) {
+        if let Some(close) = close.filter(|_| self.scheme.plugin.may_use(self.born)) {
+            // SAFETY: the caller's promise.
+            unsafe { close(handle.0) }
+        }
+    }
+
+    /// The error for an answer that the ABI rules out.
+    pub(super) fn broke_contract(&self, uri: &Uri, how: impl std::fmt::Display) -> Error {
+        let error =
+            Error::new(Code::Internal, format!("{how}; report this to the plugin's author"));
+        self.scheme.plugin.blame(error).context(uri)
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        let table = &self.scheme.table;
+        // SAFETY: readers and writers hold the instance, so all are gone.
+        unsafe { self.close(table.close.filter(|_| table.open.is_some()), self.handle) }
+    }
+}
+
+fn span(name: &'static str, uri: &Uri, bytes: Option<u64>) -> Span {
+    trace_span!(target: "plugbay::io", "io", name, uri = %uri, bytes)
+}
+
+impl Place {
+    fn location(&self) -> PlugbayLocation {
+        let (authority, path) = (PlugbayStr::new(&self.authority), PlugbayStr::new(&self.path));
+        PlugbayLocation { authority, path, ..Growable::EMPTY }
+    }
+
+    /// Calls a slot with the instance, a context and this location.
+    ///
+    /// # Safety
+    /// `call` returns what one of the plugin's slots did.
+    unsafe fn call(
+        &self,
+        name: &'static str,
+        call: impl FnOnce(
+            &PlugbayFilesystem,
+            *mut c_void,
+            *const PlugbayContext,
+            &PlugbayLocation,
+        ) -> *mut PlugbayError,
+    ) -> Result<()> {
+        let Self { instance, uri, files, .. } = self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            instance.call(&span(name, uri, None), uri, &files.cancellation, |table, context| {
+                call(table, instance.handle.0, context, &self.location())
+            })
+        }
+    }
+
+    fn only_entry(&self, mut sink: EntryCollector, slot: &str) -> Result<Entry> {
+        let count = sink.entries.len();
+        sink.entries.pop().filter(|_| count == 1).ok_or_else(|| {
+            let how = format_args!("{slot} gave {count} entries instead of one");
+            self.instance.broke_contract(&self.uri, how)
+        })
+    }
+
+    pub(super) fn stat(&self) -> Result<Entry> {
+        let mut sink = EntryCollector::new();
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("stat", |table, this, context, at| {
+                slot(table.stat)(this, context, at, sink.sink())
+            })?;
+        }
+        self.only_entry(sink, "stat")
+    }
+
+    /// One page of a listing, and the token for the next.
+    pub(super) fn list_page(
+        &self,
+        flags: u64,
+        prefix: &[u8],
+        token: &[u8],
+    ) -> Result<(Vec<Entry>, Vec<u8>)> {
+        if flags & PLUGBAY_LIST_RECURSIVE == 0 {
+            self.require(Capabilities::LIST, "list directories")?;
+        } else {
+            self.require(Capabilities::LIST_RECURSIVE, "list trees")?;
+        }
+        let (prefix, page_token) = (PlugbayStr::new(prefix), PlugbayStr::new(token));
+        let request = PlugbayListRequest { flags, prefix, page_token, ..Growable::EMPTY };
+        let mut sink = EntryCollector::new();
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("list", |table, this, context, at| {
+                slot(table.list)(this, context, at, &request, sink.sink())
+            })?;
+        }
+        Ok((sink.entries, sink.page_token))
+    }
+
+    pub(super) fn remove(&self) -> Result<()> {
+        self.require(Capabilities::REMOVE, "remove entries")?;
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("remove", |table, this, context, at| slot(table.remove)(this, context, at))
+        }
+    }
+
+    /// Removes `files`, which are below this directory, in one call.
+    pub(super) fn remove_many(&self, files: &[Self]) -> Result<()> {
+        self.require(Capabilities::REMOVE_MANY, "remove files in bulk")?;
+        let locations: Vec<_> = files.iter().map(Self::location).collect();
+        let pointers: Vec<_> = locations.iter().map(ptr::from_ref).collect();
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("remove many", |table, this, context, _| {
+                slot(table.remove_many)(this, context, pointers.as_ptr(), pointers.len() as u64)
+            })
+        }
+    }
+
+    pub(super) fn make_directory(&self) -> Result<()> {
+        self.require(Capabilities::MAKE_DIRECTORY, "make directories")?;
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("make directory", |table, this, context, at| {
+                slot(table.make_directory)(this, context, at)
+            })
+        }
+    }
+
+    /// Has the plugin rename this entry. False if it leaves that to the host.
+    pub(super) fn rename_natively(&self, target: &Self) -> Result<bool> {
+        let can = self.can(Capabilities::RENAME) || self.can(Capabilities::ATOMIC_RENAME);
+        self.transfer("rename", target, self.instance.scheme.table.rename.filter(|_| can))
+    }
+
+    /// Has the plugin copy this file. False if it leaves that to the host.
+    pub(super) fn copy_natively(&self, target: &Self) -> Result<bool> {
+        let can = self.can(Capabilities::COPY);
+        self.transfer("copy", target, self.instance.scheme.table.copy.filter(|_| can))
+    }
+
+    fn transfer(&self, name: &'static str, target: &Self, slot: Transfer) -> Result<bool> {
+        let Some(slot) = slot.filter(|_| Arc::ptr_eq(&self.instance, &target.instance)) else {
+            return Ok(false);
+        };
+        // SAFETY: the slot's contract.
+        let result = unsafe {
+            target.call(name, |_, this, context, at| slot(this, context, &self.location(), at))
+        };
+        match result {
+            Err(error) if error.code() == Code::Unimplemented => Ok(false),
+            Err(error) => Err(error.context(format_args!("cannot {name} {}", self.uri))),
+            Ok(()) => Ok(true),
+        }
+    }
+
+    pub(super) fn open_reader(&self) -> Result<OpenReader> {
+        let (mut sink, mut handle) = (EntryCollector::new(), ptr::null_mut());
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("open", |table, this, context, at| {
+                slot(table.open_reader)(this, context, at, sink.sink(), &mut handle)
+            })?;
+        }
+        let (instance, uri) = (Arc::clone(&self.instance), self.uri.clone());
+        let mut reader =
+            OpenReader { instance, uri, entry: Entry::default(), handle: Handle(handle) };
+        reader.entry = self.only_entry(sink, "open_reader")?;
+        Ok(reader)
+    }
+
+    pub(super) fn open_writer(self, mode: WriteMode, size: Option<u64>) -> Result<OpenWriter> {
+        let (capability, what) = match mode {
+            WriteMode::Replace => (Capabilities::REPLACE, "replace files"),
+            WriteMode::CreateNew => (Capabilities::CREATE_NEW, "create files exclusively"),
+            WriteMode::Truncate => (Capabilities::TRUNCATE, "write files in place"),
+            WriteMode::Append => (Capabilities::APPEND, "append to files"),
+            _ => return Err(self.error(Code::Unimplemented, "this write mode is unknown")),
+        };
+        self.require(capability, what)?;
+        let (size_hint, mut handle) = (size.unwrap_or(0), ptr::null_mut());
+        let request = PlugbayWriteRequest { size_hint, mode: mode as u32, ..Growable::EMPTY };
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.call("create", |table, this, context, at| {
+                slot(table.open_writer)(this, context, at, &request, &mut handle)
+            })?;
+        }
+        Ok(OpenWriter { place: self, handle: Handle(handle) })
+    }
+}
+
+type Transfer = Option<
+    unsafe extern "C" fn(
+        *mut c_void,
+        *const PlugbayContext,
+        *const PlugbayLocation,
+        *const PlugbayLocation,
+    ) -> *mut PlugbayError,
+>;
+
+/// A plugin's reader.
+pub(super) struct OpenReader {
+    pub instance: Arc<Instance>,
+    pub uri: Uri,
+    pub entry: Entry,
+    handle: Handle,
+}
+
+impl OpenReader {
+    /// One read, which may be short. 0 means the end of the file, or an empty buffer.
+    pub(super) fn read(&self, stop: &Cancellation, offset: u64, into: &mut [u8]) -> Result<usize> {
+        let (length, mut count) = ((into.len() as u64).min(u64::MAX - offset), 0);
+        if length == 0 {
+            return Ok(0);
+        }
+        let (span, buffer) = (span("read", &self.uri, Some(length)), into.as_mut_ptr().cast());
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.instance.call(&span, &self.uri, stop, |table, context| {
+                slot(table.read)(self.handle.0, context, offset, buffer, length, &mut count)
+            })?;
+        }
+        span.record("bytes", count);
+        if count > length {
+            let how = format_args!("read claimed {count} bytes where {length} were asked for");
+            return Err(self.instance.broke_contract(&self.uri, how));
+        }
+        if let Some(size) = self.entry.size.filter(|&size| count == 0 && offset < size) {
+            let message = format!("has nothing at byte {offset}, but had {size} bytes when opened");
+            return Err(Error::new(Code::DataLoss, message).context(&self.uri));
+        }
+        Ok(count as usize)
+    }
+
+    /// Fills each buffer, none of them empty, from its offset. False if the scheme cannot.
+    pub(super) fn read_ranges(
+        &self,
+        stop: &Cancellation,
+        wanted: &mut [(u64, &mut [u8])],
+    ) -> Result<bool> {
+        if !self.instance.capabilities.contains(Capabilities::READ_RANGES) {
+            return Ok(false);
+        }
+        let (ranges, buffers): (Vec<_>, Vec<*mut c_void>) = (wanted.iter_mut())
+            .map(|(offset, buffer)| {
+                let range = PlugbayRange { offset: *offset, length: buffer.len() as u64 };
+                (range, buffer.as_mut_ptr().cast::<c_void>())
+            })
+            .unzip();
+        let bytes = ranges.iter().map(|range| range.length).sum();
+        let (span, count) = (span("read ranges", &self.uri, Some(bytes)), ranges.len() as u64);
+        // SAFETY: the slot's contract; buffers that are borrowed mutably are separate.
+        unsafe {
+            self.instance.call(&span, &self.uri, stop, |table, context| {
+                let read_ranges = slot(table.read_ranges);
+                read_ranges(self.handle.0, context, ranges.as_ptr(), buffers.as_ptr(), count)
+            })?;
+        }
+        Ok(true)
+    }
+
+    /// The plugin's mapping of the file, unless it leaves the host to read it.
+    pub(super) fn map(self: &Arc<Self>, stop: &Cancellation) -> Result<Option<Mapped>> {
+        if !self.instance.capabilities.contains(Capabilities::MAP) {
+            return Ok(None);
+        }
+        let (mut content, mut handle) = (PlugbayStr::new(&[]), ptr::null_mut());
+        let span = span("map", &self.uri, self.entry.size);
+        // SAFETY: the slot's contract.
+        let mapped = unsafe {
+            self.instance.call(&span, &self.uri, stop, |table, context| {
+                slot(table.map)(self.handle.0, context, &mut content, &mut handle)
+            })
+        };
+        if super::unless(Code::Unimplemented, mapped)?.is_none() {
+            return Ok(None);
+        }
+        let mapped = Mapped { reader: Arc::clone(self), content, handle: Handle(handle) };
+        if content.length > 0 && (content.data.is_null() || content.length > isize::MAX as u64) {
+            return Err(self.instance.broke_contract(&self.uri, "map gave no valid memory"));
+        }
+        Ok(Some(mapped))
+    }
+}
+
+impl Drop for OpenReader {
+    fn drop(&mut self) {
+        // SAFETY: mappings hold the reader, so all are gone.
+        unsafe { self.instance.close(self.instance.scheme.table.close_reader, self.handle) }
+    }
+}
+
+/// A file that a plugin holds in memory.
+pub(super) struct Mapped {
+    reader: Arc<OpenReader>,
+    content: PlugbayStr,
+    handle: Handle,
+}
+
+// SAFETY: the content is read-only, and any thread may unmap it.
+unsafe impl Send for Mapped {}
+
+impl AsRef<[u8]> for Mapped {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: the content lasts until `unmap`.
+        unsafe { self.content.bytes() }
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        let instance = &self.reader.instance;
+        // SAFETY: nothing borrows the content any more.
+        unsafe { instance.close(instance.scheme.table.unmap, self.handle) }
+    }
+}
+
+/// A plugin's writer. After an error, the only thing to do with it is to drop it.
+pub(super) struct OpenWriter {
+    place: Place,
+    handle: Handle,
+}
+
+impl OpenWriter {
+    pub(super) fn write_all(&mut self, mut data: &[u8]) -> Result<()> {
+        let Place { instance, uri, files, .. } = &self.place;
+        while !data.is_empty() {
+            let (length, mut count) = (data.len() as u64, 0);
+            let (span, address) = (span("write", uri, Some(length)), data.as_ptr().cast());
+            // SAFETY: the slot's contract.
+            unsafe {
+                instance.call(&span, uri, &files.cancellation, |table, context| {
+                    slot(table.write)(self.handle.0, context, address, length, &mut count)
+                })?;
+            }
+            span.record("bytes", count);
+            if count == 0 || count > length {
+                let how = format_args!("write claimed to take {count} of {length} bytes");
+                return Err(instance.broke_contract(uri, how));
+            }
+            data = &data[count as usize..];
+        }
+        Ok(())
+    }
+
+    pub(super) fn flush(&mut self) -> Result<()> {
+        // SAFETY: the slot's contract.
+        unsafe {
+            self.place.call("flush", |table, _, context, _| {
+                table.flush.map_or(ptr::null_mut(), |flush| flush(self.handle.0, context))
+            })
+        }
+    }
+
+    pub(super) fn commit(self) -> Result<()> {
+        // SAFETY: the slot's contract; only `close_writer` follows.
+        unsafe {
+            self.place
+                .call("commit", |table, _, context, _| slot(table.commit)(self.handle.0, context))
+        }
+    }
+}
+
+impl Drop for OpenWriter {
+    fn drop(&mut self) {
+        let instance = &self.place.instance;
+        // SAFETY: the writer is open, and is not used again.
+        unsafe { instance.close(instance.scheme.table.close_writer, self.handle) }
+    }
+}

@@ -1,0 +1,127 @@
+//! Listing a directory or a tree, page by page.
+
+use std::collections::HashSet;
+
+use plugbay_api::raw::{PLUGBAY_LIST_NAMES_ONLY, PLUGBAY_LIST_RECURSIVE};
+
+use super::place::Place;
+use super::{Capabilities, Entry, EntryKind, unless};
+use crate::{Code, Result};
+
+/// Deeper than a path can go on Linux or in an object store, so only a cycle gets here.
+const DEEPEST: usize = 2048;
+
+/// How much of each entry is needed.
+#[derive(Clone, Copy)]
+#[repr(u64)]
+pub(super) enum Detail {
+    Full = 0,
+    Names = PLUGBAY_LIST_NAMES_ONLY,
+}
+
+/// Whether an entry is a directory itself, rather than a link to one.
+pub(super) fn is_real_directory(entry: &Entry) -> bool {
+    entry.kind == EntryKind::Directory && !entry.is_link
+}
+
+/// Whether a listed name leads to an entry below the listed directory, on any scheme.
+pub(super) fn stays_inside(name: &[u8]) -> bool {
+    parts(name).all(|part| !matches!(part, b"" | b"." | b"..") && !part.contains(&0))
+}
+
+pub(super) fn parts(name: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    name.split(|&byte| byte == b'/')
+}
+
+/// The entries of a directory whose names start with `prefix`, in order.
+pub(super) fn list(directory: &Place, detail: Detail, prefix: &[u8]) -> Result<Vec<Entry>> {
+    let mut entries = pages(directory, detail as u64, prefix)?;
+    put_in_order(&mut entries);
+    Ok(entries)
+}
+
+fn pages(directory: &Place, flags: u64, prefix: &[u8]) -> Result<Vec<Entry>> {
+    let is_wanted = |entry: &Entry| {
+        entry.name.starts_with(prefix)
+            && (directory.is_flat() || !matches!(&entry.name[..], b"." | b".."))
+    };
+    let (mut entries, mut token, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
+    loop {
+        let (page, next) = directory.list_page(flags, prefix, &token)?;
+        entries.extend(page.into_iter().filter(is_wanted));
+        if next.is_empty() {
+            return Ok(entries);
+        }
+        if !seen.insert(next.clone()) {
+            let how = "list gave the same page token twice";
+            return Err(directory.instance.broke_contract(&directory.uri, how));
+        }
+        token = next;
+    }
+}
+
+/// Sorts so that each directory comes just before what it holds, and keeps the first of any repeats.
+/// A store may have an object and a directory of one name; both stay.
+fn put_in_order(entries: &mut Vec<Entry>) {
+    let is_directory = |entry: &Entry| entry.kind == EntryKind::Directory;
+    entries.sort_by(|a, b| {
+        let common = a.name.iter().zip(&b.name).take_while(|(a, b)| a == b).count();
+        let key = |entry: &Entry| {
+            (entry.name.get(common).map(|&byte| (byte != b'/', byte)), is_directory(entry))
+        };
+        key(a).cmp(&key(b))
+    });
+    entries.dedup_by(|a, b| a.name == b.name && is_directory(a) == is_directory(b));
+}
+
+/// Everything below a directory, in order.
+pub(super) fn walk(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
+    let mut entries = match top.can(Capabilities::LIST_RECURSIVE) {
+        true => walk_at_once(top, detail)?,
+        false => walk_by_level(top, detail)?,
+    };
+    put_in_order(&mut entries);
+    Ok(entries)
+}
+
+/// A recursive listing need not give the directories that hold something, so they are added.
+fn walk_at_once(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
+    let mut entries = pages(top, detail as u64 | PLUGBAY_LIST_RECURSIVE, b"")?;
+    entries.retain(|entry| !entry.name.is_empty());
+    let mut implied = HashSet::new();
+    for Entry { name, .. } in &entries {
+        for end in (1..name.len()).rev().filter(|&end| name[end] == b'/') {
+            if !implied.insert(&name[..end]) {
+                break;
+            }
+        }
+    }
+    let implied: Vec<_> = implied.into_iter().map(|name| Entry::directory().named(name)).collect();
+    entries.extend(implied);
+    Ok(entries)
+}
+
+fn walk_by_level(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
+    let can_enter = |entry: &Entry| {
+        let is_key = top.is_flat() && parts(&entry.name).all(|part| !part.is_empty());
+        is_real_directory(entry) && (is_key || stays_inside(&entry.name))
+    };
+    let (mut entries, mut pending) = (Vec::new(), pages(top, detail as u64, b"")?);
+    while let Some(entry) = pending.pop() {
+        if can_enter(&entry) {
+            if parts(&entry.name).count() > DEEPEST {
+                let message = format!("is over {DEEPEST} directories deep; does it hold a cycle?");
+                return Err(top.error(Code::FailedPrecondition, message));
+            }
+            let listed = pages(&top.subdirectory(&entry.name), detail as u64, b"");
+            // It may have been removed since its parent was listed.
+            let Some(children) = unless(Code::NotFound, listed)? else { continue };
+            pending.extend(children.into_iter().map(|child| {
+                let name = [&entry.name[..], b"/", &child.name].concat();
+                child.named(name)
+            }));
+        }
+        entries.push(entry);
+    }
+    Ok(entries)
+}

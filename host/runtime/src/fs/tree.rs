@@ -1,0 +1,104 @@
+//! Making and removing trees of directories.
+
+use super::listing::{self, Detail, is_real_directory, parts, stays_inside};
+use super::place::Place;
+use super::uri::trim_slashes;
+use super::{Capabilities, Entry, EntryKind, unless};
+use crate::{Code, Result};
+
+/// How many files one `remove_many` is given. It is S3's limit.
+const BATCH: usize = 1000;
+
+pub(super) fn create_all(directory: &Place) -> Result<()> {
+    let mut missing = vec![directory.clone()];
+    // Climbs until one can be made. A missing bucket ends the climb, as it has no parent.
+    while let Some(place) = missing.last() {
+        match (ensure_directory(place), place.parent()) {
+            (Ok(()), _) => break,
+            (Err(error), Some(parent)) if error.code() == Code::NotFound => missing.push(parent),
+            (Err(error), _) => return Err(error),
+        }
+    }
+    missing.iter().rev().skip(1).try_for_each(ensure_directory)
+}
+
+/// Makes one directory, unless it is there.
+pub(super) fn ensure_directory(place: &Place) -> Result<()> {
+    let entry = match place.find()? {
+        Some(entry) => entry,
+        None if place.is_root() => place.stat()?,
+        // It will appear with its first file.
+        None if place.is_flat() && !place.can(Capabilities::MAKE_DIRECTORY) => {
+            place.root().stat()?
+        }
+        None => match unless(Code::AlreadyExists, place.make_directory())? {
+            Some(()) => return Ok(()),
+            None => place.stat()?,
+        },
+    };
+    match entry.kind {
+        EntryKind::Directory => Ok(()),
+        _ => Err(place.error(Code::FailedPrecondition, "exists, and is not a directory")),
+    }
+}
+
+/// Refuses to `verb` a root, or a directory by a name that does not say which it is.
+pub(super) fn refuse_root(place: &Place, verb: &str) -> Result<()> {
+    let message = match parts(trim_slashes(&place.path)).next_back() {
+        Some(b"") => format!("refusing to {verb} a root or a bucket; name what it holds instead"),
+        Some(b"." | b"..") if !place.is_flat() => {
+            format!("refusing to {verb} . or ..; give the directory's own name")
+        }
+        _ => return Ok(()),
+    };
+    Err(place.error(Code::InvalidArgument, message))
+}
+
+/// Describes an entry that is to be removed or moved, and gives the place to do that at. With a
+/// trailing slash it must be a directory, but a link to one is still only the link.
+pub(super) fn stat_unfollowed(place: &Place) -> Result<(Place, Entry)> {
+    let (entry, bare) = (place.stat()?, place.unfollowed());
+    let entry = if bare.path == place.path { entry } else { bare.stat()? };
+    Ok((bare, entry))
+}
+
+pub(super) fn remove_all(place: &Place) -> Result<()> {
+    refuse_root(place, "remove")?;
+    place.require(Capabilities::REMOVE, "remove entries")?;
+    let (place, entry) = stat_unfollowed(place)?;
+    if !is_real_directory(&entry) {
+        return place.remove();
+    }
+    // A bind mount gives the root another name.
+    if !entry.identity.is_empty()
+        && place.root().stat().is_ok_and(|root| root.identity == entry.identity)
+    {
+        return refuse_root(&place.root(), "remove");
+    }
+    remove_below(&place, &listing::walk(&place, Detail::Names)?)?;
+    remove_if_present(&place)
+}
+
+/// Removes `entries`, which are in the order of a walk of `top`.
+pub(super) fn remove_below(top: &Place, entries: &[Entry]) -> Result<()> {
+    // Where `..` means something, a name that holds it may lead anywhere.
+    if let Some(stray) = entries.iter().find(|entry| !top.is_flat() && !stays_inside(&entry.name)) {
+        let how = format_args!("list gave the name \"{}\"", stray.name.escape_ascii());
+        return Err(top.instance.broke_contract(&top.uri, how));
+    }
+    let (bulk, single): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| {
+        top.can(Capabilities::REMOVE_MANY) && entry.kind == EntryKind::File && !entry.is_link
+    });
+    for batch in bulk.chunks(BATCH) {
+        top.remove_many(&batch.iter().map(|file| top.child(&file.name)).collect::<Vec<_>>())?;
+    }
+    single.iter().rev().try_for_each(|entry| match is_real_directory(entry) {
+        true => remove_if_present(&top.subdirectory(&entry.name)),
+        false => remove_if_present(&top.child(&entry.name)),
+    })
+}
+
+/// An implicit directory goes with its last file, and someone else may be removing too.
+pub(super) fn remove_if_present(place: &Place) -> Result<()> {
+    unless(Code::NotFound, place.remove()).map(drop)
+}

@@ -1,0 +1,205 @@
+//! URIs and plain paths, as bytes.
+
+use std::borrow::Cow;
+use std::ffi::{OsStr, OsString};
+use std::fmt::{self, Write};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
+
+/// What a name must not hold as it is, where there are percent escapes.
+const ESCAPED: &AsciiSet =
+    &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
+
+/// `SCHEME://AUTHORITY/PATH`, or a plain path. It is kept as it was typed, and may be any bytes.
+///
+/// Only `file://`, `http://` and `https://` have percent escapes, and only the last two a query.
+#[derive(Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Uri {
+    text: Vec<u8>,
+    /// The last name, if it has escapes.
+    decoded_name: Option<Vec<u8>>,
+}
+
+impl Uri {
+    /// The URI as it was typed.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.text
+    }
+
+    /// The scheme as it was typed, or nothing for a plain path.
+    pub fn scheme(&self) -> Option<&str> {
+        let in_scheme = |byte: &u8| byte.is_ascii_alphanumeric() || b"+-._".contains(byte);
+        let (scheme, rest) = self.text.split_at(self.text.iter().position(|b| !in_scheme(b))?);
+        let is_uri = scheme.first()?.is_ascii_alphabetic() && rest.starts_with(b"://");
+        str::from_utf8(scheme).ok().filter(|_| is_uri)
+    }
+
+    /// The entry called `name` in this directory. Only `/` means anything in `name`: it is escaped
+    /// where the scheme has escapes, and a leading `/` does not start again from the root.
+    #[must_use]
+    pub fn join(&self, name: &[u8]) -> Self {
+        let mut text = self.without_query().to_vec();
+        if text.is_empty() && Self::from(name).scheme().is_some() {
+            text.push(b'.');
+        }
+        if text.last().is_some_and(|&last| last != b'/') || self.is_bare_scheme() {
+            text.push(b'/');
+        }
+        match self.has_escapes() {
+            true => text.extend(percent_encode(name, ESCAPED).flat_map(str::bytes)),
+            false => text.extend(name),
+        }
+        text.into()
+    }
+
+    /// The directory that holds this entry: `.` for a bare name, and itself for a root.
+    #[must_use]
+    pub fn parent(&self) -> Self {
+        let (folder, name) = self.split_name();
+        match (self.scheme(), folder, name) {
+            (_, _, b"") => self.without_query().into(),
+            (None, b"", b".") => "..".into(),
+            (None, _, b"." | b"..") => self.join(b".."),
+            (None, b"", _) => ".".into(),
+            // The slash belongs to a root, or to a layered scheme's `!/`.
+            _ if folder.len() <= self.path_start() + 1 || folder.ends_with(b"!/") => folder.into(),
+            _ => folder[..folder.len() - 1].into(),
+        }
+    }
+
+    /// The entry's own name, with escapes decoded. Empty for a root.
+    pub fn file_name(&self) -> &[u8] {
+        self.decoded_name.as_deref().unwrap_or_else(|| self.split_name().1)
+    }
+
+    /// Where what follows `://` starts.
+    pub(super) fn authority_start(&self) -> usize {
+        self.scheme().map_or(0, |scheme| scheme.len() + "://".len())
+    }
+
+    /// Where the path starts, unless the scheme is layered.
+    pub(super) fn path_start(&self) -> usize {
+        match self.authority_start() {
+            0 => 0,
+            start => {
+                let rest = &self.without_query()[start..];
+                start + rest.iter().position(|&byte| byte == b'/').unwrap_or(rest.len())
+            }
+        }
+    }
+
+    fn is_bare_scheme(&self) -> bool {
+        self.scheme().is_some() && self.authority_start() == self.text.len()
+    }
+
+    pub(super) fn is(&self, scheme: &str) -> bool {
+        self.scheme().is_some_and(|own| own.eq_ignore_ascii_case(scheme))
+    }
+
+    pub(super) fn is_web(&self) -> bool {
+        self.is("http") || self.is("https")
+    }
+
+    fn has_escapes(&self) -> bool {
+        self.is("file") || self.is_web()
+    }
+
+    fn without_query(&self) -> &[u8] {
+        match self.is_web() {
+            true => self.text.split(|byte| b"?#".contains(byte)).next().unwrap_or_default(),
+            false => &self.text,
+        }
+    }
+
+    /// All before the last name, and that name as it was typed.
+    fn split_name(&self) -> (&[u8], &[u8]) {
+        let (text, start) = (self.without_query(), self.path_start());
+        let path = trim_slashes(&text[start..]);
+        let name = path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1);
+        (&text[..start + name], &path[name..])
+    }
+}
+
+/// `path` without the slashes that end it.
+pub(super) fn trim_slashes(path: &[u8]) -> &[u8] {
+    &path[..path.iter().rposition(|&byte| byte != b'/').map_or(0, |last| last + 1)]
+}
+
+/// Shows control characters and bytes that are not UTF-8 as escapes. Hides the password and the
+/// query of a web address, since messages end up in logs.
+impl fmt::Display for Uri {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut shown = Cow::from(self.without_query());
+        if shown.len() < self.text.len() {
+            shown.to_mut().extend(b"?...");
+        }
+        let start = self.authority_start();
+        let authority = &self.text[start..self.path_start()];
+        if self.is_web()
+            && let Some(at) = authority.iter().rposition(|&byte| byte == b'@')
+        {
+            shown.to_mut().splice(start..start + at, *b"...");
+        }
+        for chunk in shown.utf8_chunks() {
+            for character in chunk.valid().chars() {
+                match character.is_control() {
+                    true => write!(formatter, "{}", character.escape_default())?,
+                    false => formatter.write_char(character)?,
+                }
+            }
+            write!(formatter, "{}", chunk.invalid().escape_ascii())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Uri {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "\"{self}\"")
+    }
+}
+
+impl From<Vec<u8>> for Uri {
+    fn from(text: Vec<u8>) -> Self {
+        let mut uri = Self { text, decoded_name: None };
+        if uri.has_escapes()
+            && let Cow::Owned(name) = percent_decode(uri.split_name().1).into()
+        {
+            // An escaped slash must not let a name lead into another directory.
+            uri.decoded_name = name.rsplit(|&byte| byte == b'/').next().map(Vec::from);
+        }
+        uri
+    }
+}
+
+macro_rules! uri_from {
+    ($($source:ty => $bytes:expr,)*) => {$(
+        impl From<$source> for Uri {
+            fn from(source: $source) -> Self {
+                let bytes: fn($source) -> Vec<u8> = $bytes;
+                bytes(source).into()
+            }
+        }
+    )*};
+}
+
+uri_from! {
+    &[u8] => |bytes| bytes.into(),
+    &str => |text| text.into(),
+    &String => |text| text.as_str().into(),
+    String => String::into_bytes,
+    &OsStr => |text| text.as_bytes().into(),
+    &OsString => |text| text.as_bytes().into(),
+    OsString => OsString::into_vec,
+    &Path => |path| path.as_os_str().as_bytes().into(),
+    &PathBuf => |path| path.as_os_str().as_bytes().into(),
+    PathBuf => |path| path.into_os_string().into_vec(),
+}
+
+impl From<&Uri> for Uri {
+    fn from(uri: &Uri) -> Self {
+        uri.clone()
+    }
+}

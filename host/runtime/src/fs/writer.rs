@@ -1,0 +1,113 @@
+//! Writing a file through a buffer.
+
+use std::fmt;
+use std::io::{self, Write};
+
+use super::calls::OpenWriter;
+use super::place::Place;
+use super::{Capabilities, Uri, WriteMode};
+use crate::{Cancellation, Error, Result};
+
+/// A write at least this long goes straight to the plugin.
+const BUFFER: usize = 64 << 10;
+
+/// A file being written. Small writes are gathered, and bulk ones are not copied.
+///
+/// Dropping it without a [`commit`](Self::commit) is an abort: `Replace` and `CreateNew` leave no
+/// trace, and `Truncate` and `Append` may lose what came after the last `flush`. The first error
+/// aborts too, and every later call repeats it.
+#[must_use = "dropping a writer aborts it; call commit"]
+pub struct FileWriter {
+    file: Result<OpenWriter, Error>,
+    uri: Uri,
+    mode: WriteMode,
+    buffer: Vec<u8>,
+}
+
+impl FileWriter {
+    pub(super) fn open(place: Place, mode: WriteMode, size: Option<u64>) -> Result<Self> {
+        let uri = place.uri.clone();
+        Ok(Self { file: Ok(place.open_writer(mode, size)?), uri, mode, buffer: Vec::new() })
+    }
+
+    /// Makes all that was written visible and, for `Replace` and `CreateNew`, durable.
+    pub fn commit(mut self) -> Result<()> {
+        self.drain()?;
+        self.file?.commit()
+    }
+
+    pub(super) fn put(&mut self, data: &[u8]) -> Result<()> {
+        // A write is never split between two calls, so that records that are appended stay whole.
+        if self.file.is_err() || self.buffer.len() + data.len() > BUFFER {
+            self.drain()?;
+        }
+        if data.len() >= BUFFER {
+            return self.attempt(|file, _| file.write_all(data));
+        }
+        self.buffer.extend_from_slice(data);
+        Ok(())
+    }
+
+    fn drain(&mut self) -> Result<()> {
+        self.attempt(|file, buffer| file.write_all(buffer))?;
+        self.buffer.clear();
+        Ok(())
+    }
+
+    fn attempt(&mut self, step: impl FnOnce(&mut OpenWriter, &[u8]) -> Result<()>) -> Result<()> {
+        let file = self.file.as_mut().map_err(|error| error.clone())?;
+        step(file, &self.buffer).inspect_err(|error| self.file = Err(error.clone()))
+    }
+}
+
+impl Write for FileWriter {
+    fn write(&mut self, data: &[u8]) -> io::Result<usize> {
+        self.put(data)?;
+        Ok(data.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.drain()?;
+        if matches!(self.mode, WriteMode::Truncate | WriteMode::Append) {
+            self.attempt(|file, _| file.flush())?;
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for FileWriter {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_tuple("FileWriter").field(&self.uri).field(&self.mode).finish()
+    }
+}
+
+/// Makes what `fill` writes the whole of a file, in the safest way that the scheme has.
+pub(super) fn overwrite(
+    place: &Place,
+    size: Option<u64>,
+    fill: impl FnOnce(&mut FileWriter) -> Result<()>,
+) -> Result<()> {
+    let is_new = !place.can(Capabilities::REPLACE) && place.find()?.is_none();
+    let mode = if place.can(Capabilities::REPLACE) {
+        WriteMode::Replace
+    } else if is_new && place.can(Capabilities::CREATE_NEW) {
+        WriteMode::CreateNew
+    } else {
+        let can_create = place.can(Capabilities::CREATE_NEW);
+        place
+            .require(Capabilities::TRUNCATE, if can_create { "replace files" } else { "write" })?;
+        WriteMode::Truncate
+    };
+    let mut file = FileWriter::open(place.clone(), mode, size)?;
+    let written = fill(&mut file).and_then(move |()| file.commit());
+    if written.is_err() && is_new && mode == WriteMode::Truncate {
+        // The failure that matters is the write's.
+        let _ = uncancelled(place).remove();
+    }
+    written
+}
+
+/// The same place, for tidying up after a failure that may have been a cancellation.
+pub(super) fn uncancelled(place: &Place) -> Place {
+    Place { files: place.files.with_cancellation(Cancellation::default()), ..place.clone() }
+}
