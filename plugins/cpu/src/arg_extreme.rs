@@ -11,7 +11,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("ArgMin", NUMBERS), run::<false>)
 }
 
-fn run<const MAX: bool>(machine: Machine, call: &Call) -> Result<()> {
+fn run<const MAX: bool>(machine: &Machine, call: &Call) -> Result<()> {
     let [_, n, inner] = sizes(call, 0)?;
     if n == 0 {
         return Err(Error::invalid("an empty axis has no greatest or least element"));
@@ -24,7 +24,7 @@ fn run<const MAX: bool>(machine: Machine, call: &Call) -> Result<()> {
 }
 
 fn locate<T: Number, const MAX: bool>(
-    machine: Machine,
+    machine: &Machine,
     x: &[T],
     n: usize,
     inner: usize,

@@ -141,7 +141,7 @@ fn choose(from: DType, to: DType) -> Result<Loop> {
     }
 }
 
-fn cast(machine: Machine, (from, x): (DType, &[u8]), (to, y): (DType, &mut [u8])) -> Result<()> {
+fn cast(machine: &Machine, (from, x): (DType, &[u8]), (to, y): (DType, &mut [u8])) -> Result<()> {
     let each = choose(from, to)?;
     machine.for_rows(y, to.size(), 2 * y.len() / to.size(), &|first, y| {
         each(&x[first * from.size()..][..y.len() / to.size() * from.size()], y);

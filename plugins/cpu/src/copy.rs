@@ -82,7 +82,7 @@ fn plan(shape: &[i64], source: &[i64], target: &[i64]) -> Axes {
 /// Each side is its memory and the position of index zero in it. No two elements of the target
 /// share a position, as the form guarantees.
 fn copy<T: Element>(
-    machine: Machine,
+    machine: &Machine,
     axes: &Axes,
     (source, from): (&[T], usize),
     (target, to): (&mut [T], usize),

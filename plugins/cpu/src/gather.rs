@@ -15,7 +15,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
 }
 
 fn gather<T: Element>(
-    machine: Machine,
+    machine: &Machine,
     x: &[T],
     n: usize,
     inner: usize,

@@ -13,7 +13,7 @@ pub type Node<'a> = kernel::Node<'a, HostDevice>;
 pub type Setup<'a> = kernel::Setup<'a, HostDevice>;
 pub type Spec = KernelSpec<HostDevice>;
 
-pub type Compute = fn(Machine<'_>, &Call<'_>) -> Result<()>;
+pub type Compute = fn(&Machine<'_>, &Call<'_>) -> Result<()>;
 
 /// Takes the kernels of the `cpu` kind.
 pub struct Kernels<'a, 'b> {
@@ -26,7 +26,7 @@ impl Kernels<'_, '_> {
     pub fn add(&mut self, spec: Spec, compute: Compute) -> Result<()> {
         let simd = self.simd;
         self.registrar.kernel(&self.kind, spec, move |call| {
-            compute(Machine { simd, pool: call.host() }, call)
+            compute(&Machine { simd, pool: call.host() }, call)
         })
     }
 }
@@ -40,7 +40,11 @@ pub fn input<'a, T: Element>(call: &Call<'a>, index: usize) -> Result<&'a [T]> {
 /// The only output, as any type of its width.
 #[inline(always)]
 pub fn output<'a, T: Element>(call: &Call<'a>) -> Result<&'a mut [T]> {
-    call.output(0)?.reinterpret(T::DTYPE)?.values()
+    match call.output(0)? {
+        // Retyping rewrites the description, which costs more than a small op does.
+        output if output.dtype() == T::DTYPE => output.values(),
+        output => output.reinterpret(T::DTYPE)?.values(),
+    }
 }
 
 /// The sizes of an input whose rank the form fixes.

@@ -22,7 +22,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
 }
 
 fn normalize<T: Number<Wide = f64>>(
-    machine: Machine,
+    machine: &Machine,
     x: &[T],
     scale: &[T],
     bias: Option<&[T]>,

@@ -32,7 +32,8 @@ impl Pool for Host {
     }
 }
 
-#[derive(Clone, Copy)]
+/// Passed by reference: copying one that was just built stalls the CPU for longer than a small
+/// op takes.
 pub struct Machine<'a> {
     pub simd: Simd,
     pub pool: &'a dyn Pool,
@@ -40,7 +41,7 @@ pub struct Machine<'a> {
 
 impl Machine<'_> {
     /// How many tasks to cut this much work into. Small work is one, and does not touch the pool.
-    pub fn task_count(self, cost: usize) -> usize {
+    pub fn task_count(&self, cost: usize) -> usize {
         if cost < 2 * TASK_COST {
             return 1;
         }
@@ -54,7 +55,7 @@ impl Machine<'_> {
     }
 
     /// Calls `task` with disjoint, non-empty ranges that cover `0..count`. `cost` is of the whole.
-    pub fn for_ranges(self, count: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+    pub fn for_ranges(&self, count: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
         match self.task_count(cost).min(count) {
             0 => {}
             1 => task(0..count),
@@ -65,7 +66,7 @@ impl Machine<'_> {
     /// Cuts `output` between rows of `row` elements, and calls `task` with each part and the index
     /// of its first row. `cost` is of the whole.
     pub fn for_rows<T: Send>(
-        self,
+        &self,
         output: &mut [T],
         row: usize,
         cost: usize,
@@ -115,7 +116,7 @@ mod tests {
                 panic!("the pool was used")
             }
         }
-        let machine = Machine { simd: Simd::best(), pool: &Untouchable };
+        let machine = &Machine { simd: Simd::best(), pool: &Untouchable };
         machine.for_ranges(1000, 1000, &|range| assert_eq!(range, 0..1000));
     }
 }

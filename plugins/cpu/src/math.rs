@@ -125,8 +125,33 @@ pub fn sigmoid(fma: Fma, x: f32) -> f32 {
 /// x·Φ(x), as max(x, 0) - |x|·Φ(-|x|): one formula for both signs, with no cancellation.
 #[inline(always)]
 pub fn gelu(fma: Fma, x: f32) -> f32 {
-    const LIMIT: f32 = 6.5;
-    // log₂ Φ(-x) from 0 to `LIMIT`, past which x·Φ(-x) is below 3e-10.
+    gelu_from_tail(fma, x, log2_tail(fma, x))
+}
+
+/// [`gelu`] of each element, in two passes: the CPU overlaps the iterations of two short chains of
+/// dependent operations far better than those of one long chain.
+#[inline(always)]
+pub fn gelu_in_place(fma: Fma, values: &mut [f32]) {
+    let mut tails = [0.0; 128];
+    for block in values.chunks_mut(tails.len()) {
+        for (tail, &x) in tails.iter_mut().zip(&*block) {
+            *tail = log2_tail(fma, x);
+        }
+        for (x, &tail) in block.iter_mut().zip(&tails) {
+            *x = gelu_from_tail(fma, *x, tail);
+        }
+    }
+}
+
+/// |x|, or zero from 6.5 on, where |x|·Φ(-|x|) is below 3e-10.
+#[inline(always)]
+fn tail_argument(x: f32) -> f32 {
+    if x.abs() < 6.5 { x.abs() } else { 0.0 }
+}
+
+#[inline(always)]
+fn log2_tail(fma: Fma, x: f32) -> f32 {
+    // log₂ Φ(-x) from 0 to 6.5.
     const TAIL: [f32; 9] = [
         -1.0,
         -1.1511079,
@@ -138,8 +163,12 @@ pub fn gelu(fma: Fma, x: f32) -> f32 {
         2.3239829e-5,
         -1.4149913e-6,
     ];
-    let a = if x.abs() < LIMIT { x.abs() } else { 0.0 };
-    fma.mul_add(-a, exp2(fma, polynomial(fma, a, TAIL)), at_least(x, 0.0))
+    polynomial(fma, tail_argument(x), TAIL)
+}
+
+#[inline(always)]
+fn gelu_from_tail(fma: Fma, x: f32, log2_tail: f32) -> f32 {
+    fma.mul_add(-tail_argument(x), exp2(fma, log2_tail), at_least(x, 0.0))
 }
 
 /// x/2·(1 + tanh u), as x·sigmoid(2u), where u = √(2/π)·(x + 0.044715·x³).

@@ -73,7 +73,7 @@ struct Sweep {
     start: usize,
 }
 
-fn pool<T: Number>(machine: Machine, axes: &[Axis], x: &[T], y: &mut [T]) {
+fn pool<T: Number>(machine: &Machine, axes: &[Axis], x: &[T], y: &mut [T]) {
     let Some((&last, outer)) = axes.split_last() else { return };
     let plane_in: usize = axes.iter().map(|axis| axis.input).product();
     let plane_out: usize = axes.iter().map(|axis| axis.output).product();

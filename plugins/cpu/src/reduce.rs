@@ -19,7 +19,7 @@ const COLUMNS: usize = 256;
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     macro_rules! numeric {
         ($reduction:expr) => {
-            |machine: Machine<'_>, call: &Call<'_>| {
+            |machine: &Machine, call: &Call<'_>| {
                 with_type!(call.input(0)?.dtype(), numbers, T => run::<T, _>(machine, call, $reduction))
             }
         };
@@ -41,7 +41,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
-fn run<T: Number, A: Number>(machine: Machine, call: &Call, how: Reduction<T, A>) -> Result<()> {
+fn run<T: Number, A: Number>(machine: &Machine, call: &Call, how: Reduction<T, A>) -> Result<()> {
     let [_, n, inner] = sizes(call, 0)?;
     how.reduce(machine, input(call, 0)?, n, inner, output(call)?);
     Ok(())
@@ -116,7 +116,7 @@ fn truth(total: u8, _: usize) -> u8 {
 }
 
 impl<T: Number, A: Number> Reduction<T, A> {
-    fn reduce(self, machine: Machine, x: &[T], n: usize, inner: usize, y: &mut [T]) {
+    fn reduce(self, machine: &Machine, x: &[T], n: usize, inner: usize, y: &mut [T]) {
         if n == 0 {
             y.fill((self.finish)(self.identity, 0));
         } else if inner > 1 {
@@ -135,7 +135,7 @@ impl<T: Number, A: Number> Reduction<T, A> {
     }
 
     /// Shares out blocks, not rows, so that even a single row uses every thread.
-    fn reduce_long_rows(self, machine: Machine, x: &[T], n: usize, y: &mut [T]) {
+    fn reduce_long_rows(self, machine: &Machine, x: &[T], n: usize, y: &mut [T]) {
         let blocks = n.div_ceil(BLOCK);
         let mut totals = vec![self.identity; y.len() * blocks];
         machine.for_rows(&mut totals, 1, x.len(), &|first, totals| {
@@ -195,7 +195,8 @@ mod tests {
         for [outer, n, inner] in shapes {
             let x = noise(outer * n * inner, 3);
             let plain = |combine: fn(f64, f64) -> f64| -> Vec<f64> {
-                let value = |at: usize, k: usize| x[(at / inner * n + k) * inner + at % inner].into();
+                let value =
+                    |at: usize, k: usize| x[(at / inner * n + k) * inner + at % inner].into();
                 let total = |at| (0..n).map(|k| value(at, k)).reduce(combine).unwrap();
                 (0..outer * inner).map(total).collect()
             };

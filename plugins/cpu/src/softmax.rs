@@ -17,7 +17,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("LogSoftmax", FLOATS), |machine, call| run(machine, call, true))
 }
 
-fn run(machine: Machine, call: &Call, log: bool) -> Result<()> {
+fn run(machine: &Machine, call: &Call, log: bool) -> Result<()> {
     let [_, n, inner] = sizes(call, 0)?;
     with_type!(call.input(0)?.dtype(), floats, T => {
         softmax::<T>(machine, input(call, 0)?, n, inner, log, output(call)?);
@@ -50,7 +50,7 @@ fn greater<T: Float>(a: T, b: T) -> T {
     if b > a { b } else { a }
 }
 
-fn softmax<T: Float>(machine: Machine, x: &[T], n: usize, inner: usize, log: bool, y: &mut [T]) {
+fn softmax<T: Float>(machine: &Machine, x: &[T], n: usize, inner: usize, log: bool, y: &mut [T]) {
     let slab = n * inner;
     machine.for_rows(y, slab, 6 * x.len(), &|first, y| {
         let slabs = x[first * slab..].chunks(slab).zip(y.chunks_mut(slab));

@@ -22,9 +22,10 @@ impl Pool for Threads {
 }
 
 /// Each level that the CPU has, on one thread and on three.
-pub fn machines() -> impl Iterator<Item = Machine<'static>> {
-    let pools: [&dyn Pool; 2] = [&Threads(1), &Threads(3)];
-    Simd::available().flat_map(move |simd| pools.map(|pool| Machine { simd, pool }))
+pub fn machines() -> impl Iterator<Item = &'static Machine<'static>> {
+    let pools: [&'static dyn Pool; 2] = [&Threads(1), &Threads(3)];
+    Simd::available()
+        .flat_map(move |simd| pools.map(|pool| &*Box::leak(Box::new(Machine { simd, pool }))))
 }
 
 /// Values from -1 to 1 that depend only on the seed.

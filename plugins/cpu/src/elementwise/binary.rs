@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use plugbay_api::{DType, Error, Result};
 
-use super::operand::{Operand, Reader, next_block};
+use super::operand::{Operand, Reader, contiguous, next_block};
 use super::unary::{self, each};
 use super::{POLYNOMIAL, SCALAR_CALL, spec};
 use crate::kernels::{Call, Kernels, output, with_type};
@@ -35,7 +35,7 @@ macro_rules! pairs {
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     macro_rules! numeric {
         ($result:ty, $pairs:expr) => {
-            |machine: Machine<'_>, call: &Call<'_>| {
+            |machine: &Machine, call: &Call<'_>| {
                 with_type!(call.input(0)?.dtype(), numbers, T => {
                     run::<T, $result>(machine, call, 1, $pairs)
                 })
@@ -76,7 +76,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
-fn divide<T: Number>(machine: Machine, call: &Call) -> Result<()> {
+fn divide<T: Number>(machine: &Machine, call: &Call) -> Result<()> {
     let quotients: Loop<T, T> = pairs!(|a, b| a.div(b));
     if T::DTYPE.is_float() {
         return run(machine, call, POLYNOMIAL, quotients);
@@ -89,7 +89,7 @@ fn divide<T: Number>(machine: Machine, call: &Call) -> Result<()> {
     if met_zero.into_inner() { Err(Error::invalid("integer division by zero")) } else { Ok(()) }
 }
 
-fn power(machine: Machine, call: &Call) -> Result<()> {
+fn power(machine: &Machine, call: &Call) -> Result<()> {
     let dtype = call.input(0)?.dtype();
     if dtype.is_float() {
         let done = with_type!(dtype, floats, T => {
@@ -114,16 +114,16 @@ fn power(machine: Machine, call: &Call) -> Result<()> {
 /// Applies `pairs`, whose elements cost `cost`, to inputs 0 and 1.
 #[inline(never)]
 fn run<T: Number, U: Number>(
-    machine: Machine,
+    machine: &Machine,
     call: &Call,
     cost: usize,
     pairs: Loop<T, U>,
 ) -> Result<()> {
-    let (a, b, y) = (call.input(0)?, call.input(1)?, output(call)?);
+    let y = output(call)?;
     // Eager calls on small tensors come this way, and must not pay for readers.
-    let direct = a.is_contiguous() && b.is_contiguous() && call.in_place().is_none();
-    if direct && y.len() * cost < TASK_COST {
-        let (a, b) = (a.reinterpret(T::DTYPE)?.values()?, b.reinterpret(T::DTYPE)?.values()?);
+    if y.len() * cost < TASK_COST
+        && let (Some(a), Some(b)) = (contiguous(call, 0), contiguous(call, 1))
+    {
         pairs(machine.simd, a, b, y);
     } else {
         apply(machine, [Operand::of(call, 0)?, Operand::of(call, 1)?], y, cost, pairs);
@@ -131,8 +131,9 @@ fn run<T: Number, U: Number>(
     Ok(())
 }
 
+#[inline(never)]
 fn apply<T: Number, U: Number>(
-    machine: Machine,
+    machine: &Machine,
     [a, b]: [Operand<T>; 2],
     y: &mut [U],
     cost: usize,

@@ -16,6 +16,17 @@ pub const BLOCK: usize = 512;
 /// Contiguous rows this long are borrowed one by one. Shorter ones are staged several to a block.
 const LONG_ROW: usize = 96;
 
+/// The elements of an input that needs no [`Reader`]: it is contiguous, a `T`, and not in place.
+#[inline(always)]
+pub fn contiguous<'a, T: Number>(call: &Call<'a>, index: usize) -> Option<&'a [T]> {
+    match &call.optional_input(index) {
+        Some(x) if x.is_contiguous() && x.dtype() == T::DTYPE && call.in_place() != Some(index) => {
+            x.values().ok()
+        }
+        _ => None,
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Operand<'a, T> {
     /// The output starts with this input's values.

@@ -18,7 +18,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
-fn select<T: Number>(machine: Machine, test: Operand<u8>, [a, b]: [Operand<T>; 2], y: &mut [T]) {
+fn select<T: Number>(machine: &Machine, test: Operand<u8>, [a, b]: [Operand<T>; 2], y: &mut [T]) {
     machine.for_rows(y, 1, 2 * y.len(), &|start, mut y| {
         let mut test = Reader::new(test, start);
         let (mut a, mut b) = (Reader::new(a, start), Reader::new(b, start));

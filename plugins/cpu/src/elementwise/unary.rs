@@ -2,7 +2,7 @@
 
 use plugbay_api::{Error, Result};
 
-use super::operand::{Operand, Reader, next_block};
+use super::operand::{Operand, Reader, contiguous, next_block};
 use super::{POLYNOMIAL, SCALAR_CALL, spec};
 use crate::kernels::{Call, Kernels, Node, output, with_type};
 use crate::machine::{Machine, TASK_COST};
@@ -58,7 +58,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     // A function with a vectorised form for f32 and a scalar one for f64.
     macro_rules! transcendental {
         ($single:path, $double:path) => {
-            |machine: Machine<'_>, call: &Call<'_>| {
+            |machine: &Machine, call: &Call<'_>| {
                 type T = f32;
                 if call.input(0)?.dtype() == plugbay_api::DType::F32 {
                     return run(machine, call, POLYNOMIAL, each!(|fma, x| $single(fma, x)));
@@ -109,17 +109,17 @@ fn relu<T: Number>(x: T) -> T {
 }
 
 /// Applies `each`, whose elements cost `cost`, to input 0.
-pub fn run<T: Number>(machine: Machine, call: &Call, cost: usize, each: Loop<T>) -> Result<()> {
-    let (x, y) = (call.input(0)?.reinterpret(T::DTYPE)?, output(call)?);
-    if y.len() * cost < TASK_COST && x.is_contiguous() && call.in_place().is_none() {
-        each(machine.simd, x.values()?, y);
-    } else {
-        apply(machine, Operand::of(call, 0)?, y, cost, each);
+pub fn run<T: Number>(machine: &Machine, call: &Call, cost: usize, each: Loop<T>) -> Result<()> {
+    let y = output(call)?;
+    match contiguous(call, 0) {
+        Some(x) if y.len() * cost < TASK_COST => each(machine.simd, x, y),
+        _ => apply(machine, Operand::of(call, 0)?, y, cost, each),
     }
     Ok(())
 }
 
-fn apply<T: Number>(machine: Machine, x: Operand<T>, y: &mut [T], cost: usize, each: Loop<T>) {
+#[inline(never)]
+fn apply<T: Number>(machine: &Machine, x: Operand<T>, y: &mut [T], cost: usize, each: Loop<T>) {
     machine.for_rows(y, 1, y.len() * cost, &|start, mut y| {
         let mut x = Reader::new(x, start);
         while let Some(y) = next_block(&mut y, x.limit()) {

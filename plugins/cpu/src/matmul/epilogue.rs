@@ -53,11 +53,7 @@ impl Epilogue<'_> {
                             *y = if *y < 0.0 { 0.0 } else { *y };
                         }
                     }
-                    Activation::Gelu => {
-                        for y in y {
-                            *y = math::gelu(fma, *y);
-                        }
-                    }
+                    Activation::Gelu => math::gelu_in_place(fma, y),
                     Activation::GeluTanh => {
                         for y in y {
                             *y = math::gelu_tanh(fma, *y);

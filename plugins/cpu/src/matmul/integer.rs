@@ -4,7 +4,7 @@ use super::matrix::Batch;
 use crate::machine::Machine;
 use crate::number::Number;
 
-pub fn multiply<T: Number>(machine: Machine, a: Batch<T>, b: Batch<T>, y: &mut [T]) {
+pub fn multiply<T: Number>(machine: &Machine, a: Batch<T>, b: Batch<T>, y: &mut [T]) {
     let (m, k, n) = (a.first.rows, a.first.columns, b.first.columns);
     machine.for_rows(y, n, y.len().saturating_mul(k), &|first, y| {
         y.fill(T::ZERO);

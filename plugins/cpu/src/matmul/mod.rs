@@ -55,7 +55,7 @@ impl Prepared {
             with_type!(b.dtype(), floats, T => {
                 let (b, width) = (Batch::<T>::of(b)?.first, T::microkernel(simd).width);
                 let memory = setup.retain(T::DTYPE, pack::packed_len(b.rows, b.columns, width))?;
-                let machine = Machine { simd, pool: setup.host() };
+                let machine = &Machine { simd, pool: setup.host() };
                 pack::pack_in_parallel(machine, b, width, memory.values()?);
                 Ok(())
             })?;
@@ -70,7 +70,7 @@ impl Prepared {
             false => Right::Plain(Batch::of(call.input(1)?)?),
         };
         let n = call.describe_output(0)?.shape().last().map_or(1, |&n| n as usize);
-        let machine = Machine { simd: self.simd, pool: call.host() };
+        let machine = &Machine { simd: self.simd, pool: call.host() };
         tiling::multiply(machine, Batch::of(call.input(0)?)?, b, n, finish, output(call)?);
         Ok(())
     }
@@ -83,7 +83,7 @@ fn mat_mul(prepared: &Prepared, call: &Call) -> Result<()> {
     }
     // Wrapping sums and products have the same bits whether or not they are signed.
     with_type!(crate::number::unsigned_like(a.dtype()), [u32, u64], T => {
-        let machine = Machine { simd: prepared.simd, pool: call.host() };
+        let machine = &Machine { simd: prepared.simd, pool: call.host() };
         integer::multiply::<T>(machine, Batch::of(a)?, Batch::of(call.input(1)?)?, output(call)?);
         Ok(())
     })

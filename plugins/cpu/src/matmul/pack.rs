@@ -14,7 +14,12 @@ pub fn packed_len(rows: usize, columns: usize, width: usize) -> usize {
 }
 
 /// Packs all of a matrix that is not empty, on several threads if it is large.
-pub fn pack_in_parallel<T: Number>(machine: Machine, b: Matrix<T>, width: usize, packed: &mut [T]) {
+pub fn pack_in_parallel<T: Number>(
+    machine: &Machine,
+    b: Matrix<T>,
+    width: usize,
+    packed: &mut [T],
+) {
     machine.for_rows(packed, b.rows * width, packed.len(), &|first, packed| {
         let left = first * width;
         pack(b.block(0..b.rows, left..b.columns.min(left + packed.len() / b.rows)), width, packed);

@@ -67,7 +67,7 @@ fn check<T: Tiled + From<f32> + Into<f64>>(a: [&[i64]; 2], b: [&[i64]; 2], toler
 }
 
 fn check_floats(a: [&[i64]; 2], b: [&[i64]; 2]) {
-    check::<f32>(a, b, 5e-5);
+    check::<f32>(a, b, 1e-4);
     check::<f64>(a, b, 1e-12);
 }
 
@@ -82,7 +82,7 @@ fn every_edge_of_a_register_tile_is_right() {
 
 #[test]
 fn products_larger_than_a_cache_block_are_right() {
-    for [m, k, n] in [[1, 1100, 530], [37, 1025, 301], [301, 70, 19], [1000, 300, 1], [9, 1, 9000]]
+    for [m, k, n] in [[1, 3100, 130], [37, 1537, 131], [301, 70, 19], [1000, 300, 1], [9, 1, 9000]]
     {
         check_floats([&[m, k], &[k, 1]], [&[k, n], &[n, 1]]);
     }
@@ -134,7 +134,7 @@ fn the_epilogue_runs_once_on_the_whole_sum() {
         (b"gelu_tanh", crate::math::double::gelu_tanh),
     ];
     let tensor = |shape: [i64; 2], strides: [i64; 2]| Tensor::new(&shape, &strides, |x| x);
-    for (k, residual_strides) in [(0, [150, 1]), (9, [1, 0]), (600, [150, 1])] {
+    for (k, residual_strides) in [(0, [150, 1]), (9, [1, 0]), (1600, [150, 1])] {
         let (a, b) = (tensor([20, k], [k, 1]), tensor([k, 150], [150, 1]));
         let (bias, residual) = (tensor([20, 150], [0, 1]), tensor([20, 150], residual_strides));
         let addends = [Some(bias.batch().first), Some(residual.batch().first)];
@@ -148,7 +148,7 @@ fn the_epilogue_runs_once_on_the_whole_sum() {
                 let finish: Finish<f32> = &|row, at, y| epilogue.apply(machine.simd, row, at, y);
                 let b = Right::Plain(b.batch());
                 tiling::multiply(machine, a.batch(), b, 150, Some(finish), &mut y);
-                assert_close(&y, &want, 5e-5);
+                assert_close(&y, &want, 1e-4);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! Cuts a batch of float matrix products into cache-sized tiles, and shares them among threads.
 //!
-//! Within a tile, a block of packed B stays in the L2 cache while strips of A pass over it, each
-//! strip staying in L1. Every element is summed in the same order whatever the number of threads.
+//! Within a tile, a block of packed B stays in the L2 cache while strips of A pass over it.
+//! Every element is summed in the same order whatever the number of threads.
 
 use std::ops::Range;
 
@@ -11,10 +11,10 @@ use super::pack::{pack, packed_len};
 use crate::disjoint::Disjoint;
 use crate::machine::{Machine, share};
 
-/// The most of K that is summed in one pass over a tile.
-const DEPTH: usize = 512;
-/// The most bytes in a block of B: half of a small L2 cache.
-const BLOCK_BYTES: usize = 256 << 10;
+/// The most bytes in a block of B, which must stay in a 512 KiB L2 cache beside A and the result.
+const BLOCK_BYTES: usize = 192 << 10;
+/// The most of K that is summed in one pass over a tile. Fewer passes are faster.
+const DEPTH: usize = 1536;
 /// About how many multiply-adds take as long as one elementwise addition.
 const PRODUCTS_PER_COST: usize = 4;
 /// A cache line, which packed panels start on.
@@ -34,7 +34,7 @@ pub type Finish<'a, T> = &'a (dyn Fn(usize, Range<usize>, &mut [T]) + Sync);
 
 /// Writes the products of `a` and `b`, which have `n` columns, to `y`.
 pub fn multiply<T: Tiled>(
-    machine: Machine,
+    machine: &Machine,
     a: Batch<T>,
     b: Right<T>,
     n: usize,
@@ -76,10 +76,12 @@ struct Grid {
 
 impl Grid {
     fn new<T>(kernel: &Microkernel<T>, [batch, m, k, n]: [usize; 4], tasks: usize) -> Self {
-        let depth_parts = k.div_ceil(DEPTH);
-        let panel_bytes = k.div_ceil(depth_parts) * kernel.width * size_of::<T>();
+        let row_bytes = kernel.width * size_of::<T>();
+        // A block holds at least two panels, so that each strip of A is used more than once.
+        let depth_parts = k.div_ceil(DEPTH.min(BLOCK_BYTES / 2 / row_bytes));
+        let panel_bytes = k.div_ceil(depth_parts) * row_bytes;
         let (strips, panels) = (m.div_ceil(kernel.height), n.div_ceil(kernel.width));
-        let blocks = panels.div_ceil((BLOCK_BYTES / panel_bytes).max(1));
+        let blocks = panels.div_ceil(BLOCK_BYTES / panel_bytes);
         // Tasks should get equal numbers of tiles. A cut between columns makes two tasks read A,
         // and one between rows makes two read B, so the longer side is cut.
         let wanted = tasks.div_ceil(batch);
