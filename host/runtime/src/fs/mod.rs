@@ -26,6 +26,7 @@ mod uri;
 mod view;
 mod writer;
 
+use std::io::Read;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -117,6 +118,11 @@ impl Files {
     /// otherwise in the safest way that it has.
     pub fn write(&self, uri: impl Into<Uri>, content: &[u8]) -> Result<()> {
         writer::overwrite(&self.place(uri)?, Some(content.len() as u64), |file| file.put(content))
+    }
+
+    /// As [`write`](Self::write), with all that `content` gives.
+    pub fn write_from(&self, uri: impl Into<Uri>, mut content: impl Read) -> Result<()> {
+        writer::overwrite(&self.place(uri)?, None, |file| file.put_all(&mut content, None, drop))
     }
 
     /// A directory's entries, in name order.

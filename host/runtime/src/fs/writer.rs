@@ -1,7 +1,7 @@
 //! Writing a file through a buffer.
 
 use std::fmt;
-use std::io::{self, Write};
+use std::io::{self, ErrorKind, Read, Write};
 
 use super::calls::OpenWriter;
 use super::place::Place;
@@ -10,6 +10,8 @@ use crate::{Cancellation, Error, Result};
 
 /// A write at least this long goes straight to the plugin.
 const BUFFER: usize = 64 << 10;
+/// The most that a copy reads and then writes at a time.
+const CHUNK: usize = 1 << 20;
 
 /// A file being written. Small writes are gathered, and bulk ones are not copied.
 ///
@@ -46,6 +48,24 @@ impl FileWriter {
         }
         self.buffer.extend_from_slice(data);
         Ok(())
+    }
+
+    /// Writes all of `content`, which has about `size` bytes, and tells `report` each count.
+    pub(super) fn put_all(
+        &mut self,
+        content: &mut dyn Read,
+        size: Option<u64>,
+        mut report: impl FnMut(u64),
+    ) -> Result<()> {
+        let mut chunk = vec![0; size.map_or(CHUNK, |size| (size as usize).clamp(BUFFER, CHUNK))];
+        loop {
+            match content.read(&mut chunk) {
+                Ok(0) => return Ok(()),
+                Ok(count) => self.put(&chunk[..count]).map(|()| report(count as u64))?,
+                Err(error) if error.kind() == ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
     }
 
     fn drain(&mut self) -> Result<()> {

@@ -3,8 +3,6 @@
 mod overlap;
 mod progress;
 
-use std::io::Read;
-
 use progress::Meter;
 pub use progress::{Progress, TransferOptions};
 
@@ -13,9 +11,6 @@ use super::place::Place;
 use super::writer::{overwrite, uncancelled};
 use super::{Capabilities, Entry, EntryKind, FileReader, tree};
 use crate::{Code, Error, Result};
-
-/// How much is read and then written at a time.
-const CHUNK: u64 = 4 << 20;
 
 pub(super) fn copy(source: &Place, target: &Place, options: TransferOptions<'_>) -> Result<()> {
     let (entry, old) = (source.stat()?, target.find()?);
@@ -195,17 +190,8 @@ fn copy_file(source: &Place, entry: &Entry, target: &Place, meter: &mut Meter<'_
     }
     let mut reader = FileReader::open(source.clone())?;
     let size = reader.entry().size;
-    let mut chunk = vec![0; size.unwrap_or(CHUNK).clamp(CHUNK / 64, CHUNK) as usize];
-    overwrite(target, size, |writer| {
-        loop {
-            let count = reader.read(&mut chunk)?;
-            if count == 0 {
-                return Ok(());
-            }
-            writer.put(&chunk[..count])?;
-            meter.advance(&source.uri, count as u64);
-        }
-    })?;
+    let report = |bytes| meter.advance(&source.uri, bytes);
+    overwrite(target, size, |writer| writer.put_all(&mut reader, size, report))?;
     meter.finish_file(&source.uri, 0);
     Ok(())
 }
