@@ -15,6 +15,9 @@ use tempfile::{Builder, TempPath};
 use crate::failure::Explain;
 use crate::target::folder_of;
 
+/// A new file's permissions, before the umask.
+pub(crate) const NEW_FILE: u32 = 0o666;
+
 pub(crate) struct Staged {
     pub file: File,
     /// Absolute, in case the working directory changes before the commit.

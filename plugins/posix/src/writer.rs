@@ -14,12 +14,9 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use crate::failure::Explain;
-use crate::staged::Staged;
+use crate::staged::{NEW_FILE, Staged};
 use crate::target::{Target, standard_stream};
 use crate::{LARGEST_TRANSFER, stream};
-
-/// A new file's permissions, before the umask.
-const NEW_FILE: u32 = 0o666;
 
 pub(crate) fn open(context: Context<'_>, path: &Path, mode: WriteMode) -> Result<Box<dyn Writer>> {
     let target = match mode {
