@@ -1,0 +1,112 @@
+//! `plugbay fs`: the familiar file commands, on any scheme.
+
+mod show;
+mod stream;
+mod transfer;
+
+use std::ffi::OsString;
+
+use clap::Subcommand;
+use plugbay::fs::{EntryKind, Files};
+use plugbay::{Code, Error, RuntimeBuilder};
+
+use crate::failure::{Outcome, for_each};
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List directories, one entry a line
+    Ls(show::Ls),
+    /// Describe entries
+    Stat {
+        #[arg(required = true, value_name = "URI")]
+        uris: Vec<OsString>,
+    },
+    /// Write files to stdout
+    Cat {
+        /// A file, or - for stdin
+        #[arg(required = true, value_name = "URI")]
+        uris: Vec<OsString>,
+    },
+    /// Copy files and directories; - is stdin or stdout
+    Cp(transfer::Cp),
+    /// Move or rename files and directories
+    Mv(transfer::Operands),
+    /// Remove files, links and empty directories
+    Rm(Rm),
+    /// Make directories
+    Mkdir {
+        /// Make missing parents too, and accept a directory that exists
+        #[arg(short, long)]
+        parents: bool,
+        #[arg(required = true, value_name = "URI")]
+        uris: Vec<OsString>,
+    },
+    /// Print the entries that match patterns, one a line
+    Glob(show::Glob),
+}
+
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+struct Rm {
+    /// Remove directories with all that they hold
+    #[arg(short, short_alias = 'R', long)]
+    recursive: bool,
+    /// Ignore what does not exist
+    #[arg(short, long)]
+    force: bool,
+    /// Empty directories are always removed
+    #[arg(short, long, hide = true)]
+    dir: bool,
+    #[arg(required_unless_present = "force", value_name = "URI")]
+    uris: Vec<OsString>,
+}
+
+pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
+    let runtime = builder.build()?;
+    let files = runtime.files();
+    match &args.command {
+        Command::Ls(args) => show::ls(files, args),
+        Command::Stat { uris } => show::stat(files, uris),
+        Command::Cat { uris } => for_each(uris, |uri| stream::to_stdout(files, &uri.into())),
+        Command::Cp(args) => transfer::cp(files, args),
+        Command::Mv(args) => transfer::mv(files, args),
+        Command::Rm(args) => for_each(&args.uris, |uri| remove(files, args, uri)),
+        Command::Mkdir { parents, uris } => for_each(uris, |uri| mkdir(files, *parents, uri)),
+        Command::Glob(args) => show::glob(files, args),
+    }
+}
+
+fn remove(files: &Files, args: &Rm, uri: &OsString) -> Outcome {
+    let Err(error) = (if args.recursive { files.remove_all(uri) } else { files.remove(uri) })
+    else {
+        return Ok(());
+    };
+    let is_directory = || files.stat(uri).is_ok_and(|entry| entry.kind == EntryKind::Directory);
+    match error.code() {
+        Code::NotFound if args.force => Ok(()),
+        Code::FailedPrecondition if !args.recursive && is_directory() => {
+            Err(with_remedy(&error, "use -r to remove what it holds").into())
+        }
+        _ => Err(error.into()),
+    }
+}
+
+fn mkdir(files: &Files, parents: bool, uri: &OsString) -> Outcome {
+    if parents {
+        return Ok(files.create_dir_all(uri)?);
+    }
+    Ok(files.create_dir(uri).map_err(|error| match error.code() {
+        Code::NotFound => with_remedy(&error, "use -p to make its parents"),
+        _ => error,
+    })?)
+}
+
+fn with_remedy(error: &Error, remedy: &str) -> Error {
+    Error::new(error.code(), format!("{error}; {remedy}"))
+}
