@@ -58,6 +58,7 @@ fn pack_panels<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
     }
 }
 
+/// Packs a block that is strided, or narrower than its panel.
 #[inline(always)]
 fn gather<T: Number>(block: Matrix<T>, width: usize, target: &mut [T]) {
     let mut done = 0;
@@ -74,7 +75,33 @@ fn gather<T: Number>(block: Matrix<T>, width: usize, target: &mut [T]) {
     }
     if done < block.columns {
         for (row, target) in target.chunks_exact_mut(width).enumerate() {
-            (done..block.columns).for_each(|column| target[column] = block.at(row, column));
+            match block.row(row) {
+                Some(values) => target[..values.len()].copy_from_slice(values),
+                None => (done..block.columns).for_each(|at| target[at] = block.at(row, at)),
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Covers the widths of the levels that this CPU lacks, too.
+    #[test]
+    fn panels_of_every_width_hold_their_columns_and_then_zeros() {
+        let (rows, columns) = (37, 150);
+        let span: Vec<u32> = (1..=20_000).collect();
+        for (row_stride, column_stride) in [(160, 1), (1, 40), (301, 2)] {
+            let b = Matrix { span: &span, origin: 0, rows, columns, row_stride, column_stride };
+            for width in [2, 8, 16, 32, 64] {
+                let mut packed = vec![u32::MAX; packed_len(rows, columns, width)];
+                pack(b, width, &mut packed);
+                for (at, &value) in packed.iter().enumerate() {
+                    let (row, column) = (at / width % rows, at / width / rows * width + at % width);
+                    assert_eq!(value, if column < columns { b.at(row, column) } else { 0 });
+                }
+            }
         }
     }
 }
