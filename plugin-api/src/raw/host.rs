@@ -159,6 +159,9 @@ pub struct PlugbayHost {
     /// Calls `task(argument, i)` once for each `i` below `count`, in any order, on the calling
     /// thread and the host's pool, and returns when all have. Tasks compute: they must not wait
     /// for each other or for I/O. They may call `parallel_for` themselves.
+    // abi_stable cannot describe a function that takes a function, so the manifest has this type
+    // from the source.
+    #[cfg_attr(feature = "layout", sabi(unsafe_change_type = Option<extern "C" fn()>))]
     pub parallel_for: Option<
         unsafe extern "C" fn(
             host: *const PlugbayHost,

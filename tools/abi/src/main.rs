@@ -1,0 +1,89 @@
+//! Generates the files that describe the ABI, or checks that the committed ones are current.
+//! `tools/abi/run` is the way to call it.
+
+mod extension;
+mod header;
+mod layout;
+mod manifest;
+mod source;
+
+use std::path::Path;
+use std::{env, fs, io};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use layout::Struct;
+use source::Source;
+
+fn main() -> Result<()> {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    let (folder, check) = match &arguments[..] {
+        [folder] => (Path::new(folder), false),
+        [folder, flag] if flag == "--check" => (Path::new(folder), true),
+        _ => bail!("usage: plugbay-abi-tool PLUGIN_API_FOLDER [--check]"),
+    };
+    let source = Source::read(&folder.join("src/raw"))?;
+    let structs = layout::describe_all(&source)?;
+    let manifest = manifest::print(&source, &structs);
+    check_releases(&folder.join("released"), &manifest)?;
+
+    let files = [
+        ("include/plugbay.h", header::generate(&source, &structs)?),
+        ("abi.manifest", manifest),
+        ("src/raw/fields.rs", field_table(&structs)),
+    ];
+    let mut stale = Vec::new();
+    for (name, content) in files {
+        let path = folder.join(name);
+        if fs::read_to_string(&path).is_ok_and(|old| old == content) {
+            continue;
+        }
+        if check {
+            stale.push(path.display().to_string());
+        } else {
+            fs::write(&path, content).with_context(|| format!("writing {}", path.display()))?;
+            eprintln!("wrote {}", path.display());
+        }
+    }
+    ensure!(stale.is_empty(), "out of date: {}; run tools/abi/run", stale.join(", "));
+    Ok(())
+}
+
+/// Fails unless `manifest` only extends each one in `folder`, which exists from the first release.
+fn check_releases(folder: &Path, manifest: &str) -> Result<()> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
+        entries => entries.with_context(|| format!("listing {}", folder.display()))?,
+    };
+    for entry in entries {
+        let path = entry?.path();
+        let compare = || extension::breaks(&fs::read_to_string(&path)?, manifest);
+        let breaks = compare().with_context(|| format!("reading {}", path.display()))?;
+        ensure!(breaks.is_empty(), "the ABI breaks {}:\n  {}", path.display(), breaks.join("\n  "));
+    }
+    Ok(())
+}
+
+fn field_table(structs: &[Struct]) -> String {
+    let line = |item: &Struct| {
+        let names: Vec<_> = item.fields.iter().map(|field| field.name).collect();
+        format!("    {} {{ {} }}\n", item.name, names.join(" "))
+    };
+    let lines: String = structs.iter().map(line).collect();
+    include_str!("../text/fields.rs.in").replace("@STRUCTS@\n", &lines)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_released_manifest_is_compared() {
+        let folder = tempfile::tempdir().unwrap();
+        fs::write(folder.path().join("1.0"), "const A u32 = 1\n").unwrap();
+        check_releases(folder.path(), "const A u32 = 1\n").unwrap();
+        fs::write(folder.path().join("1.1"), "const A u32 = 1\nconst B u32 = 2\n").unwrap();
+        let error = check_releases(folder.path(), "const A u32 = 1\n").unwrap_err().to_string();
+        assert!(error.contains("1.1") && error.contains("B was removed"), "{error}");
+    }
+}
