@@ -6,6 +6,7 @@ mod runtime;
 mod spelling;
 mod tensor;
 
+pub mod formats;
 pub mod fs;
 
 pub use ir::{Attribute, Dim, ValueInfo};

@@ -1,0 +1,166 @@
+//! Tells what a file really is from its bytes, and says so when it is not what was wanted.
+
+use super::onnx::outline::{Message, Outline};
+use crate::Error;
+
+/// How much of a file's start is looked at to tell text from binary data.
+const SAMPLE: usize = 512;
+
+/// What a file holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Content {
+    Npy,
+    /// Any zip archive but `torch.save`'s.
+    Zip,
+    Safetensors,
+    OnnxTensor,
+    OnnxModel,
+    TensorFlowModel,
+    Torch,
+    Pickle,
+    Empty,
+    LfsPointer,
+    Html,
+    Xml,
+    /// Other text, with its first words.
+    Text(String),
+    /// A format that is known by its signature, with its description and the remedy.
+    Foreign(&'static str, &'static str),
+    Unknown,
+}
+
+const UNPACK: &str = "decompress it first";
+const CONVERT: &str = "convert a model to ONNX, and save tensors with numpy.savez";
+const DECODE: &str = "decode it into an array, and save that with numpy.save";
+
+/// Offset, signature, description, remedy.
+const SIGNATURES: &[(usize, &[u8], &str, &str)] = &[
+    (0, b"\x1f\x8b\x08", "a gzip file", UNPACK),
+    (0, b"\x28\xb5\x2f\xfd", "a Zstandard file", UNPACK),
+    (0, b"\xfd7zXZ\0", "an xz file", UNPACK),
+    (257, b"ustar", "a tar archive", "unpack it first"),
+    (0, b"\x89HDF\r\n", "an HDF5 file", CONVERT),
+    (0, b"GGUF", "a GGUF model", CONVERT),
+    (4, b"TFL3", "a TensorFlow Lite model", CONVERT),
+    (4, b"ORTM", "a model in ONNX Runtime's own .ort format", "use the .onnx it was made from"),
+    (0, b"\x89PNG\r\n", "a PNG image", DECODE),
+    (0, b"\xff\xd8\xff", "a JPEG image", DECODE),
+    (
+        0,
+        &[0; 32],
+        "a file that starts with zeros, as an unfinished download does",
+        "fetch it again",
+    ),
+];
+
+/// The start of `torch.save`'s older format: a pickle of its magic number.
+const TORCH_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
+
+impl Content {
+    pub(super) fn of(bytes: &[u8]) -> Self {
+        let sample = &bytes[..bytes.len().min(SAMPLE)];
+        let holds = |part: &[u8]| sample.windows(part.len()).any(|window| window == part);
+        match bytes {
+            [] => return Self::Empty,
+            [0x93, rest @ ..] if b"NUMPY".iter().zip(rest).all(|(a, b)| a == b) => {
+                return Self::Npy;
+            }
+            [b'P', b'K', 3, 4, ..] if is_torch_archive(bytes) => return Self::Torch,
+            [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Self::Zip,
+            // The header's length can look like any signature, so this comes before them.
+            [_, _, _, 0..=7, 0, 0, 0, 0, b'{', ..] => return Self::Safetensors,
+            [0x80, 2..=5, ..] if holds(TORCH_MAGIC) => return Self::Torch,
+            [0x80, 2..=5, ..] => return Self::Pickle,
+            _ => {}
+        }
+        if let Some(text) = Self::of_text(bytes) {
+            return text;
+        }
+        // A tensor's data can hold a signature by chance, which a whole message outweighs.
+        let outline = Outline::of(bytes);
+        let message = outline.message.map(|message| match message {
+            Message::Tensor => Self::OnnxTensor,
+            Message::Model => Self::OnnxModel,
+            Message::TensorFlow => Self::TensorFlowModel,
+        });
+        let foreign = (SIGNATURES.iter())
+            .find(|(at, signature, ..)| bytes.get(*at..).is_some_and(|b| b.starts_with(signature)))
+            .map(|&(_, _, what, remedy)| Self::Foreign(what, remedy));
+        let known = if outline.whole { message.or(foreign) } else { foreign.or(message) };
+        // With an impossible length, a safetensors header still starts in its place.
+        let header = bytes.get(8..10) == Some(b"{\"");
+        known.unwrap_or(if header { Self::Safetensors } else { Self::Unknown })
+    }
+
+    /// Whether this is what a failed download leaves, which raw weights never are.
+    pub(super) fn is_placeholder(&self) -> bool {
+        matches!(self, Self::LfsPointer | Self::Html | Self::Xml)
+    }
+
+    /// What kind of text the bytes are, if they start as text.
+    pub(super) fn of_text(bytes: &[u8]) -> Option<Self> {
+        let sample = &bytes[..bytes.len().min(SAMPLE)];
+        let sample = sample.strip_prefix(b"\xef\xbb\xbf").unwrap_or(sample);
+        // The sample may end inside a character, and a page may be in a legacy encoding.
+        let text = sample.utf8_chunks().next()?.valid();
+        let start = text.trim_start().to_ascii_lowercase();
+        let plain = text.len() + 3 >= sample.len()
+            && !start.is_empty()
+            && !text.contains(|c: char| c.is_control() && !c.is_ascii_whitespace());
+        let markup = |tag| start.starts_with('<') && start.contains(tag);
+        if start.starts_with("version https://git-lfs") {
+            Some(Self::LfsPointer)
+        } else if ["<!doctype html", "<html", "<head>", "<body"].into_iter().any(markup) {
+            Some(Self::Html)
+        } else if start.starts_with("<?xml") {
+            Some(Self::Xml)
+        } else {
+            let words = text.trim_start().lines().next().unwrap_or("").chars().take(60);
+            plain.then(|| Self::Text(words.collect()))
+        }
+    }
+
+    /// The error for finding this where `wanted` should be.
+    pub(super) fn in_place_of(&self, wanted: &str) -> Error {
+        const AS_INPUT: &str = "give the model first, and tensor files as its inputs";
+        let text;
+        let (what, remedy) = match self {
+            Self::Npy => ("a NumPy .npy tensor", AS_INPUT),
+            Self::Zip => (
+                "a zip archive, such as a NumPy .npz",
+                "give a .npz as an input, or unpack the model from the archive",
+            ),
+            Self::Safetensors => (
+                "a .safetensors file, which has tensors but no graph",
+                "give it as an input, or export the model with torch.onnx.export",
+            ),
+            Self::OnnxTensor => ("an ONNX .pb tensor", AS_INPUT),
+            Self::OnnxModel => ("an ONNX model", AS_INPUT),
+            Self::TensorFlowModel => ("a TensorFlow model", "convert it with tf2onnx"),
+            Self::Torch => (
+                "a PyTorch file from torch.save",
+                "export a model with torch.onnx.export, \
+                 and save tensors with safetensors.torch.save_file",
+            ),
+            Self::Pickle => ("a Python pickle", CONVERT),
+            Self::Empty => ("an empty file", "download or save it again"),
+            Self::LfsPointer => ("a Git LFS pointer", "fetch the real file with `git lfs pull`"),
+            Self::Html => ("an HTML page", "download the raw file, not the page that shows it"),
+            Self::Xml => ("an XML document, such as a server's error", "download it again"),
+            Self::Text(start) => {
+                text = format!("text that starts {start:?}");
+                (&*text, "check the path, or download it again")
+            }
+            Self::Foreign(what, remedy) => (*what, *remedy),
+            Self::Unknown => ("data of an unknown format", "check the path, or download it again"),
+        };
+        Error::invalid(format!("is {what}, not {wanted}; {remedy}"))
+    }
+}
+
+/// Whether a zip archive's first member is the pickle that `torch.save` starts with.
+fn is_torch_archive(bytes: &[u8]) -> bool {
+    let Some(&[low, high]) = bytes.get(26..28) else { return false };
+    let name = bytes.get(30..30 + usize::from(u16::from_le_bytes([low, high])));
+    name.is_some_and(|name| name.ends_with(b"/data.pkl"))
+}

@@ -1,0 +1,149 @@
+//! NumPy's `.npz`: a zip archive with one `.npy` for each array.
+
+use std::io::{self, Cursor, Read, Write};
+
+use bytes::Bytes;
+use zip::result::ZipError;
+use zip::write::SimpleFileOptions;
+use zip::{CompressionMethod, ZipArchive, ZipWriter};
+
+use super::content::Content;
+use super::{TENSOR_FILE, damaged, elements, npy};
+use crate::{Array, Code, Error, Result};
+
+const FORMAT: &str = ".npz file";
+
+/// The most that deflate can expand data by.
+const MAX_EXPANSION: u128 = 1032;
+
+/// Members that we write start at a multiple of this, so that they can be used from a mapping.
+const ALIGNMENT: u16 = 64;
+
+type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
+
+pub(super) fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+    let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(|error| {
+        let message = format!(
+            "is a .npz or zip archive that is cut off or damaged ({error}); download or save it again"
+        );
+        Error::new(Code::DataLoss, message)
+    })?;
+    if archive.has_duplicate_names() {
+        return Err(damaged(FORMAT, "two of its members have one name"));
+    }
+    let members: Vec<String> = (archive.file_names().map(|name| name.map(String::from)))
+        .collect::<Result<_, _>>()
+        .map_err(broken)?;
+    // The members share this, so that many cannot each inflate the same bytes.
+    let mut room = bytes.len() as u128 * MAX_EXPANSION;
+    let mut tensors = Vec::new();
+    for (index, member) in members.iter().enumerate() {
+        // macOS adds a file of attributes for each one that it archives.
+        let Some(name) = member.strip_suffix(".npy").filter(|_| !member.starts_with("__MACOSX/"))
+        else {
+            continue;
+        };
+        let array = read_member(&mut archive, index, bytes, &mut room);
+        tensors.push((name.into(), array.map_err(|error| error.context(format!("{member:?}")))?));
+    }
+    match members.first() {
+        Some(_) if members.iter().any(|member| member.ends_with("/data.pkl")) => {
+            Err(Content::Torch.in_place_of(TENSOR_FILE))
+        }
+        Some(first) if tensors.is_empty() => Err(Error::invalid(format!(
+            "is a zip archive with no .npy in it (it starts with {first:?}), not {TENSOR_FILE}; \
+             unpack it, or save the arrays with numpy.savez"
+        ))),
+        _ => Ok(tensors),
+    }
+}
+
+fn read_member(
+    archive: &mut Archive<'_>,
+    index: usize,
+    bytes: &Bytes,
+    room: &mut u128,
+) -> Result<Array> {
+    let mut member = archive.by_index(index).map_err(|error| match error {
+        ZipError::Io(_) | ZipError::InvalidArchive(_) => broken(error),
+        _ => Error::unimplemented(format!(
+            "cannot be unpacked ({error}); save it with numpy.savez or numpy.savez_compressed"
+        )),
+    })?;
+    let size = member.size();
+    let lie = || broken(format!("it claims {size} bytes, more than the archive can hold"));
+    *room = room.checked_sub(size.into()).ok_or_else(lie)?;
+
+    if member.compression() == CompressionMethod::Stored {
+        let start = member.data_start().ok_or_else(lie)? as usize;
+        let end = start.checked_add(size as usize).filter(|&end| end <= bytes.len());
+        let file = bytes.slice(start..end.ok_or_else(lie)?);
+        if crc32fast::hash(&file) != member.crc32() {
+            return Err(broken("its checksum is wrong"));
+        }
+        return header(&file, file.len())?.array(&file);
+    }
+
+    let mut head = vec![0; npy::MAX_HEADER.min(size as usize)];
+    member.read_exact(&mut head).map_err(broken)?;
+    let header = header(&head, size as usize)?;
+    let mut file = elements::zeroed(header.end.max(head.len()))?;
+    let (start, rest) = file.split_at_mut(head.len());
+    start.copy_from_slice(&head);
+    member.read_exact(rest).map_err(broken)?;
+    // The checksum is compared at the end of the stream.
+    io::copy(&mut member, &mut io::sink()).map_err(broken)?;
+    header.array(&file.into())
+}
+
+fn header(head: &[u8], size: usize) -> Result<npy::Header> {
+    match Content::of(head) {
+        Content::Npy => npy::Header::parse(head, size),
+        other => Err(other.in_place_of("a .npy array")),
+    }
+}
+
+fn broken(cause: impl std::fmt::Display) -> Error {
+    damaged(FORMAT, cause)
+}
+
+/// Whether NumPy would read a member's name back as it was written.
+pub(super) fn holds_name(name: &str) -> bool {
+    !name.contains('\0') && name.len() + ".npy".len() <= usize::from(u16::MAX)
+}
+
+/// Writes stored members, as `numpy.savez` does, without seeking.
+pub(super) fn write(writer: impl Write, tensors: &[(String, Array)]) -> Result<()> {
+    let mut writer = FirstError { writer, result: Ok(()) };
+    let mut archive = ZipWriter::new_stream(&mut writer);
+    for (name, array) in tensors {
+        let options = SimpleFileOptions::default()
+            .compression_method(CompressionMethod::Stored)
+            .with_alignment(ALIGNMENT)
+            .large_file(array.bytes().len() + npy::MAX_HEADER >= u32::MAX as usize);
+        archive.start_file(format!("{name}.npy"), options).map_err(io::Error::from)?;
+        npy::write(&mut archive, array)?;
+    }
+    archive.finish().map_err(io::Error::from)?;
+    Ok(writer.result?)
+}
+
+/// Keeps a writer's first error and discards what follows it. A `ZipWriter` that has seen an error
+/// tries again when it is dropped, and prints to stderr.
+struct FirstError<W> {
+    writer: W,
+    result: io::Result<()>,
+}
+
+impl<W: Write> Write for FirstError<W> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        if self.result.is_ok() {
+            self.result = self.writer.write_all(bytes);
+        }
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,203 @@
+//! Turns ONNX's graphs, nodes and attributes into the IR's.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use prost::Message;
+
+use super::order;
+use super::proto::{self, kind};
+use super::tensor::TensorReader;
+use crate::ir::{self, Attribute, Dim, Graph, Node, ValueInfo};
+use crate::tensor::shape::MAX_RANK;
+use crate::{Array, DType, Error, Result};
+
+/// How deep subgraphs may nest. Protobuf's own libraries stop at about the same depth.
+const MAX_DEPTH: usize = 32;
+
+/// Reads the graphs of one model.
+pub(super) struct GraphReader<'a> {
+    tensors: TensorReader<'a>,
+    /// The domain of every node so far.
+    pub domains: BTreeSet<String>,
+}
+
+impl<'a> GraphReader<'a> {
+    pub(super) fn new(tensors: TensorReader<'a>) -> Self {
+        Self { tensors, domains: BTreeSet::new() }
+    }
+
+    pub(super) fn main_graph(&mut self, graph: proto::Graph) -> Result<Graph> {
+        let (graph, _) = self.graph(graph, 0)?;
+        if let Some(input) = graph.inputs.iter().find(|input| input.dtype.is_none()) {
+            let name = &input.name;
+            return Err(Error::invalid(format!("input {name:?} has no type; export it again")));
+        }
+        if graph.outputs.is_empty() {
+            return Err(Error::invalid("its graph has no outputs; export it again"));
+        }
+        Ok(graph)
+    }
+
+    /// A graph, and the names that it takes from the graphs around it.
+    fn graph(&mut self, graph: proto::Graph, depth: usize) -> Result<(Graph, BTreeSet<String>)> {
+        let initializers = self.initializers(graph.initializer, graph.sparse_initializer)?;
+        let values = |values: Vec<proto::ValueInfo>, role: &str| -> Result<Vec<ValueInfo>> {
+            let value = |proto::ValueInfo { name, value_type }| match declared(value_type) {
+                Ok((dtype, shape)) => Ok(ValueInfo { name, dtype, shape }),
+                // Whether a subgraph can run is for the op that holds it to say.
+                Err(_) if depth > 0 => Ok(ValueInfo { name, dtype: None, shape: None }),
+                Err(error) => Err(error.context(format!("{role} {name:?}"))),
+            };
+            values.into_iter().map(value).collect()
+        };
+        let (mut inputs, mut outputs) =
+            (values(graph.input, "input")?, values(graph.output, "output")?);
+        let defaults: HashMap<_, _> = initializers.iter().map(|(n, a)| (n, a.dtype())).collect();
+        for input in &mut inputs {
+            input.dtype = input.dtype.or_else(|| defaults.get(&input.name).copied());
+        }
+        // A run gives its outputs by name, where a subgraph's go by position.
+        let mut listed = HashSet::new();
+        outputs.retain(|output| depth > 0 || listed.insert(output.name.clone()));
+
+        let (nodes, captured): (Vec<_>, Vec<_>) =
+            graph.node.into_iter().map(|node| self.node(node, depth)).collect::<Result<_>>()?;
+        let mut graph = Graph { inputs, outputs, initializers, nodes };
+        let outside = order::sort(&mut graph, &captured, depth > 0)?;
+        Ok((graph, outside))
+    }
+
+    fn initializers(
+        &mut self,
+        dense: Vec<proto::Tensor>,
+        sparse: Vec<proto::SparseTensor>,
+    ) -> Result<Vec<(String, Array)>> {
+        let mut initializers = Vec::with_capacity(dense.len() + sparse.len());
+        for tensor in dense {
+            let name = tensor.fields.name.clone();
+            let array = self.tensors.dense(tensor);
+            let array = array.map_err(|error| error.context(format!("weight {name:?}")))?;
+            initializers.push((name, array));
+        }
+        for tensor in sparse {
+            let name = tensor.values.as_ref().map(|v| v.fields.name.clone()).unwrap_or_default();
+            let array = self.tensors.sparse(tensor);
+            let array = array.map_err(|error| error.context(format!("sparse weight {name:?}")))?;
+            initializers.push((name, array));
+        }
+        Ok(initializers)
+    }
+
+    /// A node, and the names that its subgraphs take from outside themselves.
+    fn node(&mut self, node: proto::Node, depth: usize) -> Result<(Node, BTreeSet<String>)> {
+        let proto::Node { input: inputs, output: outputs, name, op_type: op, attribute, domain } =
+            node;
+        let domain = ir::canonical_domain(&domain).to_owned();
+        self.domains.insert(domain.clone());
+        let mut node = Node { name, domain, op, inputs, outputs, attributes: Vec::new() };
+        let (mut captured, mut names) = (BTreeSet::new(), HashSet::new());
+        for attribute in attribute {
+            let name = attribute.name.clone();
+            let value = match names.insert(name.clone()) {
+                true => self.attribute(attribute, depth, &mut captured),
+                false => Err(Error::invalid(format!("{name:?} is given twice; export it again"))),
+            };
+            // Only the outermost node is named, so that a message stays short at any depth.
+            let value = value.map_err(|error| match depth {
+                0 => error.context(format!("attribute {name:?} of {}", order::describe(&node))),
+                _ => error,
+            })?;
+            node.attributes.push((name, value));
+        }
+        Ok((node, captured))
+    }
+
+    fn attribute(
+        &mut self,
+        attribute: proto::Attribute,
+        depth: usize,
+        captured: &mut BTreeSet<String>,
+    ) -> Result<Attribute> {
+        let missing = || Error::invalid("it has no value; export it again");
+        Ok(match kind_of(&attribute) {
+            kind::FLOAT => Attribute::Float(attribute.f.unwrap_or(0.0).into()),
+            kind::INT => Attribute::Int(attribute.i.unwrap_or(0)),
+            kind::STRING => Attribute::String(attribute.s.unwrap_or_default()),
+            kind::FLOATS => {
+                Attribute::Floats(attribute.floats.into_iter().map(f64::from).collect())
+            }
+            kind::INTS => Attribute::Ints(attribute.ints),
+            kind::TENSOR => {
+                Attribute::Tensor(self.tensors.dense(*attribute.t.ok_or_else(missing)?)?)
+            }
+            kind::SPARSE_TENSOR => Attribute::Tensor(
+                self.tensors.sparse(*attribute.sparse_tensor.ok_or_else(missing)?)?,
+            ),
+            kind::GRAPH if depth == MAX_DEPTH => {
+                return Err(Error::invalid(format!(
+                    "its graphs are nested more than {MAX_DEPTH} deep; flatten the control flow"
+                )));
+            }
+            kind::GRAPH => {
+                let graph = proto::Graph::decode(attribute.g.ok_or_else(missing)?)
+                    .map_err(|error| crate::formats::damaged("graph", error))?;
+                let (graph, outside) = self.graph(graph, depth + 1)?;
+                captured.extend(outside);
+                Attribute::Graph(Arc::new(graph))
+            }
+            kind::STRINGS => Attribute::Other("a list of strings"),
+            kind::TENSORS => Attribute::Other("a list of tensors"),
+            kind::GRAPHS => Attribute::Other("a list of graphs"),
+            _ => Attribute::Other("a value of an unsupported kind"),
+        })
+    }
+}
+
+/// The kind that an attribute states or, as the oldest exporters state none, that it holds.
+fn kind_of(attribute: &proto::Attribute) -> i32 {
+    let held = [
+        (attribute.kind != kind::UNDEFINED, attribute.kind),
+        (attribute.f.is_some(), kind::FLOAT),
+        (attribute.i.is_some(), kind::INT),
+        (attribute.s.is_some(), kind::STRING),
+        (attribute.t.is_some(), kind::TENSOR),
+        (attribute.g.is_some(), kind::GRAPH),
+        (!attribute.floats.is_empty(), kind::FLOATS),
+        (!attribute.ints.is_empty(), kind::INTS),
+    ];
+    held.iter().find(|pair| pair.0).map_or(kind::UNDEFINED, |pair| pair.1)
+}
+
+/// The element type and shape that an input or output declares.
+fn declared(value_type: Option<proto::Type>) -> Result<(Option<DType>, Option<Vec<Dim>>)> {
+    let value_type = value_type.unwrap_or_default();
+    let others = [
+        (value_type.sequence, "a sequence"),
+        (value_type.map, "a map"),
+        (value_type.optional, "an optional value"),
+        (value_type.sparse_tensor, "a sparse tensor"),
+        (value_type.opaque, "an opaque value"),
+    ];
+    if let Some((_, what)) = others.iter().find(|other| other.0.is_some()) {
+        return Err(Error::unimplemented(format!(
+            "it is {what}, and only dense tensors are supported; export the model with tensors there"
+        )));
+    }
+    let proto::TensorType { elem_type, shape } = value_type.tensor.unwrap_or_default();
+    let dtype = (elem_type != 0).then(|| ir::dtype_from_onnx(elem_type.into())).transpose()?;
+    if let Some(rank) = shape.as_ref().map(|shape| shape.dim.len()).filter(|&rank| rank > MAX_RANK)
+    {
+        return Err(Error::invalid(format!("it has {rank} dimensions; the most is {MAX_RANK}")));
+    }
+    Ok((dtype, shape.map(|shape| shape.dim.into_iter().map(dim).collect())))
+}
+
+/// Exporters spell "any size" as nothing, a negative number or a question mark.
+fn dim(dimension: proto::Dimension) -> Dim {
+    match (dimension.dim_value, dimension.dim_param.as_str()) {
+        (Some(size @ 0..), "") => Dim::Fixed(size),
+        (_, "" | "?") => Dim::Any,
+        _ => Dim::Named(dimension.dim_param),
+    }
+}

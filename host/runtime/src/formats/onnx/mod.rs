@@ -1,0 +1,121 @@
+//! ONNX's files: models, and single tensors (`.pb`).
+
+mod external;
+mod graph;
+mod order;
+pub(super) mod outline;
+mod proto;
+mod tensor;
+#[cfg(all(test, feature = "linked-plugins"))]
+mod tests;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Write;
+
+use bytes::Bytes;
+use prost::Message;
+
+use self::graph::GraphReader;
+use self::outline::Outline;
+use self::tensor::TensorReader;
+use super::content::Content;
+use super::{cut_off, damaged};
+use crate::fs::{Files, Uri};
+use crate::ir::{self, Module};
+use crate::{Array, Code, Error, Result};
+
+const WANTED: &str = "an ONNX model";
+
+/// Before this, ops broadcast by rules of their own.
+const OLDEST_OPSET: i64 = 7;
+
+/// The largest message that protobuf's own libraries read.
+const MAX_MESSAGE: usize = i32::MAX as usize;
+
+/// Reads a model, and maps the files of any weights that it keeps beside it.
+pub(crate) fn load(files: &Files, uri: &Uri) -> Result<Module> {
+    let bytes = super::map(files, uri, WANTED)?;
+    module(files, uri, &bytes).map_err(|error| error.context(uri))
+}
+
+fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<Module> {
+    let (graph, model) = match proto::Model::decode(bytes.clone()) {
+        Ok(mut model) => (model.graph.take(), model),
+        Err(error) => return Err(not_a_model(bytes, error)),
+    };
+    let graph = graph.ok_or_else(|| not_a_model(bytes, "it has no graph, so it may be cut off"))?;
+    let mut reader = GraphReader::new(TensorReader::new(files, uri));
+    let graph = reader.main_graph(graph)?;
+    let [name, version] =
+        [&model.producer_name, &model.producer_version].map(|text| String::from_utf8_lossy(text));
+    let producer = format!("{name} {version}").trim().into();
+    Ok(Module { graph, opsets: opsets(model, reader.domains)?, producer })
+}
+
+fn not_a_model(bytes: &[u8], cause: impl std::fmt::Display) -> Error {
+    match Content::of(bytes) {
+        Content::OnnxModel => undecodable("ONNX model", bytes, cause),
+        other => other.in_place_of(WANTED),
+    }
+}
+
+fn undecodable(format: &str, bytes: &[u8], cause: impl std::fmt::Display) -> Error {
+    match Outline::of(bytes).needs {
+        Some(needs) => cut_off(format!("this {format}"), needs, bytes.len()),
+        None => damaged(format, cause),
+    }
+}
+
+/// The version of each domain that the model imports or its nodes use.
+fn opsets(model: proto::Model, used: BTreeSet<String>) -> Result<BTreeMap<String, i64>> {
+    let mut opsets = BTreeMap::new();
+    for proto::Opset { domain, version } in model.opset_import {
+        let known = opsets.entry(ir::canonical_domain(&domain).to_owned()).or_insert(version);
+        *known = version.max(*known);
+    }
+    // Imports came with version 3 of the format. Until then there was only the first opset.
+    let version = opsets.get("").copied().or(matches!(model.ir_version, 1 | 2).then_some(1));
+    match version {
+        Some(version) if version < OLDEST_OPSET && used.contains("") => {
+            return Err(Error::unimplemented(format!(
+                "uses ONNX opset {version}, and the oldest supported is {OLDEST_OPSET}; export it \
+                 again, or upgrade it with onnx.version_converter.convert_version(model, 13)"
+            )));
+        }
+        // The imports follow the graph, so a file can lose them and still decode.
+        None if opsets.is_empty() || used.contains("") => {
+            let message =
+                "imports no ONNX opset, so it may be cut off; download or export it again";
+            return Err(Error::new(Code::DataLoss, message));
+        }
+        _ => {}
+    }
+    for domain in used {
+        opsets.entry(domain).or_insert(1);
+    }
+    Ok(opsets)
+}
+
+/// Reads a `TensorProto` file, whose data may be in a file beside `uri`.
+pub(super) fn read_tensor(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(String, Array)> {
+    let tensor = proto::Tensor::decode(bytes.clone())
+        .map_err(|error| undecodable("ONNX tensor", bytes, error))?;
+    Ok((tensor.fields.name.clone(), TensorReader::new(files, uri).dense(tensor)?))
+}
+
+pub(super) fn write_tensor(mut writer: impl Write, name: &str, array: &Array) -> Result<()> {
+    let tensor = proto::TensorFields {
+        dims: array.shape().into(),
+        data_type: ir::dtype_to_onnx(array.dtype()) as i32,
+        name: name.into(),
+        raw_data: Some(array.bytes().clone()),
+        ..Default::default()
+    };
+    if tensor.encoded_len() > MAX_MESSAGE {
+        return Err(Error::invalid(format!(
+            "{name:?} takes {} bytes, and a .pb holds under 2 GiB; save to a .safetensors file",
+            array.bytes().len()
+        )));
+    }
+    Ok(writer.write_all(&tensor.encode_to_vec())?)
+}

@@ -1,0 +1,123 @@
+//! `.safetensors`: a JSON header that places each tensor in the bytes that follow it.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use bytes::Bytes;
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::Value;
+
+use super::{cut_off, damaged, elements};
+use crate::tensor::shape;
+use crate::{Array, DType, Error, Result};
+
+const FORMAT: &str = ".safetensors file";
+
+/// The header's one key that is not a tensor.
+const METADATA: &str = "__metadata__";
+
+/// The format's own limit on its header.
+const MAX_HEADER: u64 = 100_000_000;
+
+const DTYPES: [(DType, Dtype); 13] = [
+    (DType::BOOL, Dtype::BOOL),
+    (DType::I8, Dtype::I8),
+    (DType::I16, Dtype::I16),
+    (DType::I32, Dtype::I32),
+    (DType::I64, Dtype::I64),
+    (DType::U8, Dtype::U8),
+    (DType::U16, Dtype::U16),
+    (DType::U32, Dtype::U32),
+    (DType::U64, Dtype::U64),
+    (DType::F16, Dtype::F16),
+    (DType::BF16, Dtype::BF16),
+    (DType::F32, Dtype::F32),
+    (DType::F64, Dtype::F64),
+];
+
+/// Gives the tensors in the order of their data. Each is checked before the library checks the
+/// whole, because its errors do not say which tensor is wrong.
+pub(super) fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+    let Some((&length, rest)) = bytes.split_first_chunk() else {
+        return Err(cut_off("a .safetensors header", 8, bytes.len()));
+    };
+    let length = u64::from_le_bytes(length);
+    if length > MAX_HEADER {
+        return Err(damaged(FORMAT, format!("it claims a header of {length} bytes")));
+    }
+    let (header, data) = (rest.split_at_checked(length as usize))
+        .ok_or_else(|| cut_off("its .safetensors header", length, rest.len()))?;
+    let data = bytes.slice(bytes.len() - data.len()..);
+    let mut header: BTreeMap<String, Value> = serde_json::from_slice(header)
+        .map_err(|error| damaged(FORMAT, format!("its header is not valid JSON ({error})")))?;
+    header.remove(METADATA);
+
+    let mut places = Vec::with_capacity(header.len());
+    for (name, info) in header {
+        let info: TensorInfo = serde_json::from_value(info)
+            .map_err(|error| damaged(FORMAT, format!("tensor {name:?}: {error}")))?;
+        places.push((name, info));
+    }
+    places.sort_by_key(|(_, info)| info.data_offsets);
+    let tensors = (places.iter())
+        .map(|(name, info)| Ok((name.clone(), tensor(name, info, &data)?)))
+        .collect::<Result<_>>()?;
+    let used = Metadata::new(None, places).map_err(|error| damaged(FORMAT, error))?.data_len();
+    match data.len() - used {
+        0 => Ok(tensors),
+        extra => Err(damaged(FORMAT, format!("{extra} bytes at its end belong to no tensor"))),
+    }
+}
+
+fn tensor(name: &str, info: &TensorInfo, data: &Bytes) -> Result<Array> {
+    let &(dtype, _) = DTYPES.iter().find(|pair| pair.1 == info.dtype).ok_or_else(|| {
+        Error::unimplemented(format!(
+            "tensor {name:?} holds {}, which no Plugbay tensor can; convert it to float32",
+            info.dtype
+        ))
+    })?;
+    let shape: Vec<_> =
+        info.shape.iter().map(|&size| size.try_into().unwrap_or(i64::MAX)).collect();
+    let size =
+        shape::byte_size(dtype, &shape).map_err(|e| e.context(format!("tensor {name:?}")))?;
+    let (start, end) = info.data_offsets;
+    if end.checked_sub(start) != Some(size) {
+        let cause = format!(
+            "tensor {name:?}, {dtype}{shape:?}, takes {size} bytes but is given {start} to {end}"
+        );
+        return Err(damaged(FORMAT, cause));
+    }
+    if end > data.len() {
+        return Err(cut_off(format!("the data up to tensor {name:?}"), end as u64, data.len()));
+    }
+    elements::array(dtype, &shape, data.slice(start..end))
+}
+
+/// Whether a tensor can have this name.
+pub(super) fn holds_name(name: &str) -> bool {
+    name != METADATA
+}
+
+/// Streams the tensors, where the library would first gather them in memory.
+pub(super) fn write(mut writer: impl Write, tensors: &[(String, Array)]) -> Result<()> {
+    // With the widest elements first, every tensor is aligned.
+    let mut tensors: Vec<_> = tensors.iter().collect();
+    tensors.sort_by_key(|(_, array)| Reverse(array.dtype().size()));
+    let (mut places, mut end) = (Vec::new(), 0);
+    for (name, array) in &tensors {
+        let &(_, dtype) = (DTYPES.iter().find(|pair| pair.0 == array.dtype()))
+            .ok_or_else(|| Error::invalid(format!(".safetensors has no {}", array.dtype())))?;
+        let shape = array.shape().iter().map(|&size| size as usize).collect();
+        let data_offsets = (end, end + array.bytes().len());
+        places.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
+        end = data_offsets.1;
+    }
+    let header = Metadata::new(None, places).map_err(|error| Error::invalid(error.to_string()))?;
+    let mut header = serde_json::to_vec(&header).map_err(io::Error::from)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    writer.write_all(&(header.len() as u64).to_le_bytes())?;
+    writer.write_all(&header)?;
+    Ok(tensors.iter().try_for_each(|(_, array)| writer.write_all(array.bytes()))?)
+}
