@@ -1,4 +1,4 @@
-//! `ArgMax` and `ArgMin`, from [outer, n, inner] to [outer, inner]. As in NumPy, NaN is the extreme.
+//! `ArgMax` and `ArgMin`, from [outer, n, inner] to [outer, inner]. NaN is the extreme.
 
 use plugbay_api::{Error, Result};
 

@@ -20,7 +20,7 @@ pub fn fold<T: Copy, A: Copy>(
                 lanes[lane] = combine(lanes[lane], lift(chunk[lane]));
             }
         }
-        // Without this the compiler shapes the loop above to suit the tree below, in narrow vectors.
+        // Without this the compiler narrows the vectors of the loop above to suit the tree below.
         let mut lanes = std::hint::black_box(lanes);
         for half in [8, 4, 2, 1] {
             for lane in 0..half {

@@ -67,7 +67,7 @@ fn spatial_axes(call: &Call) -> Result<Vec<Axis>> {
     (0..x.len().max(3) - 2).map(axis).collect()
 }
 
-/// What one tap along the last axis adds to a row: the outputs that it reaches, and its first input.
+/// What one tap along the last axis adds to a row: the outputs it reaches, and its first input.
 struct Sweep {
     outputs: Range<usize>,
     start: usize,

@@ -20,7 +20,9 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     macro_rules! numeric {
         ($reduction:expr) => {
             |machine: &Machine, call: &Call<'_>| {
-                with_type!(call.input(0)?.dtype(), numbers, T => run::<T, _>(machine, call, $reduction))
+                with_type!(call.input(0)?.dtype(), numbers, T => {
+                    run::<T, _>(machine, call, $reduction)
+                })
             }
         };
     }

@@ -38,7 +38,9 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     macro_rules! add {
         ($op:literal, $dtypes:expr, $types:tt, $cost:expr, $each:expr) => {
             kernels.add(spec($op, $dtypes, 1), |machine, call| {
-                with_type!(call.input(0)?.dtype(), $types, T => run::<T>(machine, call, $cost, $each))
+                with_type!(call.input(0)?.dtype(), $types, T => {
+                    run::<T>(machine, call, $cost, $each)
+                })
             })?
         };
     }
