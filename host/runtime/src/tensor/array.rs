@@ -149,6 +149,26 @@ impl Array {
         }
     }
 
+    /// A scalar of any type, from a number that the type can hold or round.
+    pub(crate) fn number(dtype: DType, value: f64) -> Result<Self> {
+        Ok(match dtype {
+            DType::F16 => Self::scalar(f16::from_f64(value)),
+            DType::BF16 => Self::scalar(bf16::from_f64(value)),
+            DType::F32 => Self::scalar(value as f32),
+            DType::F64 => Self::scalar(value),
+            _ => Self::from_bytes(dtype, &[], (value as i64).to_le_bytes()[..dtype.size().min(8)].to_vec())?,
+        })
+    }
+
+    /// The same array, copied if its elements are not aligned.
+    pub(crate) fn aligned(self) -> Self {
+        if self.bytes.as_ptr().addr().is_multiple_of(self.dtype.size()) {
+            return self;
+        }
+        let words = Values(bytemuck::pod_collect_to_vec::<u8, u64>(&self.bytes));
+        Self { bytes: Bytes::from_owner(words).slice(..self.bytes.len()), ..self }
+    }
+
     fn elements<T: Element>(&self) -> impl Iterator<Item = T> {
         self.bytes.chunks_exact(size_of::<T>()).map(T::read)
     }

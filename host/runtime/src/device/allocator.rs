@@ -1,0 +1,248 @@
+//! The caching allocator. A freed block goes back to its own stream, where new work is queued
+//! behind the block's last use, so it can be handed out again at once.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::{mem, ptr};
+
+use bytes::Bytes;
+
+use super::{Instance, Queue, required};
+use crate::{Code, Error, Result};
+
+/// Sizes are rounded up to one of `1 << STEP_BITS` steps for each power of two: 12.5% at worst.
+const STEP_BITS: u32 = 3;
+const SMALLEST: u64 = 64;
+/// A cache that outgrows twice the most that was ever in use, plus this, is emptied. That takes a
+/// stream of ever-changing sizes.
+const SLACK: u64 = 64 << 20;
+
+/// How much of a device's memory this runtime has, in bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct MemoryUse {
+    /// Held by tensors and kernels.
+    pub in_use: u64,
+    /// Freed, and kept for reuse.
+    pub cached: u64,
+    /// What the device says is free, if it does.
+    pub free: Option<u64>,
+}
+
+/// One allocation of a plugin's. Drop it only when no queued work uses it.
+pub(super) struct Block {
+    instance: Arc<Instance>,
+    pub handle: *mut c_void,
+    /// Null unless the device has `host.v1`.
+    pub address: *mut u8,
+    /// The bytes taken from the device.
+    size: u64,
+    /// Its size class, if it may be cached.
+    class: Option<usize>,
+    /// The host's memory, if that is what the handle stands for.
+    adopted: Option<Bytes>,
+}
+
+// SAFETY: the ABI lets any thread use and free a handle.
+unsafe impl Send for Block {}
+// SAFETY: as above.
+unsafe impl Sync for Block {}
+
+impl Block {
+    fn new(instance: &Arc<Instance>, handle: *mut c_void, size: u64, class: Option<usize>) -> Box<Self> {
+        let locate = instance.host_memory.and_then(|table| table.address);
+        // SAFETY: the handle is a live allocation.
+        let address = locate.map_or(ptr::null_mut(), |locate| unsafe { locate(instance.handle, handle) }.cast());
+        Box::new(Self { instance: Arc::clone(instance), handle, address, size, class, adopted: None })
+    }
+
+    /// Makes a handle for `bytes` in place, if the device can.
+    pub(super) fn adopt(instance: &Arc<Instance>, bytes: &Bytes) -> Result<Option<Box<Self>>> {
+        let (mut handle, address, size) = (ptr::null_mut(), bytes.as_ptr().cast(), bytes.len() as u64);
+        let adopt = instance.host_memory.and_then(|table| table.adopt);
+        // SAFETY: the block keeps the bytes for as long as the handle.
+        let done = unsafe { instance.check_optional(adopt.map(|adopt| adopt(instance.handle, address, size, &mut handle)))? };
+        Ok(done.then(|| {
+            let mut block = Self::new(instance, handle, 0, None);
+            block.adopted = Some(bytes.clone());
+            block
+        }))
+    }
+
+    pub(super) fn is_read_only(&self) -> bool {
+        self.adopted.is_some()
+    }
+}
+
+impl Drop for Block {
+    fn drop(&mut self) {
+        if self.instance.is_ours() {
+            // SAFETY: the host owns the handle, and no queued work uses it.
+            unsafe { required!(self.instance, deallocate)(self.instance.handle, self.handle) }
+        }
+    }
+}
+
+/// One stream's free blocks, and its accounts.
+#[derive(Default)]
+pub(super) struct Cache {
+    /// By size class. The last one freed is the first reused, as it is likeliest to be in a cache.
+    #[expect(clippy::vec_box, reason = "a block moves in and out on every op")]
+    free: Vec<Vec<Box<Block>>>,
+    cached: u64,
+    in_use: u64,
+    peak: u64,
+}
+
+impl Cache {
+    #[inline]
+    fn lend(&mut self, size: u64) {
+        self.in_use += size;
+        self.peak = self.peak.max(self.in_use);
+    }
+}
+
+/// The class that holds `size` bytes, which is below 2^63, and the size of its blocks.
+#[inline]
+fn size_class(size: u64) -> (usize, u64) {
+    let last = size.max(SMALLEST) - 1;
+    let shift = last.ilog2() - STEP_BITS;
+    let step = last >> shift;
+    (((shift as usize) << STEP_BITS) + step as usize, (step + 1) << shift)
+}
+
+impl Queue {
+    /// A block of at least `size` bytes, which is neither 0 nor above `i64::MAX`.
+    #[inline]
+    pub(super) fn take_block(&self, size: u64) -> Result<Box<Block>> {
+        let (class, _) = size_class(size);
+        let mut cache = self.cache.get().lock();
+        if let Some(block) = cache.free.get_mut(class).and_then(Vec::pop) {
+            cache.cached -= block.size;
+            cache.lend(block.size);
+            return Ok(block);
+        }
+        let bloated = cache.cached > 2 * cache.peak + SLACK;
+        drop(cache);
+        self.new_block(size, bloated)
+    }
+
+    #[cold]
+    fn new_block(&self, size: u64, bloated: bool) -> Result<Box<Block>> {
+        let (instance, info) = (&self.instance, &self.instance.info);
+        let limit = [info.largest_allocation, info.total_memory].into_iter().filter(|&limit| limit > 0).min();
+        let fits = |size| limit.is_none_or(|limit| size <= limit);
+        let exact = size.next_multiple_of(info.alignment);
+        if !fits(exact) {
+            return Err(self.exhausted(size, &format!("it allocates at most {}", shown(limit.unwrap_or(0)))));
+        }
+        self.collect();
+        if bloated {
+            self.empty_cache()?;
+        }
+        let (class, rounded) = size_class(size);
+        let rounded = rounded.next_multiple_of(info.alignment);
+        let preferred = if info.own_pool || !fits(rounded) { (exact, None) } else { (rounded, Some(class)) };
+        let attempt = |(size, class)| instance.allocate(size).map(|handle| Block::new(instance, handle, size, class));
+        let short = |outcome: &Result<_>| outcome.as_ref().is_err_and(|error| error.code() == Code::ResourceExhausted);
+
+        let mut outcome = attempt(preferred);
+        if short(&outcome) {
+            self.release_cached()?;
+            outcome = attempt(preferred);
+        }
+        if short(&outcome) && preferred.0 > exact {
+            outcome = attempt((exact, None));
+        }
+        match outcome {
+            Err(error) if error.code() == Code::ResourceExhausted => Err(self.exhausted(size, error.message())),
+            outcome => outcome.inspect(|block| self.cache.get().lock().lend(block.size)),
+        }
+    }
+
+    fn exhausted(&self, size: u64, reason: &str) -> Error {
+        let Instance { name, info, .. } = &*self.instance;
+        let in_use = shown(self.accounts().in_use);
+        let total = if info.total_memory > 0 { format!(" of {}", shown(info.total_memory)) } else { String::new() };
+        let message = format!(
+            "{name} is out of memory: asked for {}, with {in_use}{total} in use ({reason}); \
+             use smaller inputs, or free other tensors",
+            shown(size)
+        );
+        Error::new(Code::ResourceExhausted, message)
+    }
+
+    /// Takes back a block that work queued here may still be using.
+    #[inline]
+    pub(super) fn return_block(&self, block: Box<Block>) {
+        if !self.instance.is_ours() {
+            return;
+        }
+        let mut cache = self.cache.get().lock();
+        // After a fork, the child's accounts have not seen the blocks that it inherited.
+        cache.in_use = cache.in_use.saturating_sub(block.size);
+        let Some(class) = block.class else {
+            drop(cache);
+            return self.hold(block);
+        };
+        if cache.free.len() <= class {
+            cache.free.resize_with(class + 1, Vec::new);
+        }
+        cache.cached += block.size;
+        cache.free[class].push(block);
+    }
+
+    fn empty_cache(&self) -> Result<()> {
+        let mut cache = self.cache.get().lock();
+        let blocks = mem::take(&mut cache.free);
+        cache.cached = 0;
+        drop(cache);
+        self.hold(blocks);
+        self.synchronize()
+    }
+
+    /// Gives all the instance's cached memory back to it, on every stream.
+    pub(crate) fn release_cached(&self) -> Result<()> {
+        let queues = self.instance.queues();
+        // One stream may be holding another's memory, which reaches that one's cache only now.
+        queues.iter().try_for_each(|queue| queue.synchronize())?;
+        queues.iter().try_for_each(|queue| queue.empty_cache())?;
+        self.empty_cache()
+    }
+
+    fn accounts(&self) -> MemoryUse {
+        let others = self.instance.queues();
+        let queues = others.iter().map(Arc::as_ref).filter(|queue| !ptr::eq(*queue, self)).chain([self]);
+        queues.fold(MemoryUse::default(), |sum, queue| {
+            let cache = queue.cache.get().lock();
+            MemoryUse { in_use: sum.in_use + cache.in_use, cached: sum.cached + cache.cached, free: None }
+        })
+    }
+
+    /// The instance's memory, on every stream.
+    pub(crate) fn memory(&self) -> Result<MemoryUse> {
+        self.instance.ready()?;
+        Ok(MemoryUse { free: self.instance.free_memory()?, ..self.accounts() })
+    }
+}
+
+fn shown(bytes: u64) -> String {
+    let unit = bytes.max(1).ilog2() as usize / 10;
+    let amount = bytes as f64 / (1u64 << (10 * unit)) as f64;
+    format!("{} {}", (amount * 10.0).round() / 10.0, ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][unit])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_class_has_one_size_that_holds_its_requests_with_little_waste() {
+        let mut sizes = std::collections::HashMap::new();
+        for size in (1..5000).chain((13..63).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1])) {
+            let (class, block) = size_class(size);
+            assert!(block >= size && block <= SMALLEST.max(size + size / 8), "{size} gets {block}");
+            assert_eq!(*sizes.entry(class).or_insert(block), block);
+        }
+    }
+}

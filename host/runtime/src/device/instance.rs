@@ -1,0 +1,201 @@
+//! Listing and opening a plugin's devices, and what holds for every call to one.
+
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::Mutex;
+use plugbay_api::device::DeviceInfo;
+use plugbay_api::raw::*;
+
+use super::{Queue, required};
+use crate::plugin::{DeviceKind, Generation, PerProcess};
+use crate::{Code, Error, Result};
+
+/// A device that its plugin has opened. Everything that the device made holds it.
+pub(crate) struct Instance {
+    pub kind: Arc<DeviceKind>,
+    /// Such as `cuda:0`.
+    pub name: String,
+    pub info: DeviceInfo,
+    pub handle: *mut c_void,
+    /// `host.v1`, whose `address` is not null.
+    pub(super) host_memory: Option<PlugbayHostMemory>,
+    pub(super) queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
+    born: Generation,
+    lost: OnceLock<Error>,
+}
+
+// SAFETY: the ABI lets any thread call a device, and several at once.
+unsafe impl Send for Instance {}
+// SAFETY: as above.
+unsafe impl Sync for Instance {}
+
+/// The devices of a kind. Never empty.
+pub(crate) fn list(kind: &DeviceKind) -> Result<Vec<DeviceInfo>> {
+    #[repr(C)]
+    struct Collector(PlugbayDeviceSink, Vec<DeviceInfo>);
+
+    unsafe extern "C" fn add(sink: *const PlugbayDeviceSink, info: *const PlugbayDeviceInfo) {
+        // SAFETY: the sink starts the collector below, and is used by one thread at a time.
+        unsafe {
+            let given = if info.is_null() { Growable::EMPTY } else { PlugbayDeviceInfo::read(info) };
+            let mut info = DeviceInfo::new(given.description.text());
+            info.total_memory = given.total_memory;
+            info.largest_allocation = given.largest_allocation;
+            info.alignment = given.alignment.max(8);
+            info.own_pool = given.flags & PLUGBAY_DEVICE_OWN_POOL != 0;
+            (*sink.cast::<Collector>().cast_mut()).1.push(info);
+        }
+    }
+
+    let mut collector = Collector(PlugbayDeviceSink { add: Some(add), ..Growable::EMPTY }, Vec::new());
+    let list = kind.table.list.expect("registration checked this slot");
+    // SAFETY: the sink outlives the call.
+    unsafe { kind.plugin.check(list(kind.table.state, kind.plugin.host.raw(), (&raw mut collector).cast()))? };
+    let problem = match collector.1.iter().find(|info| !info.alignment.is_power_of_two()) {
+        Some(info) => Error::invalid(format!("a device's alignment is {}, not a power of two", info.alignment)),
+        None if collector.1.is_empty() => Error::new(Code::NotFound, "it found no device"),
+        None => return Ok(collector.1),
+    };
+    Err(kind.plugin.blame(problem))
+}
+
+impl Instance {
+    pub(crate) fn open(kind: &Arc<DeviceKind>, ordinal: u32) -> Result<Arc<Self>> {
+        let devices = list(kind)?;
+        let Some(info) = devices.get(ordinal as usize).cloned() else {
+            let (name, last) = (&kind.name, devices.len() - 1);
+            let range = if last == 0 { format!("is only {name}:0") } else { format!("are {name}:0 to {name}:{last}") };
+            return Err(Error::new(Code::NotFound, format!("there {range}")));
+        };
+        let mut handle = ptr::null_mut();
+        let open = kind.table.open.expect("registration checked this slot");
+        // SAFETY: the ordinal was listed, and the plugin's table outlives the instance.
+        unsafe { kind.plugin.check(open(kind.table.state, kind.plugin.host.raw(), ordinal, &mut handle))? };
+        let mut instance = Self {
+            kind: Arc::clone(kind),
+            name: format!("{}:{ordinal}", kind.name),
+            info,
+            handle,
+            host_memory: None,
+            queues: PerProcess::default(),
+            born: Generation::current(),
+            lost: OnceLock::new(),
+        };
+        // SAFETY: this is the table that the name stands for.
+        let table = instance.extension("host.v1").map(|table| unsafe { PlugbayHostMemory::read(table.cast()) });
+        instance.host_memory = table.filter(|table| table.address.is_some());
+        Ok(Arc::new(instance))
+    }
+
+    /// Whether work is queued on streams.
+    #[inline]
+    pub(crate) fn has_streams(&self) -> bool {
+        self.kind.table.stream_create.is_some()
+    }
+
+    /// Whether the host may use the device's memory directly, at any time.
+    #[inline]
+    pub(crate) fn is_addressable(&self) -> bool {
+        self.host_memory.is_some() && !self.has_streams()
+    }
+
+    /// A native interface, valid while `self` is.
+    pub(crate) fn extension(&self, name: &str) -> Option<*const c_void> {
+        // SAFETY: the instance is open.
+        Some(unsafe { self.kind.table.extension?(self.handle, name.into()) }).filter(|table| !table.is_null())
+    }
+
+    /// Whether this process may call the instance at all. Queued work never survives a fork,
+    /// whatever the plugin declares.
+    #[inline]
+    pub(crate) fn is_ours(&self) -> bool {
+        self.born.is_current() || (self.kind.plugin.may_use(self.born) && !self.has_streams())
+    }
+
+    /// Fails if the device can take no more work.
+    #[inline]
+    pub(crate) fn ready(&self) -> Result<()> {
+        if self.is_ours() && self.lost.get().is_none() { Ok(()) } else { Err(self.unready()) }
+    }
+
+    #[cold]
+    fn unready(&self) -> Error {
+        self.lost.get().filter(|_| self.is_ours()).cloned().unwrap_or_else(|| {
+            let message = format!("{} was opened before the process forked; open it again in the child", self.name);
+            Error::new(Code::FailedPrecondition, message)
+        })
+    }
+
+    /// Turns what one of the device's slots returned into a result.
+    ///
+    /// # Safety
+    /// `error` is null, or an error that the plugin has just returned.
+    #[inline]
+    pub(super) unsafe fn check(&self, error: *mut PlugbayError) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.kind.plugin.check(error) }.map_err(|error| self.note(error))
+    }
+
+    /// As [`check`](Self::check) for an optional slot. Says whether the slot did its job.
+    ///
+    /// # Safety
+    /// As for `check`.
+    pub(super) unsafe fn check_optional(&self, error: Option<*mut PlugbayError>) -> Result<bool> {
+        // SAFETY: the caller's promise.
+        match error.map(|error| unsafe { self.check(error) }) {
+            Some(Err(error)) if error.code() != Code::Unimplemented => Err(error),
+            outcome => Ok(matches!(outcome, Some(Ok(())))),
+        }
+    }
+
+    /// Remembers an error that says that the device is lost.
+    #[cold]
+    pub(crate) fn note(&self, error: Error) -> Error {
+        if !error.is_device_lost() {
+            return error;
+        }
+        self.lost.get_or_init(|| error.context(format_args!("{} is lost", self.name))).clone()
+    }
+
+    /// Runs a callback of a kernel that uses a native interface, between `enter` and `leave`.
+    pub(crate) fn entered<T>(&self, callback: impl FnOnce() -> T) -> Result<T> {
+        let table = &self.kind.table;
+        // SAFETY: the instance is open, and `leave` follows a successful `enter` on this thread.
+        unsafe {
+            table.enter.map_or(Ok(()), |enter| self.check(enter(self.handle)))?;
+            let result = callback();
+            table.leave.inspect(|leave| leave(self.handle));
+            Ok(result)
+        }
+    }
+
+    pub(super) fn allocate(&self, size: u64) -> Result<*mut c_void> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the instance is open.
+        unsafe { self.check(required!(self, allocate)(self.handle, size, &mut handle))? };
+        Ok(handle)
+    }
+
+    pub(super) fn free_memory(&self) -> Result<Option<u64>> {
+        let mut bytes = 0;
+        // SAFETY: the instance is open.
+        let known = unsafe { self.check_optional(self.kind.table.free_memory.map(|ask| ask(self.handle, &mut bytes)))? };
+        Ok(known.then_some(bytes))
+    }
+
+    /// The instance's streams.
+    pub(super) fn queues(&self) -> Vec<Arc<Queue>> {
+        self.queues.get().lock().iter().filter_map(Weak::upgrade).collect()
+    }
+}
+
+impl Drop for Instance {
+    fn drop(&mut self) {
+        if let Some(close) = self.kind.table.close.filter(|_| self.is_ours()) {
+            // SAFETY: everything that the device made held this instance, so all of it is gone.
+            unsafe { close(self.handle) }
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! Open devices: their memory, streams and events, and the bytes that move between them.
+//!
+//! An [`Instance`] is what a plugin opened. A [`Queue`] is one of its streams, with the memory that
+//! is cached in that stream's order. A [`Storage`] is an allocation in use.
+
+mod allocator;
+mod event;
+mod fault;
+mod instance;
+mod queue;
+mod staging;
+mod storage;
+mod transfer;
+
+pub use allocator::MemoryUse;
+pub(crate) use fault::{Fault, Faults};
+pub(crate) use instance::{Instance, list};
+pub(crate) use queue::Queue;
+pub(crate) use storage::Storage;
+
+/// A slot of an instance's table that registration proved is not null.
+macro_rules! required {
+    ($instance:expr, $slot:ident) => {
+        $instance.kind.table.$slot.expect("registration checked this slot")
+    };
+}
+use required;

@@ -1,0 +1,184 @@
+//! A stream, and what must stay alive until the work queued on it has finished.
+
+use std::collections::VecDeque;
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::Instant;
+use std::{mem, ptr};
+
+use parking_lot::Mutex;
+
+use super::allocator::Cache;
+use super::event::Event;
+use super::staging::StagingPool;
+use super::{Instance, required};
+use crate::Result;
+use crate::plugin::PerProcess;
+
+/// One stream of a device. On a synchronous device there is no stream, and nothing is ever pending.
+pub(crate) struct Queue {
+    pub instance: Arc<Instance>,
+    /// Null on a synchronous device.
+    pub stream: *mut c_void,
+    pub(super) cache: PerProcess<Mutex<Cache>>,
+    pub(super) staging: Arc<StagingPool>,
+    /// Numbers the writes to memory as they are queued.
+    issued: AtomicU64,
+    /// Every write up to this number is known to have finished.
+    finished: AtomicU64,
+    fences: Mutex<VecDeque<Fence>>,
+    /// A timed event, and when the host saw it complete.
+    epoch: OnceLock<(Arc<Event>, Instant)>,
+}
+
+// SAFETY: the ABI lets any thread use a stream, and several at once.
+unsafe impl Send for Queue {}
+// SAFETY: as above.
+unsafe impl Sync for Queue {}
+
+/// Something to do, or merely to drop, once earlier work has finished.
+struct Fence {
+    /// If none could be recorded, only a later wait for the whole stream passes the fence.
+    event: Option<Arc<Event>>,
+    then: Box<dyn FnOnce() + Send>,
+}
+
+impl Queue {
+    pub(crate) fn new(instance: &Arc<Instance>) -> Result<Arc<Self>> {
+        instance.ready()?;
+        let mut stream = ptr::null_mut();
+        if let Some(create) = instance.kind.table.stream_create {
+            // SAFETY: the instance is open.
+            unsafe { instance.check(create(instance.handle, &mut stream))? };
+        }
+        let (cache, staging, issued, finished, fences, epoch) = Default::default();
+        let queue = Arc::new(Self { instance: Arc::clone(instance), stream, cache, staging, issued, finished, fences, epoch });
+        let mut queues = instance.queues.get().lock();
+        queues.retain(|other| other.strong_count() > 0);
+        queues.push(Arc::downgrade(&queue));
+        drop(queues);
+        Ok(queue)
+    }
+
+    fn record(&self, timed: bool) -> Result<Arc<Event>> {
+        // SAFETY: the stream is alive. Only devices with streams come here.
+        unsafe { Event::record(&self.instance, self.stream, timed) }
+    }
+
+    /// Numbers a write that has just been queued.
+    pub(super) fn issue(&self) -> u64 {
+        self.issued.fetch_add(1, Ordering::AcqRel) + 1
+    }
+
+    /// Whether the write with this number is known to have finished.
+    pub(super) fn has_finished(&self, write: u64) -> bool {
+        write <= self.finished.load(Ordering::Acquire)
+    }
+
+    /// Makes later work here wait for what `other`, a stream of the same instance, has queued.
+    pub(super) fn follow(&self, other: &Self) -> Result<()> {
+        debug_assert!(Arc::ptr_eq(&self.instance, &other.instance));
+        // SAFETY: the stream is alive, and of the event's instance.
+        unsafe { other.record(false)?.precede(self.stream) }
+    }
+
+    /// Keeps `value` until the work queued so far has finished.
+    pub(crate) fn hold(&self, value: impl Send + 'static) {
+        if self.instance.has_streams() && self.instance.is_ours() {
+            // If no event can be recorded, the next use of the device reports why.
+            let _ = self.fence(false, move |_| Box::new(move || drop(value)));
+        }
+    }
+
+    /// Records an event, and runs what `then` makes of it once that has completed.
+    pub(super) fn fence(
+        &self,
+        timed: bool,
+        then: impl FnOnce(Option<&Arc<Event>>) -> Box<dyn FnOnce() + Send>,
+    ) -> Result<Arc<Event>> {
+        self.collect();
+        let event = self.record(timed);
+        let fence = Fence { event: event.as_ref().ok().cloned(), then: then(event.as_ref().ok()) };
+        self.fences.lock().push_back(fence);
+        event
+    }
+
+    /// Passes the fences whose work has finished, without waiting.
+    pub(super) fn collect(&self) {
+        loop {
+            let Some(event) = self.fences.lock().front().and_then(|fence| fence.event.clone()) else { return };
+            if !event.poll().unwrap_or(false) {
+                return;
+            }
+            let is_same = |fence: &mut Fence| fence.event.as_ref().is_some_and(|front| Arc::ptr_eq(front, &event));
+            let passed = self.fences.lock().pop_front_if(is_same);
+            if let Some(fence) = passed {
+                (fence.then)();
+            }
+        }
+    }
+
+    /// Waits for all the work queued so far.
+    pub(crate) fn synchronize(&self) -> Result<()> {
+        self.instance.ready()?;
+        if !self.instance.has_streams() {
+            return Ok(());
+        }
+        let issued = self.issued.load(Ordering::Acquire);
+        let mut fences = mem::take(&mut *self.fences.lock());
+        if let Err(error) = self.record(false).and_then(|event| event.wait()) {
+            // The device may still touch that memory, until the stream is destroyed.
+            self.fences.lock().append(&mut fences);
+            return Err(error);
+        }
+        self.finished.fetch_max(issued, Ordering::AcqRel);
+        for Fence { event, then } in fences {
+            // This does not block now, and lets whoever shares the event see that it is complete.
+            event.inspect(|event| _ = event.poll());
+            then();
+        }
+        Ok(())
+    }
+
+    /// Runs `enqueue`. If a trace is being taken, also reports when the device did that work.
+    pub(crate) fn timed<T>(&self, name: &Arc<str>, enqueue: impl FnOnce() -> Result<T>) -> Result<T> {
+        let wanted = tracing::enabled!(target: "plugbay::device", tracing::Level::TRACE);
+        if !wanted || self.instance.kind.table.event_elapsed.is_none() {
+            return enqueue();
+        }
+        if self.epoch.get().is_none() {
+            let event = self.record(true)?;
+            event.wait()?;
+            self.epoch.get_or_init(|| (event, Instant::now()));
+        }
+        let (epoch, epoch_time) = self.epoch.get().cloned().expect("it was just set");
+        let start = self.record(true)?;
+        let result = enqueue()?;
+        let (name, device) = (Arc::clone(name), self.instance.name.clone());
+        // A failure here costs only a span of the trace.
+        let _ = self.fence(true, |end| {
+            let end = end.cloned();
+            Box::new(move || {
+                if let (Some(offset), Some(duration)) = (start.since(&epoch), end.and_then(|end| end.since(&start))) {
+                    let ago_ns = epoch_time.elapsed().saturating_sub(offset).as_nanos() as u64;
+                    let duration_ns = duration.as_nanos() as u64;
+                    tracing::trace!(target: "plugbay::device", name = &*name, device, ago_ns, duration_ns);
+                }
+            })
+        });
+        Ok(result)
+    }
+}
+
+impl Drop for Queue {
+    fn drop(&mut self) {
+        // If this fails, the device is lost or inherited. Fences and cached blocks go with the
+        // fields, after the stream, so that either way no work can still be using them.
+        let _ = self.synchronize();
+        if self.instance.has_streams() && self.instance.is_ours() {
+            // SAFETY: the stream's work has finished, or the device is lost.
+            unsafe { required!(self.instance, stream_destroy)(self.instance.handle, self.stream) }
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! Host buffers that queued copies read from and write to, pinned where the device offers that.
+
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::{Instance, Queue, required};
+use crate::Result;
+
+/// Transfers go in pieces of this size, so that the host fills one while the device drains another.
+pub(super) const CHUNK: usize = 4 << 20;
+/// The most that a stream keeps for reuse.
+const KEPT: usize = 8 * CHUNK;
+
+/// A stream's idle buffers. Pinning is slow, so they are reused.
+#[derive(Default)]
+pub(super) struct StagingPool(Mutex<Vec<Buffer>>);
+
+struct Buffer {
+    instance: Arc<Instance>,
+    memory: NonNull<[u8]>,
+    pinned: bool,
+}
+
+// SAFETY: the buffer owns its memory, and any thread may free it.
+unsafe impl Send for Buffer {}
+// SAFETY: sharing it gives only the address.
+unsafe impl Sync for Buffer {}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let (instance, memory) = (&self.instance, self.memory.as_ptr());
+        // SAFETY: the memory goes back where it came from, and no queued work uses it.
+        unsafe {
+            if !self.pinned {
+                drop(Box::from_raw(memory));
+            } else if instance.is_ours() {
+                required!(instance, pinned_deallocate)(instance.handle, memory.cast(), memory.len() as u64);
+            }
+        }
+    }
+}
+
+/// A buffer on loan from a pool. Drop it only when no queued work uses it.
+pub(super) struct Staging {
+    buffer: Option<Buffer>,
+    pool: Arc<StagingPool>,
+}
+
+impl Staging {
+    /// The first of at least as many bytes as were asked for.
+    pub(super) fn address(&self) -> *mut u8 {
+        self.buffer.as_ref().map_or(ptr::null_mut(), |buffer| buffer.memory.as_ptr().cast())
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if let Some(buffer) = self.buffer.take().filter(|buffer| buffer.instance.is_ours()) {
+            let mut idle = self.pool.0.lock();
+            if idle.iter().map(|idle| idle.memory.len()).sum::<usize>() < KEPT {
+                idle.push(buffer);
+            } else {
+                drop(idle);
+                drop(buffer);
+            }
+        }
+    }
+}
+
+impl Queue {
+    /// A buffer of at least `size` bytes, which is at most [`CHUNK`].
+    pub(super) fn staging(&self, size: usize) -> Result<Staging> {
+        self.collect();
+        let size = size.next_power_of_two().max(4096);
+        let mut idle = self.staging.0.lock();
+        let reused = idle.iter().rposition(|buffer| buffer.memory.len() == size).map(|index| idle.swap_remove(index));
+        drop(idle);
+        let buffer = reused.unwrap_or_else(|| self.new_buffer(size));
+        self.instance.ready()?;
+        Ok(Staging { buffer: Some(buffer), pool: Arc::clone(&self.staging) })
+    }
+
+    fn new_buffer(&self, size: usize) -> Buffer {
+        let (instance, mut address) = (Arc::clone(&self.instance), ptr::null_mut());
+        let allocate = instance.kind.table.pinned_allocate;
+        // SAFETY: the instance is open.
+        let done = unsafe { instance.check_optional(allocate.map(|ask| ask(instance.handle, size as u64, &mut address))) };
+        match NonNull::new(address.cast()).filter(|_| done.unwrap_or(false)) {
+            Some(address) => Buffer { instance, memory: NonNull::slice_from_raw_parts(address, size), pinned: true },
+            None => Buffer { instance, memory: Box::leak(vec![0; size].into_boxed_slice()).into(), pinned: false },
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! An allocation in use, and the queued work that its content depends on.
+
+use std::ffi::c_void;
+use std::sync::Arc;
+use std::sync::atomic::{self, Ordering};
+use std::{mem, ptr};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+
+use super::allocator::Block;
+use super::{Faults, Queue};
+use crate::Result;
+
+/// Device memory. Only its own queue writes to it, and only while one owner has it: when it is
+/// new, or as [`is_reusable`](Self::is_reusable) allows.
+pub(crate) struct Storage {
+    pub queue: Arc<Queue>,
+    /// An empty storage has none.
+    block: Option<Box<Block>>,
+    pub(super) size: usize,
+    /// Used only on a device with streams.
+    written: Mutex<Written>,
+}
+
+#[derive(Clone, Default)]
+struct Written {
+    /// The number of the last write on the queue.
+    last: u64,
+    faults: Faults,
+}
+
+impl Storage {
+    /// Allocates `size` bytes, at most `i64::MAX`, with any content.
+    #[inline]
+    pub(crate) fn new(queue: &Arc<Queue>, size: usize) -> Result<Arc<Self>> {
+        queue.instance.ready()?;
+        let block = if size == 0 { None } else { Some(queue.take_block(size as u64)?) };
+        Ok(Arc::new(Self { queue: Arc::clone(queue), block, size, written: Mutex::default() }))
+    }
+
+    /// Puts `bytes` on a device: in place if it can use them so and they have this alignment.
+    pub(crate) fn from_bytes(queue: &Arc<Queue>, bytes: &Bytes, alignment: usize) -> Result<Arc<Self>> {
+        queue.instance.ready()?;
+        if !bytes.is_empty()
+            && bytes.as_ptr().addr().is_multiple_of(alignment)
+            && let block @ Some(_) = Block::adopt(&queue.instance, bytes)?
+        {
+            return Ok(Arc::new(Self { queue: Arc::clone(queue), block, size: bytes.len(), written: Mutex::default() }));
+        }
+        Self::copy_of(queue, bytes)
+    }
+
+    /// The plugin's handle, unless the storage is empty.
+    #[inline]
+    pub(crate) fn handle(&self) -> Option<*mut c_void> {
+        self.block.as_ref().map(|block| block.handle)
+    }
+
+    /// The first byte, if the device has `host.v1` and the storage is not empty; or else null.
+    #[inline]
+    pub(crate) fn address(&self) -> *mut u8 {
+        self.block.as_ref().map_or(ptr::null_mut(), |block| block.address)
+    }
+
+    /// Whether work on `queue` may overwrite it, given that the caller is done with its content.
+    pub(crate) fn is_reusable(self: &Arc<Self>, queue: &Arc<Queue>) -> bool {
+        let alone = Arc::strong_count(self) == 1;
+        // Orders the write after whatever an owner that has just let go was reading.
+        atomic::fence(Ordering::Acquire);
+        alone && Arc::ptr_eq(&self.queue, queue) && self.block.as_ref().is_some_and(|block| !block.is_read_only())
+    }
+
+    /// Makes the content ready for work queued next on `reader`, and adds the faults that it depends
+    /// on. The caller must then [`hold`](Queue::hold) a storage that belongs to another queue.
+    pub(crate) fn prepare_read(&self, reader: &Queue, faults: &mut Faults) -> Result<()> {
+        self.queue.instance.ready()?;
+        let written = self.written.lock().clone();
+        faults.extend(&written.faults);
+        if ptr::eq(&*self.queue, reader) || self.queue.has_finished(written.last) {
+            Ok(())
+        } else if Arc::ptr_eq(&self.queue.instance, &reader.instance) {
+            reader.follow(&self.queue)
+        } else {
+            self.queue.synchronize()
+        }
+    }
+
+    /// Notes that a write, which depends on `faults`, has just been queued.
+    pub(crate) fn note_write(&self, faults: &Faults) {
+        let last = self.queue.issue();
+        let mut merged = Faults::default();
+        merged.extend(&self.faults());
+        merged.extend(faults);
+        // The old faults may own events, which must not be destroyed under the lock.
+        let old = mem::replace(&mut *self.written.lock(), Written { last, faults: merged });
+        drop(old);
+    }
+
+    pub(super) fn faults(&self) -> Faults {
+        self.written.lock().faults.clone()
+    }
+}
+
+impl Drop for Storage {
+    #[inline]
+    fn drop(&mut self) {
+        if let Some(block) = self.block.take() {
+            self.queue.return_block(block);
+        }
+    }
+}

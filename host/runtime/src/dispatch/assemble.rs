@@ -1,0 +1,286 @@
+//! Turns a program into a routine for a device: routes each node, binds its kernels, puts constants
+//! where they are needed, and adds the copies between the device and the CPU.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use plugbay_api::raw::PLUGBAY_KERNEL_DEFINES_OUTPUTS;
+use smallvec::SmallVec;
+
+use super::binding::Binding;
+use super::launch::Callee;
+use super::route::{Way, find_way, unroutable};
+use super::routine::{Place, Ref, Step, Work};
+use super::runner::not_strict;
+use super::{Datum, Device, Route, Routine, Runner};
+use crate::ops::{Action, Node, Program, Role, Type};
+use crate::tensor::View;
+use crate::tensor::shape::Dims;
+use crate::{Array, Code, DType, Error, Result};
+
+/// How one of a program's nodes will run.
+pub(crate) struct Decision {
+    pub origins: SmallVec<[usize; 1]>,
+    pub route: Route,
+    /// The kernels that it launches, each with its plugin.
+    pub kernels: Vec<String>,
+    /// Why it falls back.
+    pub reason: Option<String>,
+}
+
+/// A value of some program.
+#[derive(Clone)]
+enum Item {
+    Constant(Array),
+    Slot(usize),
+}
+
+#[derive(Clone, Copy)]
+struct Slot {
+    place: Place,
+    /// The shapes of the routine's inputs determine its shape.
+    stable: bool,
+    /// They determine its value too.
+    fixed: bool,
+}
+
+struct Assembler<'a> {
+    device: &'a Device,
+    strict: bool,
+    steps: Vec<Step>,
+    slots: Vec<Slot>,
+    constants: Vec<Datum>,
+    /// Each slot's copy in the other place.
+    moved: HashMap<usize, usize>,
+    /// Constants on a device, by their data's address. The array keeps that address from being reused.
+    uploaded: HashMap<(usize, DType, Dims, Place), (Array, usize)>,
+    /// Of the node that is being added.
+    label: Arc<str>,
+    origins: SmallVec<[usize; 1]>,
+    kernels: Vec<String>,
+}
+
+/// Assembles `program`, whose inputs will be on `device`, and whose outputs end there. `label`
+/// names a node in errors. Under `strict`, any fallback is an error.
+pub(crate) fn assemble(
+    device: &Device,
+    program: &Program,
+    strict: bool,
+    label: &dyn Fn(&Node) -> String,
+) -> Result<(Routine, Vec<Decision>)> {
+    let (steps, constants, moved, uploaded, no_label, origins, kernels) = Default::default();
+    let slots = vec![Slot { place: Place::Device, stable: true, fixed: false }; program.inputs.len()];
+    let mut assembler = Assembler { device, strict, steps, slots, constants, moved, uploaded, label: no_label, origins, kernels };
+
+    // Route everything first, so that a refusal comes before any weight is moved.
+    let mut plans = Vec::new();
+    for node in &program.nodes {
+        let choice = find_way(device, program, node).and_then(|found| match found {
+            Ok(way) => Ok((way, None)),
+            Err(reason) => match find_way(device.cpu(), program, node)? {
+                Ok(way) => Ok((way, Some(reason))),
+                Err(on_cpu) => Err(unroutable(device, &reason, &on_cpu)),
+            },
+        });
+        plans.push(choice.map_err(|error| error.context(label(node)))?);
+    }
+    let mut refused = program.nodes.iter().zip(&plans).filter_map(|(node, plan)| Some((node, plan.1.as_ref()?)));
+    if let Some((node, reason)) = refused.next().filter(|_| strict) {
+        let mut others: Vec<_> = refused.map(|(node, _)| node.op.to_string()).collect();
+        let count = others.len();
+        others.sort();
+        others.dedup();
+        let rest = if count == 0 { String::new() } else { format!("\n  so would {count} more, of these ops: {}", others.join(", ")) };
+        return Err(not_strict(&format!("{reason}{rest}")).context(label(node)));
+    }
+
+    let mut items = bind(program, (0..program.inputs.len()).map(Item::Slot));
+    let mut decisions = Vec::new();
+    for (node, (way, reason)) in program.nodes.iter().zip(plans) {
+        (assembler.label, assembler.origins) = (label(node).into(), node.origins.clone());
+        let route = match way {
+            _ if reason.is_some() => Route::Fallback,
+            Way::Kernel(_) if node.origins.len() > 1 => Route::Fused,
+            Way::Kernel(_) => Route::Kernel,
+            Way::Builtin => Route::View,
+            Way::Decomposed(..) => Route::Decomposed,
+            Way::Host(_) => Route::Host,
+            Way::Deferred => Route::Deferred,
+        };
+        let place = if reason.is_some() { Place::Host } else { Place::Device };
+        assembler.add(program, node, way, place, &mut items).map_err(|error| error.context(&assembler.label))?;
+        let kernels = std::mem::take(&mut assembler.kernels);
+        decisions.push(Decision { origins: node.origins.clone(), route, kernels, reason });
+    }
+    let outputs = program.outputs.iter().map(|output| assembler.at(&defined(&items, output.0)?, Place::Device));
+    let outputs = outputs.collect::<Result<_>>()?;
+    let Assembler { steps, slots, constants, .. } = assembler;
+    Ok((Routine::new(steps, constants, slots.len(), outputs), decisions))
+}
+
+/// What each of a program's values is before its nodes are added.
+fn bind(program: &Program, inputs: impl Iterator<Item = Item>) -> Vec<Option<Item>> {
+    let mut items: Vec<_> = program.values.iter().map(|facts| facts.constant.clone().map(Item::Constant)).collect();
+    program.inputs.iter().zip(inputs).for_each(|(value, item)| items[value.0] = Some(item));
+    items
+}
+
+fn defined(items: &[Option<Item>], value: usize) -> Result<Item> {
+    items[value].clone().ok_or_else(|| Error::new(Code::Internal, "a value is used before it is defined"))
+}
+
+impl Assembler<'_> {
+    /// On the CPU there is only one place.
+    fn actual(&self, place: Place) -> Place {
+        if self.device.is_cpu() { Place::Device } else { place }
+    }
+
+    fn constant(&mut self, datum: Datum) -> usize {
+        self.constants.push(datum);
+        self.constants.len() - 1
+    }
+
+    fn key(&self, array: &Array, place: Place) -> (usize, DType, Dims, Place) {
+        (array.bytes().as_ptr().addr(), array.dtype(), array.shape().into(), self.actual(place))
+    }
+
+    /// A constant in a device's memory. It is not kept unless it is passed to `keep`.
+    fn upload(&self, array: &Array, place: Place) -> Result<Datum> {
+        match self.uploaded.get(&self.key(array, place)) {
+            Some(&(_, index)) => Ok(self.constants[index].clone()),
+            None => View::from_array(place.of(self.device).queue(), array).map(Datum::View),
+        }
+    }
+
+    fn keep(&mut self, array: &Array, place: Place, uploaded: Datum) -> Ref {
+        let key = self.key(array, place);
+        let index = self.uploaded.get(&key).map(|pair| pair.1).unwrap_or_else(|| self.constant(uploaded));
+        self.uploaded.insert(key, (array.clone(), index));
+        Ref::Constant(index)
+    }
+
+    /// An item in the memory of a place's device.
+    fn at(&mut self, item: &Item, place: Place) -> Result<Ref> {
+        let place = self.actual(place);
+        let slot = match *item {
+            Item::Constant(ref array) => return Ok(self.keep(array, place, self.upload(array, place)?)),
+            Item::Slot(slot) if self.slots[slot].place == place => slot,
+            Item::Slot(slot) if self.moved.contains_key(&slot) => self.moved[&slot],
+            Item::Slot(slot) => {
+                let moved = self.push(Work::Move, vec![Some(Ref::Slot(slot))], 1, Slot { place, ..self.slots[slot] })[0];
+                self.moved.insert(slot, moved);
+                moved
+            }
+        };
+        Ok(Ref::Slot(slot))
+    }
+
+    /// An item as it is, wherever that is.
+    fn anywhere(&mut self, item: &Item) -> Ref {
+        match item {
+            Item::Constant(array) => Ref::Constant(self.constant(Datum::Array(array.clone().aligned()))),
+            Item::Slot(slot) => Ref::Slot(*slot),
+        }
+    }
+
+    fn push(&mut self, work: Work, inputs: Vec<Option<Ref>>, count: usize, slot: Slot) -> Vec<usize> {
+        let outputs: Vec<_> = (self.slots.len()..self.slots.len() + count).collect();
+        self.slots.resize(self.slots.len() + count, slot);
+        let (label, origins) = (Arc::clone(&self.label), self.origins.clone());
+        self.steps.push(Step { work, place: slot.place, inputs, outputs: outputs.clone(), fixed: slot.fixed, label, origins });
+        outputs
+    }
+
+    /// Adds a node of `program`, whose values are `items`.
+    fn add(&mut self, program: &Program, node: &Node, way: Way, place: Place, items: &mut [Option<Item>]) -> Result<()> {
+        let inputs = node.inputs.iter().map(|input| input.map(|value| defined(items, value.0)).transpose());
+        let inputs = inputs.collect::<Result<Vec<_>>>()?;
+        let outputs = match way {
+            Way::Host(way) => return self.add(program, node, *way, Place::Host, items),
+            Way::Decomposed(parts, ways) => {
+                let mut inner = bind(&parts, inputs.into_iter().flatten());
+                for (part, way) in parts.nodes.iter().zip(ways) {
+                    self.add(&parts, part, way, place, &mut inner)?;
+                }
+                parts.outputs.iter().map(|output| defined(&inner, output.0)).collect::<Result<_>>()?
+            }
+            way => self.add_step(program, node, way, self.actual(place), &inputs)?,
+        };
+        node.outputs.iter().zip(outputs).for_each(|(value, item)| items[value.0] = Some(item));
+        Ok(())
+    }
+
+    fn add_step(&mut self, program: &Program, node: &Node, way: Way, mut place: Place, inputs: &[Option<Item>]) -> Result<Vec<Item>> {
+        let definition = &node.op.definition;
+        let describes = matches!(definition.action, Action::Describe(_));
+        let slots = || {
+            let slot = |(index, item): (usize, &Option<Item>)| match item {
+                Some(Item::Slot(slot)) => Some((definition.role(index), self.slots[*slot])),
+                _ => None,
+            };
+            inputs.iter().enumerate().filter_map(slot)
+        };
+        let fixed = definition.pure && slots().all(|(_, slot)| slot.fixed || (describes && slot.stable));
+        let data_shaped = match &way {
+            Way::Kernel(callee) => callee.kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0,
+            way => matches!(way, Way::Deferred),
+        };
+        let stable = fixed || !data_shaped && slots().all(|(role, slot)| if role == Role::Host { slot.fixed } else { slot.stable });
+        if let (Action::Reshape, Some(Some(Item::Slot(slot)))) = (definition.action, inputs.first()) {
+            place = self.slots[*slot].place;
+        }
+
+        let mut refs = Vec::new();
+        for (index, item) in inputs.iter().enumerate() {
+            refs.push(match (item, definition.role(index)) {
+                (None, _) => None,
+                (Some(item), _) if describes => Some(self.anywhere(item)),
+                (Some(item @ Item::Constant(_)), Role::Host) => Some(self.anywhere(item)),
+                (Some(item), Role::Host) => Some(self.at(item, Place::Host)?),
+                // A kernel may yet consume it.
+                (Some(Item::Constant(_)), _) if matches!(way, Way::Kernel(_)) => None,
+                (Some(item), _) => Some(self.at(item, place)?),
+            });
+        }
+        let work = match way {
+            Way::Kernel(callee) => Work::Kernel(Box::new(self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?)),
+            Way::Deferred => Work::Deferred(node.op.clone()),
+            _ => Work::Builtin(node.op.clone()),
+        };
+        Ok(self.push(work, refs, node.outputs.len(), Slot { place, stable, fixed }).into_iter().map(Item::Slot).collect())
+    }
+
+    /// Prepares a kernel with the node's constants, and fills in their `refs`.
+    fn bind_kernel(
+        &mut self,
+        program: &Program,
+        node: &Node,
+        callee: Callee,
+        place: Place,
+        inputs: &[Option<Item>],
+        refs: &mut [Option<Ref>],
+    ) -> Result<Binding> {
+        self.kernels.push(format!("{} ({})", node.op, callee.kernel.plugin.name));
+        let mut data = Vec::new();
+        for ((item, value), known) in inputs.iter().zip(&node.inputs).zip(&*refs) {
+            data.push(match (item, known) {
+                (Some(Item::Constant(array)), None) => Some(self.upload(array, place)?),
+                (Some(Item::Constant(array)), Some(_)) => Some(Datum::Array(array.clone())),
+                _ => value.and_then(|value| program.facts(value).ty.clone()).map(Datum::Described),
+            });
+        }
+        let sources: Vec<_> = data.iter().map(|datum| datum.as_ref().map(Datum::source)).collect();
+        let outputs = program.types(&node.outputs).unwrap_or_default();
+        let runner = Runner { strict: self.strict, ..Runner::new(place.of(self.device)) };
+        let binding = Binding::new(callee, &runner, &self.label, &sources, &outputs)?;
+        for (index, (item, datum)) in inputs.iter().zip(data).enumerate() {
+            if let (Some(Item::Constant(array)), Some(datum), None) = (item, datum, refs[index]) {
+                refs[index] = Some(match binding.consumed.unbounded_shr(index as u32) & 1 {
+                    1 => Ref::Constant(self.constant(Datum::Described(Type::of(array)))),
+                    _ => self.keep(array, place, datum),
+                });
+            }
+        }
+        Ok(binding)
+    }
+}

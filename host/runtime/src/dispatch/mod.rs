@@ -1,0 +1,22 @@
+//! Routing ops to kernels, and running them.
+//!
+//! `route` decides how a node will run on a device. `assemble` turns a program into a [`Routine`]
+//! of bound kernels, views and copies. The planner does that for a model, and `eager` for one op.
+
+mod assemble;
+mod binding;
+mod datum;
+mod eager;
+mod handles;
+mod launch;
+mod route;
+mod routine;
+mod runner;
+
+pub(crate) use assemble::{Decision, assemble};
+pub(crate) use datum::{Datum, Source};
+pub use handles::{Device, Tensor};
+pub use route::Route;
+pub(crate) use route::{has_kernel, runs_on};
+pub(crate) use routine::{Memo, Routine};
+pub(crate) use runner::Runner;

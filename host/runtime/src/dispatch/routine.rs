@@ -1,0 +1,181 @@
+//! A straight run of bound kernels, views and copies, with when each value dies.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::binding::Binding;
+use super::datum::{Data, Sources};
+use super::{Datum, Device, Runner, Source};
+use crate::ops::Op;
+use crate::{Code, Error, Result};
+
+/// Where a step runs: on the routine's device, or on the CPU behind it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Place {
+    Device,
+    Host,
+}
+
+impl Place {
+    pub(super) fn of(self, device: &Device) -> &Device {
+        if self == Self::Host { device.cpu() } else { device }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Ref {
+    Constant(usize),
+    Slot(usize),
+}
+
+pub(super) enum Work {
+    Kernel(Box<Binding>),
+    Builtin(Op),
+    /// Routed at each run, as an eager call is.
+    Deferred(Op),
+    /// Copies its input from the other place.
+    Move,
+}
+
+pub(super) struct Step {
+    pub work: Work,
+    pub place: Place,
+    pub inputs: Vec<Option<Ref>>,
+    pub outputs: Vec<usize>,
+    /// The shapes of the routine's inputs determine its results.
+    pub fixed: bool,
+    pub label: Arc<str>,
+    pub origins: SmallVec<[usize; 1]>,
+}
+
+impl Step {
+    fn slots_read(&self) -> impl Iterator<Item = usize> {
+        self.inputs.iter().filter_map(|input| if let Some(Ref::Slot(slot)) = input { Some(*slot) } else { None })
+    }
+
+    /// Runs an op. `dying` has a bit for each input that nothing reads afterwards.
+    #[inline]
+    pub(super) fn run(&self, runner: &Runner<'_>, inputs: &[Option<Source<'_>>], dying: u64) -> Result<Data> {
+        match &self.work {
+            Work::Kernel(binding) => binding.run(runner, inputs, dying),
+            Work::Builtin(op) => runner.builtin(op, inputs),
+            Work::Deferred(op) => runner.apply(op, inputs),
+            Work::Move => Err(Error::new(Code::Internal, "a move is not an op")),
+        }
+    }
+}
+
+struct Visit {
+    step: usize,
+    /// A bit for each input that is read only here from now on.
+    dying: u64,
+    /// The slots to empty afterwards, which gives their memory back for the next step.
+    dead: Vec<usize>,
+}
+
+/// The results of the fixed steps for one shape of the inputs.
+pub(crate) struct Memo(Vec<Datum>);
+
+impl Memo {
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.iter().map(Datum::bytes).sum()
+    }
+}
+
+/// What a run gives.
+pub(crate) struct Outcome {
+    pub outputs: Data,
+    /// Made by a run that was given none.
+    pub memo: Option<Memo>,
+    /// Steps that were planned for the device but needed the CPU: their origins, and why.
+    pub fallbacks: Vec<(SmallVec<[usize; 1]>, String)>,
+}
+
+/// The routine's inputs are its first slots. Concurrent runs share it.
+pub(crate) struct Routine {
+    steps: Vec<Step>,
+    constants: Vec<Datum>,
+    slots: usize,
+    outputs: Vec<Ref>,
+    /// The results of fixed steps that other steps, or the caller, read.
+    remembered: Vec<usize>,
+    /// The steps of a run with no memo.
+    first: Vec<Visit>,
+    /// The steps of a run with one.
+    again: Vec<Visit>,
+}
+
+impl Routine {
+    pub(super) fn new(steps: Vec<Step>, constants: Vec<Datum>, slots: usize, outputs: Vec<Ref>) -> Self {
+        let results = || outputs.iter().filter_map(|output| if let Ref::Slot(slot) = output { Some(*slot) } else { None });
+        let wanted: HashSet<_> = steps.iter().filter(|step| !step.fixed).flat_map(Step::slots_read).chain(results()).collect();
+        let made = steps.iter().filter(|step| step.fixed).flat_map(|step| &step.outputs);
+        let remembered: Vec<_> = made.copied().filter(|slot| wanted.contains(slot)).collect();
+
+        let schedule = |with_fixed: bool| {
+            let mut live = vec![false; slots];
+            results().chain(remembered.iter().copied()).for_each(|slot| live[slot] = true);
+            let mut visits = Vec::new();
+            for (index, step) in steps.iter().enumerate().rev().filter(|(_, step)| with_fixed || !step.fixed) {
+                let dies = |input: &Option<Ref>| {
+                    matches!(input, Some(Ref::Slot(slot)) if !live[*slot] && step.slots_read().filter(|read| read == slot).count() == 1)
+                };
+                let dying = step.inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(dies(input)));
+                let touched = step.slots_read().chain(step.outputs.iter().copied());
+                let dead = touched.filter(|&slot| !std::mem::replace(&mut live[slot], true)).collect();
+                visits.push(Visit { step: index, dying, dead });
+            }
+            visits.reverse();
+            visits
+        };
+        let (first, again) = (schedule(true), schedule(false));
+        Self { steps, constants, slots, outputs, remembered, first, again }
+    }
+
+    /// The one step, if the routine does nothing but apply it on the device to the inputs in order.
+    pub(super) fn sole_step(&self, inputs: usize) -> Option<&Step> {
+        let [step] = &self.steps[..] else { return None };
+        let direct = step.place == Place::Device
+            && step.inputs.iter().copied().eq((0..inputs).map(|slot| Some(Ref::Slot(slot))))
+            && step.outputs.iter().map(|&slot| Ref::Slot(slot)).eq(self.outputs.iter().copied());
+        direct.then_some(step)
+    }
+
+    /// Runs on the device that it was assembled for. `memo` is from a run on inputs of the same shapes.
+    pub(crate) fn run(&self, device: &Device, inputs: impl Iterator<Item = Datum>, memo: Option<&Memo>, strict: bool) -> Result<Outcome> {
+        let mut slots: Vec<Option<Datum>> = inputs.map(Some).collect();
+        slots.resize_with(self.slots, || None);
+        for (&slot, datum) in self.remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
+            slots[slot] = Some(datum.clone());
+        }
+        let mut fallbacks = Vec::new();
+        for visit in if memo.is_some() { &self.again } else { &self.first } {
+            let step = &self.steps[visit.step];
+            let sources = step.inputs.iter().map(|input| input.map(|input| self.get(&slots, input).source())).collect::<Sources>();
+            let runner = Runner { strict, ..Runner::new(step.place.of(device)) };
+            let outputs = match (&step.work, sources.first().copied().flatten()) {
+                (Work::Move, Some(source)) => {
+                    let from = if step.place == Place::Host { device } else { device.cpu() };
+                    smallvec![Datum::View(Runner::new(from).send(source, runner.device)?)]
+                }
+                _ => step.run(&runner, &sources, visit.dying).map_err(|error| error.context(&step.label))?,
+            };
+            drop(sources);
+            fallbacks.extend(runner.fallback.take().map(|reason| (step.origins.clone(), reason)));
+            step.outputs.iter().zip(outputs).for_each(|(&slot, datum)| slots[slot] = Some(datum));
+            visit.dead.iter().for_each(|&slot| slots[slot] = None);
+        }
+        let remember = || Memo(self.remembered.iter().map(|&slot| self.get(&slots, Ref::Slot(slot)).clone()).collect());
+        let outputs = self.outputs.iter().map(|&output| self.get(&slots, output).clone()).collect();
+        Ok(Outcome { outputs, memo: memo.is_none().then(remember), fallbacks })
+    }
+
+    fn get<'a>(&'a self, slots: &'a [Option<Datum>], input: Ref) -> &'a Datum {
+        match input {
+            Ref::Constant(index) => &self.constants[index],
+            Ref::Slot(slot) => slots[slot].as_ref().expect("a slot is emptied only after its last use"),
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! A model that has been read from a file.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use crate::fs::Uri;
+use crate::ir::Module;
+use crate::{Device, Error, Plan, PlanOptions, Result, Runtime, ValueInfo, formats, ops, spelling};
+
+/// An ONNX model, which belongs to no device until it is planned for one. Its weights stay in the
+/// mapped file where the filesystem allows, so do not rewrite that file in place while it or a plan
+/// of it is alive. Clones share everything.
+#[derive(Clone)]
+pub struct Model(Arc<Loaded>);
+
+struct Loaded {
+    module: Module,
+    required: Vec<ValueInfo>,
+    optional: Vec<ValueInfo>,
+}
+
+impl Model {
+    /// Reads a model, and any external weights beside it, from any scheme.
+    pub fn load(runtime: &Runtime, uri: impl Into<Uri>) -> Result<Self> {
+        let _span = tracing::trace_span!(target: "plugbay::plan", "load", name = "load").entered();
+        let module = formats::onnx::load(runtime.files(), &uri.into())?;
+        let defaults: HashSet<_> = module.graph.initializers.iter().map(|(name, _)| name).collect();
+        let (optional, required) = module.graph.inputs.iter().cloned().partition(|input| defaults.contains(&input.name));
+        Ok(Self(Arc::new(Loaded { module, required, optional })))
+    }
+
+    /// The inputs that every run must give.
+    pub fn inputs(&self) -> &[ValueInfo] {
+        &self.0.required
+    }
+
+    /// The inputs that have a default in the model. See [`PlanOptions::optional_inputs`].
+    pub fn optional_inputs(&self) -> &[ValueInfo] {
+        &self.0.optional
+    }
+
+    /// What the model declares of its outputs.
+    pub fn outputs(&self) -> &[ValueInfo] {
+        &self.0.module.graph.outputs
+    }
+
+    /// The tool that wrote the model. May be empty.
+    pub fn producer(&self) -> &str {
+        &self.0.module.producer
+    }
+
+    /// The version of each domain that the model uses. ONNX's own is the empty one.
+    pub fn opsets(&self) -> impl Iterator<Item = (&str, i64)> {
+        self.0.module.opsets.iter().map(|(domain, version)| (domain.as_str(), *version))
+    }
+
+    /// The op of each node, after its domain if that is not ONNX's.
+    pub fn ops(&self) -> impl Iterator<Item = String> {
+        self.0.module.graph.nodes.iter().map(|node| ops::qualified_name(&node.domain, &node.op))
+    }
+
+    /// Prepares the model for a device, once for inputs of every shape.
+    pub fn plan(&self, device: &Device, options: &PlanOptions) -> Result<Plan> {
+        let Loaded { module, required, optional } = &*self.0;
+        if let Some(name) = options.optional_inputs.iter().find(|name| optional.iter().all(|input| input.name != **name)) {
+            let hint = spelling::suggest(name, "optional inputs", optional.iter().map(|input| &input.name));
+            return Err(Error::invalid(format!("the model has no optional input {name:?}; {hint}")));
+        }
+        let chosen = optional.iter().filter(|input| options.optional_inputs.contains(&input.name));
+        Plan::new(module, required.iter().chain(chosen).cloned().collect(), device, options.strict)
+    }
+}

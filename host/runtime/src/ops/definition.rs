@@ -1,0 +1,250 @@
+//! The definition of an op.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Builder, Op, Site, Type, Types, Value, Values};
+use crate::plugin::CustomOp;
+use crate::tensor::Layout;
+use crate::tensor::shape::Dims;
+use crate::{Array, Attribute, Error, Result};
+
+/// Checks a site's inputs, and gives its outputs' types; or none, if their rank is not known yet.
+pub(crate) type Infer = fn(&Site<'_>) -> Result<Types>;
+
+/// Writes an op in terms of others, or gives `None` to leave this use of it alone.
+pub(crate) type Rewrite = fn(&mut Builder<'_>, &Op, &[Option<Value>]) -> Result<Option<Values>>;
+
+pub(crate) struct Definition {
+    pub domain: String,
+    pub name: String,
+    /// The opset from which the op has had this meaning.
+    pub form: u32,
+    pub inputs: Vec<Parameter>,
+    /// The most outputs that a node may ask for.
+    pub outputs: usize,
+    pub attributes: Vec<AttributeSpec>,
+    /// Checks the attributes, and fills in those whose defaults depend on others.
+    pub complete: Option<fn(&mut Op) -> Result<()>>,
+    /// Applied before the opset `form`, where the op meant something else. Types may be unknown.
+    pub upgrade: Option<Rewrite>,
+    /// Applied first, on every device, to the uses that the form does not cover.
+    pub lower: Option<Rewrite>,
+    /// Applied for a device that has no kernel.
+    pub decompose: Option<Rewrite>,
+    pub infer: Infer,
+    pub action: Action,
+    /// The form fixes the outputs' element type, so kernels need not list it.
+    pub fixed_output: bool,
+    pub pure: bool,
+    pub custom: Option<Arc<CustomOp>>,
+}
+
+/// How an op is carried out.
+#[derive(Clone, Copy)]
+pub(crate) enum Action {
+    /// By a kernel. The text is the form's documentation: what the kernel gets, and what it writes.
+    Kernel(Arrange, &'static str),
+    /// Input 0's elements, in their order, take the output's shape.
+    Reshape,
+    /// Each output is a strided view of input 0, whose layout this gets.
+    View(fn(&Site<'_>, &Layout, &[Type]) -> Result<SmallVec<[Layout; 1]>>),
+    /// The inputs are copied end to end along the attribute `axis`.
+    Concat,
+    /// The result depends only on input 0's shape. `None` if the sizes that it needs are unknown.
+    Describe(fn(&Site<'_>) -> Result<Option<Array>>),
+    /// `lower` always rewrites it.
+    Composite,
+}
+
+/// How the host presents a node's inputs to a kernel.
+#[derive(Clone, Copy)]
+pub(crate) enum Arrange {
+    AsIs,
+    /// Each input is broadcast to the output's shape.
+    Broadcast,
+    /// From the site and its output's shape. Ranks must not depend on sizes.
+    With(fn(&Site<'_>, &[i64]) -> Result<Arrangement>),
+}
+
+pub(crate) struct Arrangement {
+    /// Feed `i` is made from input `i`.
+    pub inputs: SmallVec<[Feed; 4]>,
+    /// The shape under which the kernel sees output 0.
+    pub output: Dims,
+}
+
+/// One argument of a kernel.
+pub(crate) enum Feed {
+    /// The input, if it was given, after each of these steps that is present.
+    Input { permute: Option<SmallVec<[usize; 4]>>, broadcast: Option<Dims>, reshape: Dims },
+    /// A host-valued `int64` vector.
+    Ints(Dims),
+}
+
+impl Feed {
+    pub(super) fn reshape(shape: &[i64]) -> Self {
+        Self::Input { permute: None, broadcast: None, reshape: shape.into() }
+    }
+
+    pub(crate) fn broadcast(to: Dims, reshape: &[i64]) -> Self {
+        Self::Input { permute: None, broadcast: Some(to), reshape: reshape.into() }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// On the device, with a type that the kernel must list.
+    Data,
+    /// On the device, with a type that the form fixes.
+    Fixed,
+    /// Its values are needed on the host.
+    Host,
+}
+
+/// One input of an op.
+#[derive(Clone)]
+pub(crate) struct Parameter {
+    pub name: String,
+    pub role: Role,
+    pub optional: bool,
+    /// It is the last, and stands for any number of inputs.
+    pub variadic: bool,
+    /// Before this opset, it was the attribute of the same name.
+    pub attribute_before: i64,
+}
+
+pub(super) fn data(name: &str) -> Parameter {
+    Parameter { name: name.into(), role: Role::Data, optional: false, variadic: false, attribute_before: 0 }
+}
+
+pub(super) fn fixed(name: &str) -> Parameter {
+    Parameter { role: Role::Fixed, ..data(name) }
+}
+
+pub(super) fn host(name: &str) -> Parameter {
+    Parameter { role: Role::Host, ..data(name) }
+}
+
+impl Parameter {
+    pub(super) fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+
+    pub(super) fn variadic(self) -> Self {
+        Self { variadic: true, ..self }
+    }
+
+    pub(super) fn attribute_before(self, opset: i64) -> Self {
+        Self { attribute_before: opset, ..self }
+    }
+}
+
+pub(crate) struct AttributeSpec {
+    pub name: String,
+    /// A value of the right kind.
+    pub example: Attribute,
+    pub presence: Presence,
+    /// Kernels see it. The host has acted on the others.
+    pub shown: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Presence {
+    /// The example is its default.
+    Default,
+    Optional,
+    Required,
+}
+
+impl Definition {
+    /// An op of ONNX's, or of the domain before the last dot of `name`.
+    pub(super) fn new(name: &str, form: u32, inputs: impl Into<Vec<Parameter>>, infer: Infer, action: Action) -> Self {
+        let (domain, name) = name.rsplit_once('.').unwrap_or(("", name));
+        Self {
+            domain: domain.into(),
+            name: name.into(),
+            form,
+            inputs: inputs.into(),
+            outputs: 1,
+            attributes: Vec::new(),
+            complete: None,
+            upgrade: None,
+            lower: None,
+            decompose: None,
+            infer,
+            action,
+            fixed_output: false,
+            pure: true,
+            custom: None,
+        }
+    }
+
+    /// An op that is always written in terms of others, and so has no form.
+    pub(super) fn composite(name: &str, inputs: impl Into<Vec<Parameter>>, lower: Rewrite) -> Self {
+        let infer: Infer = |_| Err(Error::unimplemented("this use of the op is not supported"));
+        Self::new(name, 0, inputs, infer, Action::Composite).lower(lower)
+    }
+
+    pub(super) fn with(mut self, name: &str, presence: Presence, example: impl Into<Attribute>) -> Self {
+        self.attributes.push(AttributeSpec { name: name.into(), example: example.into(), presence, shown: false });
+        self
+    }
+
+    /// Adds an attribute with a default.
+    pub(super) fn attribute(self, name: &str, default: impl Into<Attribute>) -> Self {
+        self.with(name, Presence::Default, default)
+    }
+
+    /// Kernels see the attribute that was added last.
+    pub(super) fn shown(mut self) -> Self {
+        self.attributes.last_mut().into_iter().for_each(|last| last.shown = true);
+        self
+    }
+
+    pub(super) fn outputs(self, outputs: usize) -> Self {
+        Self { outputs, ..self }
+    }
+
+    pub(super) fn fixed_output(self) -> Self {
+        Self { fixed_output: true, ..self }
+    }
+
+    pub(super) fn complete(self, complete: fn(&mut Op) -> Result<()>) -> Self {
+        Self { complete: Some(complete), ..self }
+    }
+
+    pub(super) fn upgrade(self, rewrite: Rewrite) -> Self {
+        Self { upgrade: Some(rewrite), ..self }
+    }
+
+    pub(super) fn lower(self, rewrite: Rewrite) -> Self {
+        Self { lower: Some(rewrite), ..self }
+    }
+
+    pub(super) fn decompose(self, rewrite: Rewrite) -> Self {
+        Self { decompose: Some(rewrite), ..self }
+    }
+
+    /// What input `index` is to the op.
+    #[inline]
+    pub(crate) fn role(&self, index: usize) -> Role {
+        self.inputs.get(index).or(self.inputs.last()).map_or(Role::Data, |parameter| parameter.role)
+    }
+
+    /// Refuses too many inputs, or a missing one. `given` says which are present.
+    pub(crate) fn check_inputs(&self, given: &[bool]) -> Result<()> {
+        let variadic = self.inputs.last().is_some_and(|last| last.variadic);
+        if given.len() > self.inputs.len() && !variadic {
+            return Err(Error::invalid(format!("takes at most {} inputs, but has {}", self.inputs.len(), given.len())));
+        }
+        for index in 0..given.len().max(self.inputs.len()) {
+            let parameter = &self.inputs[index.min(self.inputs.len() - 1)];
+            if !parameter.optional && given.get(index) != Some(&true) {
+                return Err(Error::invalid(format!("input {index} ({}) is missing", parameter.name)));
+            }
+        }
+        Ok(())
+    }
+}

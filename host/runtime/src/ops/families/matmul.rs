@@ -1,0 +1,133 @@
+//! Matrix products.
+
+use super::*;
+
+const ACTIVATIONS: &[&str] = &["none", "relu", "gelu", "gelu_tanh"];
+
+pub(super) fn ops() -> Vec<Definition> {
+    let plain = "A [batch.., M, K], B [batch.., K, N] → Y [batch.., M, N], of one rank, at least 2. The batch is \
+                 broadcast. If the node's B has no batch, the host folds A's into M. K may be 0.";
+    let fused = "A [M, K], B [K, N], optional bias [N], optional residual [M, N] → activation(A·B + bias + residual). \
+                 The activation is `none`, `relu`, `gelu` or `gelu_tanh`.";
+    let fused_inputs = [data("A"), data("B"), data("bias").optional(), data("residual").optional()];
+    vec![
+        Definition::new("MatMul", 1, [data("A"), data("B")], infer, Action::Kernel(Arrange::With(arrange), plain)),
+        Definition::new("plugbay.FusedMatMul", 1, fused_inputs, infer_fused, Action::Kernel(Arrange::With(arrange_fused), fused))
+            .attribute("activation", "none")
+            .shown()
+            .complete(|op| op.choice("activation", ACTIVATIONS).map(drop))
+            .decompose(unfuse),
+        (Definition::composite("Gemm", [data("A"), data("B"), data("C").optional()], gemm))
+            .attribute("alpha", 1.0)
+            .attribute("beta", 1.0)
+            .attribute("transA", 0)
+            .attribute("transB", 0),
+    ]
+}
+
+/// The sizes of a product. A vector has no M, or no N.
+struct Product {
+    batch: Dims,
+    m: Option<i64>,
+    k: i64,
+    n: Option<i64>,
+}
+
+impl Product {
+    fn of(site: &Site<'_>) -> Result<Self> {
+        let (a, b) = (site.input(0).shape, site.input(1).shape);
+        let mismatch = || Error::invalid(format!("cannot multiply {} by {}", Shown(a), Shown(b)));
+        let (a_batch, m, a_k) = match *a {
+            [] => return Err(mismatch()),
+            [k] => (&[][..], None, k),
+            [ref batch @ .., m, k] => (batch, Some(m), k),
+        };
+        let (b_batch, b_k, n) = match *b {
+            [] => return Err(mismatch()),
+            [k] => (&[][..], k, None),
+            [ref batch @ .., k, n] => (batch, k, Some(n)),
+        };
+        let batch = shape::broadcast(a_batch, b_batch).map_err(|_| mismatch())?;
+        Ok(Self { batch, m, k: shape::unify(a_k, b_k).ok_or_else(mismatch)?, n })
+    }
+
+    fn with(&self, last: impl IntoIterator<Item = i64>) -> Dims {
+        self.batch.iter().copied().chain(last).collect()
+    }
+
+    fn shape(&self) -> Dims {
+        self.with(self.m.into_iter().chain(self.n))
+    }
+}
+
+fn infer(site: &Site<'_>) -> Result<Types> {
+    Type::one(site.dtype(Takes::Numbers)?, Product::of(site)?.shape())
+}
+
+fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
+    let product = Product::of(site)?;
+    let (m, k, n) = (product.m.unwrap_or(1), product.k, product.n.unwrap_or(1));
+    if site.input(1).shape.len() <= 2 {
+        let rows = shape::product(&product.with([m]));
+        return arrangement([Feed::reshape(&[rows, k]), Feed::reshape(&[k, n])], &[rows, n]);
+    }
+    let feeds = [[m, k], [k, n]].map(|matrix| Feed::broadcast(product.with(matrix), &product.with(matrix)));
+    arrangement(feeds, &product.with([m, n]))
+}
+
+/// The residual may broadcast against the product in every dimension but the last. That makes
+/// fusing an Add right whatever the sizes turn out to be.
+fn infer_fused(site: &Site<'_>) -> Result<Types> {
+    let product = Product::of(site)?;
+    let shape = site.optional(3).map_or(Ok(product.shape()), |residual| shape::broadcast(&product.shape(), residual.shape))?;
+    let is_n = |size: Option<&i64>| size.zip(product.n).is_some_and(|(&size, n)| shape::unify(size, n).is_some());
+    let bias_fits = site.optional(2).is_none_or(|bias| bias.shape.len() == 1 && is_n(bias.shape.last()));
+    if site.input(1).shape.len() != 2 || !bias_fits || !is_n(shape.last()) {
+        return Err(Error::invalid("B must be [K, N], the bias [N], and the residual must broadcast against the product"));
+    }
+    Type::one(site.dtype(Takes::Floats)?, shape)
+}
+
+fn arrange_fused(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
+    let Product { k, n, .. } = Product::of(site)?;
+    let (leading, n) = (&output[..output.len() - 1], n.unwrap_or(1));
+    let rows = shape::product(leading);
+    let a = Feed::broadcast(leading.iter().copied().chain([k]).collect(), &[rows, k]);
+    arrangement([a, Feed::reshape(&[k, n]), Feed::reshape(&[n]), Feed::broadcast(output.into(), &[rows, n])], &[rows, n])
+}
+
+fn unfuse(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let product = b.call("MatMul", &required::<2>(inputs))?;
+    let sum = inputs[2..].iter().flatten().try_fold(product, |sum, &term| b.call("Add", &[sum, term]))?;
+    gives(match op.choice("activation", ACTIVATIONS)? {
+        "relu" => b.call("Relu", &[sum]),
+        "gelu" => b.call("Gelu", &[sum]),
+        "gelu_tanh" => b.call_with("Gelu", &[sum], &[("approximate", "tanh".into())]),
+        _ => Ok(sum),
+    })
+}
+
+fn gemm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let mut matrices: [Value; 2] = required(inputs);
+    for (matrix, flag) in matrices.iter_mut().zip(["transA", "transB"]) {
+        let ty = b.ty(*matrix)?;
+        if ty.shape.len() != 2 {
+            return Err(Error::invalid(format!("takes matrices, but was given {ty}")));
+        }
+        if op.int(flag) != 0 {
+            *matrix = b.call("Transpose", &[*matrix])?;
+        }
+    }
+    let scaled = |b: &mut Builder<'_>, value, name| match op.float(name) {
+        1.0 => Ok(value),
+        factor if factor.fract() != 0.0 && !b.dtype(value)?.is_float() => {
+            Err(Error::unimplemented(format!("the attribute {name} must be whole for integer matrices")))
+        }
+        factor => b.with_number("Mul", value, factor),
+    };
+    let product = b.call("MatMul", &matrices)?;
+    let product = scaled(b, product, "alpha")?;
+    let Some(c) = optional(inputs, 2).filter(|_| op.float("beta") != 0.0) else { return gives(Ok(product)) };
+    let c = scaled(b, c, "beta")?;
+    gives(b.call("Add", &[product, c]))
+}

@@ -1,0 +1,107 @@
+//! An op with its attributes, checked and with their defaults filled in.
+
+use std::fmt;
+use std::sync::Arc;
+
+use plugbay_api::kernel::Attribute as AbiAttribute;
+use plugbay_api::raw::PlugbayAttribute;
+
+use super::definition::Presence;
+use super::{Definition, qualified_name};
+use crate::{Attribute, Error, Result, spelling};
+
+#[derive(Clone)]
+pub(crate) struct Op {
+    pub definition: Arc<Definition>,
+    /// In the definition's order.
+    pub attributes: Vec<Option<Attribute>>,
+    /// How many outputs are wanted.
+    pub outputs: usize,
+}
+
+impl Op {
+    pub(crate) fn new<N: AsRef<str>>(definition: Arc<Definition>, given: &[(N, Attribute)], outputs: usize) -> Result<Self> {
+        let specs = &definition.attributes;
+        let mut attributes: Vec<_> =
+            specs.iter().map(|spec| (spec.presence == Presence::Default).then(|| spec.example.clone())).collect();
+        for (name, value) in given {
+            let name = name.as_ref();
+            let Some(index) = specs.iter().position(|spec| spec.name == name) else {
+                let hint = spelling::suggest(name, "supported attributes", specs.iter().map(|spec| &spec.name));
+                return Err(Error::unimplemented(format!("the attribute {name:?} is not supported; {hint}")));
+            };
+            let (expected, actual) = (specs[index].example.kind(), value.kind());
+            if expected != actual {
+                return Err(Error::invalid(format!("the attribute {name} must be {expected}, but is {actual}")));
+            }
+            attributes[index] = Some(value.clone());
+        }
+        let mut missing = specs.iter().zip(&attributes).filter(|(_, value)| value.is_none());
+        if let Some((spec, _)) = missing.find(|(spec, _)| spec.presence == Presence::Required) {
+            return Err(Error::invalid(format!("the attribute {} is required", spec.name)));
+        }
+        if !(1..=definition.outputs).contains(&outputs) {
+            let most = definition.outputs;
+            return Err(Error::unimplemented(format!("{outputs} outputs were asked for, but it has at least 1 and at most {most} here")));
+        }
+        // A custom op's kernel always writes every output.
+        let outputs = if definition.custom.is_some() { definition.outputs } else { outputs };
+        let mut op = Self { definition, attributes, outputs };
+        op.definition.complete.map_or(Ok(()), |complete| complete(&mut op))?;
+        Ok(op)
+    }
+
+    /// Whether this is the ONNX op of that name.
+    pub(crate) fn is(&self, name: &str) -> bool {
+        self.definition.name == name && self.definition.domain.is_empty()
+    }
+
+    fn position(&self, name: &str) -> usize {
+        let position = self.definition.attributes.iter().position(|spec| spec.name == name);
+        position.expect("ops ask only for their own attributes")
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<&Attribute> {
+        self.attributes[self.position(name)].as_ref()
+    }
+
+    pub(super) fn set(&mut self, name: &str, value: impl Into<Attribute>) {
+        let position = self.position(name);
+        self.attributes[position] = Some(value.into());
+    }
+
+    /// An integer attribute, or 0 if it is absent.
+    pub(crate) fn int(&self, name: &str) -> i64 {
+        if let Some(&Attribute::Int(value)) = self.get(name) { value } else { 0 }
+    }
+
+    /// A number attribute, or 0 if it is absent.
+    pub(crate) fn float(&self, name: &str) -> f64 {
+        if let Some(&Attribute::Float(value)) = self.get(name) { value } else { 0.0 }
+    }
+
+    pub(crate) fn ints(&self, name: &str) -> Option<&[i64]> {
+        if let Some(Attribute::Ints(values)) = self.get(name) { Some(values) } else { None }
+    }
+
+    /// A string attribute that must be one of `choices`.
+    pub(crate) fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
+        let value = if let Some(Attribute::String(value)) = self.get(name) { &value[..] } else { &[] };
+        choices.iter().copied().find(|choice| choice.as_bytes() == value).ok_or_else(|| {
+            Error::invalid(format!("the attribute {name} is \"{}\", but must be one of {choices:?}", value.escape_ascii()))
+        })
+    }
+
+    /// The attributes that a plugin sees. They point into `self` and its definition, on the heap.
+    pub(crate) fn raw_attributes(&self) -> Vec<PlugbayAttribute> {
+        (self.definition.attributes.iter().zip(&self.attributes).filter(|(spec, _)| spec.shown))
+            .map(|(spec, value)| value.as_ref().map_or(AbiAttribute::Absent, Attribute::to_abi).to_raw(&spec.name))
+            .collect()
+    }
+}
+
+impl fmt::Display for Op {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(&qualified_name(&self.definition.domain, &self.definition.name))
+    }
+}

@@ -1,0 +1,212 @@
+//! A typed graph of ops in their newest meaning, and the builder that rewrites are written with.
+
+use smallvec::{SmallVec, smallvec};
+
+use super::{Action, Op, Operand, Site, Type, catalog};
+use crate::ir::dtype_to_onnx;
+use crate::tensor::shape;
+use crate::{Array, Attribute, Code, DType, Error, Result};
+
+/// Folding leaves a result this large alone, unless its inputs were about as large.
+const LARGE: usize = 64 << 20;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Value(pub usize);
+
+pub(crate) type Values = SmallVec<[Value; 1]>;
+
+/// What is known of a value before the program runs.
+#[derive(Clone, Default)]
+pub(crate) struct Facts {
+    /// `None` if its rank is not known.
+    pub ty: Option<Type>,
+    pub constant: Option<Array>,
+    /// It follows from constants and from other values' shapes, so the host computes it.
+    pub from_shapes: bool,
+}
+
+#[derive(Clone)]
+pub(crate) struct Node {
+    pub op: Op,
+    pub inputs: Vec<Option<Value>>,
+    pub outputs: Values,
+    /// The model's nodes that this stands for.
+    pub origins: SmallVec<[usize; 1]>,
+}
+
+/// Nodes stand after those that they read from.
+#[derive(Clone, Default)]
+pub(crate) struct Program {
+    pub values: Vec<Facts>,
+    pub nodes: Vec<Node>,
+    pub inputs: Vec<Value>,
+    pub outputs: Vec<Value>,
+}
+
+impl Program {
+    pub(crate) fn facts(&self, value: Value) -> &Facts {
+        &self.values[value.0]
+    }
+
+    /// The operands of a site, if all their types are known.
+    pub(crate) fn operands(&self, inputs: &[Option<Value>]) -> Option<Vec<Option<Operand<'_>>>> {
+        let operand = |value: Value| {
+            let facts = self.facts(value);
+            Some(Operand { value: facts.constant.as_ref(), ..Operand::of(facts.ty.as_ref()?) })
+        };
+        inputs.iter().map(|input| input.map_or(Some(None), |value| operand(value).map(Some))).collect()
+    }
+
+    /// The types of values, if all are known.
+    pub(crate) fn types(&self, values: &[Value]) -> Option<Vec<Type>> {
+        values.iter().map(|&value| self.facts(value).ty.clone()).collect()
+    }
+
+    /// Drops the pure nodes that no output depends on.
+    pub(crate) fn prune(&mut self) {
+        let mut needed = vec![false; self.values.len()];
+        self.outputs.iter().for_each(|output| needed[output.0] = true);
+        self.nodes.reverse();
+        self.nodes.retain(|node| {
+            let keep = !node.op.definition.pure || node.outputs.iter().any(|output| needed[output.0]);
+            node.inputs.iter().flatten().for_each(|input| needed[input.0] |= keep);
+            keep
+        });
+        self.nodes.reverse();
+    }
+}
+
+/// Computes an op on constants.
+pub(crate) type Folder<'a> = &'a dyn Fn(&Op, &[Option<&Array>]) -> Result<Vec<Array>>;
+
+/// Adds ops to a program: checks them, lowers them, infers their types and folds constants.
+pub(crate) struct Builder<'a> {
+    pub program: Program,
+    /// What the nodes added next stand for.
+    pub origins: SmallVec<[usize; 1]>,
+    fold: Folder<'a>,
+}
+
+impl<'a> Builder<'a> {
+    pub(crate) fn new(fold: Folder<'a>) -> Self {
+        Self { program: Program::default(), origins: SmallVec::new(), fold }
+    }
+
+    fn value(&mut self, facts: Facts) -> Value {
+        self.program.values.push(facts);
+        Value(self.program.values.len() - 1)
+    }
+
+    /// Adds the program's next input.
+    pub(crate) fn input(&mut self, facts: Facts) -> Value {
+        let value = self.value(facts);
+        self.program.inputs.push(value);
+        value
+    }
+
+    pub(crate) fn constant(&mut self, array: Array) -> Value {
+        self.value(Facts { ty: Some(Type::of(&array)), constant: Some(array), from_shapes: true })
+    }
+
+    /// Adds an op, and gives at least as many outputs as it asks for.
+    pub(crate) fn apply(&mut self, op: Op, inputs: &[Option<Value>]) -> Result<Values> {
+        let definition = &op.definition;
+        let inputs = &inputs[..inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)];
+        definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        if let Some(lower) = definition.lower.filter(|_| self.program.operands(inputs).is_some())
+            && let Some(outputs) = lower(self, &op, inputs)?
+        {
+            return Ok(outputs);
+        }
+        let mut types = SmallVec::new();
+        if let Some(operands) = self.program.operands(inputs) {
+            let site = Site { op: &op, inputs: &operands };
+            types = (definition.infer)(&site)?;
+            if let Some(arrays) = self.try_fold(&site, &types)? {
+                return Ok(arrays.into_iter().map(|array| self.constant(array)).collect());
+            }
+        }
+        let from_shapes = matches!(definition.action, Action::Describe(_))
+            || definition.pure && inputs.iter().flatten().all(|&input| self.program.facts(input).from_shapes);
+        let mut types = types.into_iter();
+        let outputs: Values = (0..op.outputs).map(|_| self.value(Facts { ty: types.next(), constant: None, from_shapes })).collect();
+        self.program.nodes.push(Node { op, inputs: inputs.into(), outputs: outputs.clone(), origins: self.origins.clone() });
+        Ok(outputs)
+    }
+
+    fn try_fold(&self, site: &Site<'_>, types: &[Type]) -> Result<Option<Vec<Array>>> {
+        let mut bytes = 0;
+        for ty in types {
+            let known: shape::Dims = ty.shape.iter().map(|&size| if size == shape::UNKNOWN { 1 } else { size }).collect();
+            bytes = shape::byte_size(ty.dtype, &known)?.max(bytes);
+        }
+        if let Action::Describe(describe) = site.op.definition.action {
+            return Ok(describe(site)?.map(|array| vec![array]));
+        }
+        let arrays = site.inputs.iter().map(|input| input.map_or(Some(None), |operand| operand.value.map(Some)));
+        let Some(arrays) = arrays.collect::<Option<Vec<_>>>().filter(|_| site.op.definition.pure) else { return Ok(None) };
+        if bytes > LARGE.max(4 * arrays.iter().flatten().map(|array| array.bytes().len()).sum::<usize>()) {
+            return Ok(None);
+        }
+        match (self.fold)(site.op, &arrays) {
+            // Some other device may have a kernel.
+            Err(error) if error.code() == Code::Unimplemented => Ok(None),
+            folded => folded.map(Some),
+        }
+    }
+
+    // What follows is for writing rewrites.
+
+    /// The type of a value. In `lower` and `decompose`, that of every input is known.
+    pub(super) fn ty(&self, value: Value) -> Result<&Type> {
+        self.program.facts(value).ty.as_ref().ok_or_else(|| Error::unimplemented("needs to know the rank of its input"))
+    }
+
+    pub(super) fn dtype(&self, value: Value) -> Result<DType> {
+        self.ty(value).map(|ty| ty.dtype)
+    }
+
+    /// Adds one of the host's ops, with one output.
+    pub(crate) fn call_with(&mut self, name: &str, inputs: &[Value], attributes: &[(&str, Attribute)]) -> Result<Value> {
+        let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
+        Ok(self.apply(Op::new(catalog::builtin(name), attributes, 1)?, &inputs)?[0])
+    }
+
+    pub(super) fn call(&mut self, name: &str, inputs: &[Value]) -> Result<Value> {
+        self.call_with(name, inputs, &[])
+    }
+
+    /// Adds `name(x, number)`.
+    pub(super) fn with_number(&mut self, name: &str, x: Value, number: f64) -> Result<Value> {
+        let number = self.number(x, number)?;
+        self.call(name, &[x, number])
+    }
+
+    /// A scalar of the same element type as `like`.
+    pub(super) fn number(&mut self, like: Value, number: f64) -> Result<Value> {
+        Ok(self.constant(Array::number(self.dtype(like)?, number)?))
+    }
+
+    pub(super) fn ints(&mut self, values: impl Into<Vec<i64>>) -> Value {
+        self.constant(Array::vector(values))
+    }
+
+    pub(crate) fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        self.call_with("Cast", &[x], &[("to", dtype_to_onnx(dtype).into())])
+    }
+}
+
+/// The first `N` inputs of a rewrite, which the op requires.
+pub(super) fn required<const N: usize>(inputs: &[Option<Value>]) -> [Value; N] {
+    std::array::from_fn(|index| inputs[index].expect("required inputs were checked"))
+}
+
+/// An input of a rewrite that may have been left out.
+pub(super) fn optional(inputs: &[Option<Value>], index: usize) -> Option<Value> {
+    inputs.get(index).copied().flatten()
+}
+
+/// The result of a rewrite that has one output.
+pub(super) fn gives(output: Result<Value>) -> Result<Option<Values>> {
+    Ok(Some(smallvec![output?]))
+}

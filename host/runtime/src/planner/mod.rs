@@ -1,0 +1,11 @@
+//! From a model as its file states it to a plan for one device.
+//!
+//! `import` upgrades, checks and folds the nodes; `fuse` merges the runs of nodes that the device
+//! has one kernel for; the dispatcher routes and binds the rest; and `plan` runs the result.
+
+mod fuse;
+mod import;
+mod plan;
+mod shape_cache;
+
+pub use plan::{NodePlan, Plan, PlanOptions};

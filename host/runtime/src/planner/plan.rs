@@ -1,0 +1,152 @@
+//! A model that is ready to run on one device.
+
+use std::sync::OnceLock;
+
+use super::fuse::fuse;
+use super::import::{import, label};
+use super::shape_cache::ShapeCache;
+use crate::dispatch::{Datum, Routine, assemble};
+use crate::ir::Module;
+use crate::ops::{Node, qualified_name};
+use crate::{Device, Dim, Error, Result, Route, Tensor, ValueInfo, spelling};
+
+/// How to plan a model.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PlanOptions {
+    /// Running any node on the CPU in place of the device is an error.
+    pub strict: bool,
+    /// Those of the model's [`optional_inputs`](crate::Model::optional_inputs) that runs will give.
+    /// The others keep their defaults, as constants.
+    pub optional_inputs: Vec<String>,
+}
+
+/// How one of a model's nodes runs.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct NodePlan {
+    /// Its name in the model, which may be empty.
+    pub name: String,
+    /// Its op, after its domain if that is not ONNX's.
+    pub op: String,
+    /// How it runs.
+    pub route: Route,
+    /// The kernels that do its work, each with its plugin, as in `Add (cpu)`.
+    pub kernels: Vec<String>,
+    /// Why it falls back, if it does.
+    pub reason: Option<String>,
+}
+
+/// A model with its constants folded, its nodes fused and routed, and its weights on a device.
+/// Several threads may run it at once, with inputs of any shapes.
+pub struct Plan {
+    device: Device,
+    strict: bool,
+    inputs: Vec<ValueInfo>,
+    outputs: Vec<String>,
+    routine: Routine,
+    shapes: ShapeCache,
+    /// Each node, and why it fell back if only a run showed that it must.
+    nodes: Vec<(NodePlan, OnceLock<String>)>,
+}
+
+impl Plan {
+    /// `inputs` are those of the model's that runs will give.
+    pub(crate) fn new(module: &Module, inputs: Vec<ValueInfo>, device: &Device, strict: bool) -> Result<Self> {
+        let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
+        let sources = &module.graph.nodes;
+        let mut program = import(module, &inputs, device)?;
+        fuse(&mut program, device)?;
+        let name = |node: &Node| node.origins.first().map_or_else(|| node.op.to_string(), |&index| label(&sources[index], index));
+        let (routine, decisions) = assemble(device, &program, strict, &name)?;
+
+        let mut nodes: Vec<_> = (sources.iter())
+            .map(|node| {
+                let op = qualified_name(&node.domain, &node.op);
+                (NodePlan { name: node.name.clone(), op, route: Route::Folded, kernels: vec![], reason: None }, OnceLock::new())
+            })
+            .collect();
+        for decision in &decisions {
+            // A Gemm that fuses back into one op is among that op's origins twice.
+            let mut origins = decision.origins.clone();
+            origins.sort_unstable();
+            origins.dedup();
+            let route = if decision.route == Route::Fused && origins.len() == 1 { Route::Kernel } else { decision.route };
+            for origin in origins {
+                let node = &mut nodes[origin].0;
+                let several = route == Route::Kernel && node.route == Route::Kernel;
+                node.route = if several { Route::Decomposed } else { node.route.max(route) };
+                node.kernels.extend(decision.kernels.iter().cloned());
+                node.reason = node.reason.take().or_else(|| decision.reason.clone());
+            }
+        }
+        let outputs = module.graph.outputs.iter().map(|output| output.name.clone()).collect();
+        Ok(Self { device: device.clone(), strict, inputs, outputs, routine, shapes: ShapeCache::default(), nodes })
+    }
+
+    /// What each run must be given.
+    pub fn inputs(&self) -> &[ValueInfo] {
+        &self.inputs
+    }
+
+    /// How each of the model's nodes runs. A node that was planned for the device shows as fallback
+    /// once a run has had to make one of its inputs contiguous on the CPU, or route it there.
+    pub fn nodes(&self) -> Vec<NodePlan> {
+        let report = |(node, late): &(NodePlan, OnceLock<String>)| match late.get() {
+            Some(reason) => NodePlan { route: Route::Fallback, reason: Some(reason.clone()), ..node.clone() },
+            None => node.clone(),
+        };
+        self.nodes.iter().map(report).collect()
+    }
+
+    /// Runs the model on named inputs, which are copied to its device if they are elsewhere. The
+    /// outputs are on that device, in the model's order, and may still be being computed.
+    pub fn run(&self, inputs: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        let _span = tracing::trace_span!(target: "plugbay::run", "run", name = "run").entered();
+        let tensors = self.match_inputs(inputs)?;
+        let shapes: Vec<_> = tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
+        let data = tensors.iter().map(|tensor| tensor.to(&self.device).map(|moved| Datum::View(moved.view)));
+        let data = data.collect::<Result<Vec<_>>>()?;
+        let outcome = self.routine.run(&self.device, data.into_iter(), self.shapes.get(&shapes).as_deref(), self.strict)?;
+        if let Some(memo) = outcome.memo {
+            self.shapes.insert(shapes, memo);
+        }
+        for (origins, reason) in outcome.fallbacks {
+            origins.iter().for_each(|&origin| _ = self.nodes[origin].1.get_or_init(|| reason.clone()));
+        }
+        self.outputs.iter().zip(outcome.outputs).map(|(name, datum)| Ok((name.clone(), self.device.finish(datum)?))).collect()
+    }
+
+    /// The given tensors in the order of the plan's inputs, checked against what the model declares.
+    fn match_inputs<'a>(&self, given: &'a [(&str, Tensor)]) -> Result<Vec<&'a Tensor>> {
+        for (index, (name, _)) in given.iter().enumerate() {
+            if self.inputs.iter().all(|input| input.name != *name) {
+                let hint = spelling::suggest(name, "inputs", self.inputs.iter().map(|input| &input.name));
+                return Err(Error::invalid(format!("the model has no input {name:?}; {hint}")));
+            }
+            if given[..index].iter().any(|(earlier, _)| earlier == name) {
+                return Err(Error::invalid(format!("the input {name:?} is given twice")));
+            }
+        }
+        let find = |input: &ValueInfo| given.iter().find(|(name, _)| *name == input.name).map(|(_, tensor)| tensor);
+        let missing: Vec<_> = self.inputs.iter().filter(|input| find(input).is_none()).map(|input| format!("{:?} ({input})", input.name)).collect();
+        if !missing.is_empty() {
+            let names: Vec<_> = given.iter().map(|(name, _)| *name).collect();
+            let given = if names.is_empty() { "none".into() } else { names.join(", ") };
+            return Err(Error::invalid(format!("missing input: the model needs {}; the inputs given are: {given}", missing.join(", "))));
+        }
+        self.inputs.iter().filter_map(|input| Some((input, find(input)?))).map(|(input, tensor)| check(input, tensor).map(|()| tensor)).collect()
+    }
+}
+
+fn check(input: &ValueInfo, tensor: &Tensor) -> Result<()> {
+    let (dtype, shape) = (tensor.dtype(), tensor.shape());
+    let differs = |(dim, size): (&Dim, &i64)| matches!(dim, Dim::Fixed(fixed @ 0..) if fixed != size);
+    let remedy = match (input.dtype, &input.shape) {
+        (_, Some(dims)) if dims.len() != shape.len() => format!("it needs rank {}, not {}", dims.len(), shape.len()),
+        (_, Some(dims)) if dims.iter().zip(shape).any(differs) => "a fixed size differs".into(),
+        (Some(expected), _) if expected != dtype => format!("convert it to {expected}"),
+        _ => return Ok(()),
+    };
+    Err(Error::invalid(format!("the input {:?} must be {input}, but is {dtype}{shape:?}; {remedy}", input.name)))
+}
