@@ -1,11 +1,15 @@
 //! The `plugbay` command. Each subcommand is a module with an `Args` and a `run`.
 
+mod devices;
 mod failure;
 mod fs;
 mod global;
+mod inspect;
 mod logging;
+mod placement;
 mod plugins;
 mod progress;
+mod run;
 
 use std::process::ExitCode;
 
@@ -24,6 +28,12 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run an ONNX model
+    Run(run::Args),
+    /// Show a model's inputs, outputs and ops, and where each op would run
+    Inspect(inspect::Args),
+    /// List the devices that plugins offer
+    Devices(devices::Args),
     /// Show which plugins loaded and what they offer, and why any did not
     Plugins(plugins::Args),
     /// Work with files on any scheme
@@ -37,9 +47,13 @@ fn main() -> ExitCode {
 }
 
 fn run(command: Command, global: &Global) -> Outcome {
-    logging::start(global.verbosity, None);
+    let timeline = if let Command::Run(args) = &command { args.timeline() } else { None };
+    logging::start(global.verbosity, timeline.as_ref().map(run::Timeline::layer));
     let builder = global.builder();
     match command {
+        Command::Run(args) => run::run(&args, builder, timeline),
+        Command::Inspect(args) => inspect::run(&args, builder),
+        Command::Devices(args) => devices::run(&args, builder),
         Command::Plugins(args) => plugins::run(&args, builder),
         Command::Fs(args) => fs::run(&args, builder),
     }

@@ -35,21 +35,33 @@ impl Devices {
 
     pub(crate) fn list(&self) -> Vec<DeviceListing> {
         (self.registry.device_kinds().iter())
-            .map(|kind| DeviceListing { kind: kind.name.clone(), plugin: kind.plugin.name.clone(), devices: device::list(kind) })
+            .map(|kind| DeviceListing {
+                kind: kind.name.clone(),
+                plugin: kind.plugin.name.clone(),
+                devices: device::list(kind),
+            })
             .collect()
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<Device> {
         let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
-        let ordinal = ordinal.parse().map_err(|_| Error::invalid("a device's name is KIND or KIND:NUMBER, as in cpu:0"));
-        ordinal.and_then(|ordinal| self.open(&kind.to_lowercase(), ordinal)).map_err(|error| error.context(format_args!("no device {name}")))
+        let ordinal = ordinal
+            .parse()
+            .map_err(|_| Error::invalid("a device's name is KIND or KIND:NUMBER, as in cpu:0"));
+        ordinal
+            .and_then(|ordinal| self.open(&kind.to_lowercase(), ordinal))
+            .map_err(|error| error.context(format_args!("no device {name}")))
     }
 
     fn open(&self, name: &str, ordinal: u32) -> Result<Device> {
         let kinds = self.registry.device_kinds();
         let Some(kind) = kinds.iter().find(|kind| kind.name == name) else {
-            let hint = spelling::suggest(name, "kinds of device", kinds.iter().map(|kind| &kind.name));
-            return Err(Error::new(Code::NotFound, format!("no loaded plugin registers {name:?}; {hint}{}", self.registry.refusals())));
+            let hint =
+                spelling::suggest(name, "kinds of device", kinds.iter().map(|kind| &kind.name));
+            return Err(Error::new(
+                Code::NotFound,
+                format!("no loaded plugin registers {name:?}; {hint}{}", self.registry.refusals()),
+            ));
         };
         let key = (Arc::as_ptr(kind).addr(), ordinal);
         if let Some(device) = self.open.get().lock().get(&key) {

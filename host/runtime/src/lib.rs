@@ -1,6 +1,34 @@
 //! A plugin host for compute devices and filesystems.
+//!
+//! A [`Runtime`] loads plugins. Every file is then read through a filesystem plugin, and every op
+//! runs through a device plugin's kernel.
+//!
+//! ```
+//! use plugbay::{Array, Model, PlanOptions, Runtime, formats};
+//!
+//! # std::env::set_current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../..")).unwrap();
+//! let runtime = Runtime::new()?;
+//! let cpu = runtime.device("cpu:0")?;
+//!
+//! // One op.
+//! let x = cpu.upload(&Array::vector([1.0_f32, 2.0]))?;
+//! assert_eq!(cpu.call("Add", &[&x, &x], &[])?.to_array()?.to_vec::<f32>()?, [2.0, 4.0]);
+//!
+//! // A model.
+//! let plan = Model::load(&runtime, "examples/digits/model.onnx")?.plan(&cpu, &PlanOptions::default())?;
+//! let (_, images) = &formats::read_tensors(runtime.files(), "examples/digits/images.npy")?[0];
+//! let outputs = plan.run(&[("images", cpu.upload(images)?)])?;
+//! assert_eq!(outputs[0].1.shape(), [10]);
+//! # Ok::<(), plugbay::Error>(())
+//! ```
 
+mod device;
+mod devices;
+mod dispatch;
 mod ir;
+mod model;
+mod ops;
+mod planner;
 mod plugin;
 mod runtime;
 mod spelling;
@@ -9,7 +37,13 @@ mod tensor;
 pub mod formats;
 pub mod fs;
 
+pub use device::MemoryUse;
+pub use devices::DeviceListing;
+pub use dispatch::{Device, Route, Tensor};
 pub use ir::{Attribute, Dim, ValueInfo};
+pub use model::Model;
+pub use planner::{NodePlan, Plan, PlanOptions};
+pub use plugbay_api::device::DeviceInfo;
 pub use plugbay_api::{Code, DType, Error, Result};
 pub use plugin::{
     Cancellation, KernelInfo, OptionInfo, PluginInfo, PluginSource, PluginStatus, SchemeInfo,

@@ -25,7 +25,8 @@ impl Model {
         let _span = tracing::trace_span!(target: "plugbay::plan", "load", name = "load").entered();
         let module = formats::onnx::load(runtime.files(), &uri.into())?;
         let defaults: HashSet<_> = module.graph.initializers.iter().map(|(name, _)| name).collect();
-        let (optional, required) = module.graph.inputs.iter().cloned().partition(|input| defaults.contains(&input.name));
+        let (optional, required) =
+            module.graph.inputs.iter().cloned().partition(|input| defaults.contains(&input.name));
         Ok(Self(Arc::new(Loaded { module, required, optional })))
     }
 
@@ -62,9 +63,19 @@ impl Model {
     /// Prepares the model for a device, once for inputs of every shape.
     pub fn plan(&self, device: &Device, options: &PlanOptions) -> Result<Plan> {
         let Loaded { module, required, optional } = &*self.0;
-        if let Some(name) = options.optional_inputs.iter().find(|name| optional.iter().all(|input| input.name != **name)) {
-            let hint = spelling::suggest(name, "optional inputs", optional.iter().map(|input| &input.name));
-            return Err(Error::invalid(format!("the model has no optional input {name:?}; {hint}")));
+        if let Some(name) = options
+            .optional_inputs
+            .iter()
+            .find(|name| optional.iter().all(|input| input.name != **name))
+        {
+            let hint = spelling::suggest(
+                name,
+                "optional inputs",
+                optional.iter().map(|input| &input.name),
+            );
+            return Err(Error::invalid(format!(
+                "the model has no optional input {name:?}; {hint}"
+            )));
         }
         let chosen = optional.iter().filter(|input| options.optional_inputs.contains(&input.name));
         Plan::new(module, required.iter().chain(chosen).cloned().collect(), device, options.strict)

@@ -8,9 +8,10 @@ use std::thread;
 
 use plugbay_api::raw::PlugbayInit;
 
+use crate::devices::Devices;
 use crate::fs::Files;
 use crate::plugin::{self, Options, Registry};
-use crate::{PluginInfo, PluginSource, Result};
+use crate::{Device, DeviceListing, PluginInfo, PluginSource, Result};
 
 /// A set of loaded plugins. Two runtimes share nothing. Clones share everything, and what a runtime
 /// has made keeps working after it is dropped.
@@ -18,7 +19,8 @@ use crate::{PluginInfo, PluginSource, Result};
 /// A plugin is native code that runs with all the rights of the process. Load only those you trust.
 #[derive(Clone)]
 pub struct Runtime {
-    pub(crate) registry: Arc<Registry>,
+    registry: Arc<Registry>,
+    devices: Arc<Devices>,
     files: Files,
 }
 
@@ -76,7 +78,8 @@ impl RuntimeBuilder {
             unsafe { registry.load_init(init, PluginSource::Linked)? };
         }
         registry.check_options()?;
-        Ok(Runtime { files: Files::new(Arc::clone(&registry)), registry })
+        let devices = Arc::new(Devices::new(Arc::clone(&registry)));
+        Ok(Runtime { devices, files: Files::new(Arc::clone(&registry)), registry })
     }
 }
 
@@ -120,6 +123,16 @@ impl Runtime {
     /// Every plugin that was found or named, in order of precedence, and what became of it.
     pub fn plugins(&self) -> Vec<PluginInfo> {
         self.registry.report()
+    }
+
+    /// Every kind of device that a plugin registers, with its devices. None is opened.
+    pub fn devices(&self) -> Vec<DeviceListing> {
+        self.devices.list()
+    }
+
+    /// A device such as `cuda:1`, opened on first use. A bare kind means its first device.
+    pub fn device(&self, name: &str) -> Result<Device> {
+        self.devices.get(name)
     }
 
     /// Files and directories, on every scheme.

@@ -49,19 +49,37 @@ unsafe impl Send for Block {}
 unsafe impl Sync for Block {}
 
 impl Block {
-    fn new(instance: &Arc<Instance>, handle: *mut c_void, size: u64, class: Option<usize>) -> Box<Self> {
+    fn new(
+        instance: &Arc<Instance>,
+        handle: *mut c_void,
+        size: u64,
+        class: Option<usize>,
+    ) -> Box<Self> {
         let locate = instance.host_memory.and_then(|table| table.address);
         // SAFETY: the handle is a live allocation.
-        let address = locate.map_or(ptr::null_mut(), |locate| unsafe { locate(instance.handle, handle) }.cast());
-        Box::new(Self { instance: Arc::clone(instance), handle, address, size, class, adopted: None })
+        let address = locate
+            .map_or(ptr::null_mut(), |locate| unsafe { locate(instance.handle, handle) }.cast());
+        Box::new(Self {
+            instance: Arc::clone(instance),
+            handle,
+            address,
+            size,
+            class,
+            adopted: None,
+        })
     }
 
     /// Makes a handle for `bytes` in place, if the device can.
     pub(super) fn adopt(instance: &Arc<Instance>, bytes: &Bytes) -> Result<Option<Box<Self>>> {
-        let (mut handle, address, size) = (ptr::null_mut(), bytes.as_ptr().cast(), bytes.len() as u64);
+        let (mut handle, address, size) =
+            (ptr::null_mut(), bytes.as_ptr().cast(), bytes.len() as u64);
         let adopt = instance.host_memory.and_then(|table| table.adopt);
         // SAFETY: the block keeps the bytes for as long as the handle.
-        let done = unsafe { instance.check_optional(adopt.map(|adopt| adopt(instance.handle, address, size, &mut handle)))? };
+        let done = unsafe {
+            instance.check_optional(
+                adopt.map(|adopt| adopt(instance.handle, address, size, &mut handle)),
+            )?
+        };
         Ok(done.then(|| {
             let mut block = Self::new(instance, handle, 0, None);
             block.adopted = Some(bytes.clone());
@@ -130,11 +148,15 @@ impl Queue {
     #[cold]
     fn new_block(&self, size: u64, bloated: bool) -> Result<Box<Block>> {
         let (instance, info) = (&self.instance, &self.instance.info);
-        let limit = [info.largest_allocation, info.total_memory].into_iter().filter(|&limit| limit > 0).min();
+        let limit = [info.largest_allocation, info.total_memory]
+            .into_iter()
+            .filter(|&limit| limit > 0)
+            .min();
         let fits = |size| limit.is_none_or(|limit| size <= limit);
         let exact = size.next_multiple_of(info.alignment);
         if !fits(exact) {
-            return Err(self.exhausted(size, &format!("it allocates at most {}", shown(limit.unwrap_or(0)))));
+            return Err(self
+                .exhausted(size, &format!("it allocates at most {}", shown(limit.unwrap_or(0)))));
         }
         self.collect();
         if bloated {
@@ -142,9 +164,14 @@ impl Queue {
         }
         let (class, rounded) = size_class(size);
         let rounded = rounded.next_multiple_of(info.alignment);
-        let preferred = if info.own_pool || !fits(rounded) { (exact, None) } else { (rounded, Some(class)) };
-        let attempt = |(size, class)| instance.allocate(size).map(|handle| Block::new(instance, handle, size, class));
-        let short = |outcome: &Result<_>| outcome.as_ref().is_err_and(|error| error.code() == Code::ResourceExhausted);
+        let preferred =
+            if info.own_pool || !fits(rounded) { (exact, None) } else { (rounded, Some(class)) };
+        let attempt = |(size, class)| {
+            instance.allocate(size).map(|handle| Block::new(instance, handle, size, class))
+        };
+        let short = |outcome: &Result<_>| {
+            outcome.as_ref().is_err_and(|error| error.code() == Code::ResourceExhausted)
+        };
 
         let mut outcome = attempt(preferred);
         if short(&outcome) {
@@ -155,7 +182,9 @@ impl Queue {
             outcome = attempt((exact, None));
         }
         match outcome {
-            Err(error) if error.code() == Code::ResourceExhausted => Err(self.exhausted(size, error.message())),
+            Err(error) if error.code() == Code::ResourceExhausted => {
+                Err(self.exhausted(size, error.message()))
+            }
             outcome => outcome.inspect(|block| self.cache.get().lock().lend(block.size)),
         }
     }
@@ -163,7 +192,11 @@ impl Queue {
     fn exhausted(&self, size: u64, reason: &str) -> Error {
         let Instance { name, info, .. } = &*self.instance;
         let in_use = shown(self.accounts().in_use);
-        let total = if info.total_memory > 0 { format!(" of {}", shown(info.total_memory)) } else { String::new() };
+        let total = if info.total_memory > 0 {
+            format!(" of {}", shown(info.total_memory))
+        } else {
+            String::new()
+        };
         let message = format!(
             "{name} is out of memory: asked for {}, with {in_use}{total} in use ({reason}); \
              use smaller inputs, or free other tensors",
@@ -212,10 +245,15 @@ impl Queue {
 
     fn accounts(&self) -> MemoryUse {
         let others = self.instance.queues();
-        let queues = others.iter().map(Arc::as_ref).filter(|queue| !ptr::eq(*queue, self)).chain([self]);
+        let queues =
+            others.iter().map(Arc::as_ref).filter(|queue| !ptr::eq(*queue, self)).chain([self]);
         queues.fold(MemoryUse::default(), |sum, queue| {
             let cache = queue.cache.get().lock();
-            MemoryUse { in_use: sum.in_use + cache.in_use, cached: sum.cached + cache.cached, free: None }
+            MemoryUse {
+                in_use: sum.in_use + cache.in_use,
+                cached: sum.cached + cache.cached,
+                free: None,
+            }
         })
     }
 
@@ -229,7 +267,11 @@ impl Queue {
 fn shown(bytes: u64) -> String {
     let unit = bytes.max(1).ilog2() as usize / 10;
     let amount = bytes as f64 / (1u64 << (10 * unit)) as f64;
-    format!("{} {}", (amount * 10.0).round() / 10.0, ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][unit])
+    format!(
+        "{} {}",
+        (amount * 10.0).round() / 10.0,
+        ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][unit]
+    )
 }
 
 #[cfg(test)]
@@ -239,7 +281,9 @@ mod tests {
     #[test]
     fn a_class_has_one_size_that_holds_its_requests_with_little_waste() {
         let mut sizes = std::collections::HashMap::new();
-        for size in (1..5000).chain((13..63).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1])) {
+        for size in
+            (1..5000).chain((13..63).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]))
+        {
             let (class, block) = size_class(size);
             assert!(block >= size && block <= SMALLEST.max(size + size / 8), "{size} gets {block}");
             assert_eq!(*sizes.entry(class).or_insert(block), block);

@@ -26,12 +26,27 @@ unsafe impl Sync for Event {}
 impl Event {
     /// # Safety
     /// `stream` is a live stream of `instance`.
-    pub(super) unsafe fn record(instance: &Arc<Instance>, stream: *mut c_void, timed: bool) -> Result<Arc<Self>> {
+    pub(super) unsafe fn record(
+        instance: &Arc<Instance>,
+        stream: *mut c_void,
+        timed: bool,
+    ) -> Result<Arc<Self>> {
         instance.ready()?;
         let (mut handle, flags) = (ptr::null_mut(), if timed { PLUGBAY_EVENT_TIMED } else { 0 });
         // SAFETY: the caller's promise.
-        unsafe { instance.check(required!(instance, event_record)(instance.handle, stream, flags, &mut handle))? };
-        Ok(Arc::new(Self { instance: Arc::clone(instance), handle, seen_complete: AtomicBool::new(false) }))
+        unsafe {
+            instance.check(required!(instance, event_record)(
+                instance.handle,
+                stream,
+                flags,
+                &mut handle,
+            ))?
+        };
+        Ok(Arc::new(Self {
+            instance: Arc::clone(instance),
+            handle,
+            seen_complete: AtomicBool::new(false),
+        }))
     }
 
     /// Whether a poll or a wait has found it complete. Calls no plugin.
@@ -42,12 +57,24 @@ impl Event {
     pub(super) fn poll(&self) -> Result<bool> {
         let mut complete = 0;
         // SAFETY: the event is alive.
-        self.ask(|| unsafe { (required!(self.instance, event_poll)(self.instance.handle, self.handle, &mut complete), complete != 0) })
+        self.ask(|| unsafe {
+            (
+                required!(self.instance, event_poll)(
+                    self.instance.handle,
+                    self.handle,
+                    &mut complete,
+                ),
+                complete != 0,
+            )
+        })
     }
 
     pub(super) fn wait(&self) -> Result<()> {
         // SAFETY: the event is alive.
-        self.ask(|| unsafe { (required!(self.instance, event_wait)(self.instance.handle, self.handle), true) }).map(drop)
+        self.ask(|| unsafe {
+            (required!(self.instance, event_wait)(self.instance.handle, self.handle), true)
+        })
+        .map(drop)
     }
 
     /// Calls a slot that finds out whether the event is complete, unless that is known.
@@ -58,7 +85,8 @@ impl Event {
         self.instance.ready()?;
         let (error, complete) = slot();
         // SAFETY: the plugin has just returned it.
-        unsafe { self.instance.kind.plugin.check(error) }.map_err(|error| self.instance.note(error.device_lost()))?;
+        unsafe { self.instance.kind.plugin.check(error) }
+            .map_err(|error| self.instance.note(error.device_lost()))?;
         self.seen_complete.fetch_or(complete, Ordering::Release);
         Ok(complete)
     }
@@ -70,7 +98,9 @@ impl Event {
     pub(super) unsafe fn precede(&self, stream: *mut c_void) -> Result<()> {
         let instance = &self.instance;
         // SAFETY: the caller's promise.
-        unsafe { instance.check(required!(instance, stream_wait)(instance.handle, stream, self.handle)) }
+        unsafe {
+            instance.check(required!(instance, stream_wait)(instance.handle, stream, self.handle))
+        }
     }
 
     /// The device's time since `start`, if it keeps time. Both are timed events of one stream, and
@@ -80,7 +110,10 @@ impl Event {
         // SAFETY: both events are alive.
         let known = unsafe {
             let elapsed = instance.kind.table.event_elapsed;
-            instance.check_optional(elapsed.map(|ask| ask(instance.handle, start.handle, self.handle, &mut nanoseconds)))
+            instance.check_optional(
+                elapsed
+                    .map(|ask| ask(instance.handle, start.handle, self.handle, &mut nanoseconds)),
+            )
         };
         known.unwrap_or(false).then(|| Duration::from_nanos(nanoseconds))
     }

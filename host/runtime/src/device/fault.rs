@@ -41,7 +41,9 @@ impl Fault {
     /// The word, if it has been seen to arrive.
     fn code(&self) -> Option<u32> {
         // SAFETY: the read of these four bytes has completed, and nothing else writes them.
-        self.read.seen_complete().then(|| unsafe { self.word.address().cast::<u32>().read_unaligned() })
+        self.read
+            .seen_complete()
+            .then(|| unsafe { self.word.address().cast::<u32>().read_unaligned() })
     }
 }
 
@@ -62,7 +64,9 @@ pub(crate) struct Faults(SmallVec<[Arc<Fault>; 1]>);
 impl Faults {
     /// Adds a fault, unless it is clear or an earlier one has already spoilt the value.
     pub(crate) fn add(&mut self, fault: &Arc<Fault>) {
-        let covered = |known: &Arc<Fault>| Arc::ptr_eq(known, fault) || known.code().is_some_and(|code| code != 0);
+        let covered = |known: &Arc<Fault>| {
+            Arc::ptr_eq(known, fault) || known.code().is_some_and(|code| code != 0)
+        };
         if fault.code() != Some(0) && !self.0.iter().any(covered) {
             self.0.push(Arc::clone(fault));
         }

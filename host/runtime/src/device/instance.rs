@@ -39,7 +39,8 @@ pub(crate) fn list(kind: &DeviceKind) -> Result<Vec<DeviceInfo>> {
     unsafe extern "C" fn add(sink: *const PlugbayDeviceSink, info: *const PlugbayDeviceInfo) {
         // SAFETY: the sink starts the collector below, and is used by one thread at a time.
         unsafe {
-            let given = if info.is_null() { Growable::EMPTY } else { PlugbayDeviceInfo::read(info) };
+            let given =
+                if info.is_null() { Growable::EMPTY } else { PlugbayDeviceInfo::read(info) };
             let mut info = DeviceInfo::new(given.description.text());
             info.total_memory = given.total_memory;
             info.largest_allocation = given.largest_allocation;
@@ -49,12 +50,22 @@ pub(crate) fn list(kind: &DeviceKind) -> Result<Vec<DeviceInfo>> {
         }
     }
 
-    let mut collector = Collector(PlugbayDeviceSink { add: Some(add), ..Growable::EMPTY }, Vec::new());
+    let mut collector =
+        Collector(PlugbayDeviceSink { add: Some(add), ..Growable::EMPTY }, Vec::new());
     let list = kind.table.list.expect("registration checked this slot");
     // SAFETY: the sink outlives the call.
-    unsafe { kind.plugin.check(list(kind.table.state, kind.plugin.host.raw(), (&raw mut collector).cast()))? };
+    unsafe {
+        kind.plugin.check(list(
+            kind.table.state,
+            kind.plugin.host.raw(),
+            (&raw mut collector).cast(),
+        ))?
+    };
     let problem = match collector.1.iter().find(|info| !info.alignment.is_power_of_two()) {
-        Some(info) => Error::invalid(format!("a device's alignment is {}, not a power of two", info.alignment)),
+        Some(info) => Error::invalid(format!(
+            "a device's alignment is {}, not a power of two",
+            info.alignment
+        )),
         None if collector.1.is_empty() => Error::new(Code::NotFound, "it found no device"),
         None => return Ok(collector.1),
     };
@@ -66,13 +77,24 @@ impl Instance {
         let devices = list(kind)?;
         let Some(info) = devices.get(ordinal as usize).cloned() else {
             let (name, last) = (&kind.name, devices.len() - 1);
-            let range = if last == 0 { format!("is only {name}:0") } else { format!("are {name}:0 to {name}:{last}") };
+            let range = if last == 0 {
+                format!("is only {name}:0")
+            } else {
+                format!("are {name}:0 to {name}:{last}")
+            };
             return Err(Error::new(Code::NotFound, format!("there {range}")));
         };
         let mut handle = ptr::null_mut();
         let open = kind.table.open.expect("registration checked this slot");
         // SAFETY: the ordinal was listed, and the plugin's table outlives the instance.
-        unsafe { kind.plugin.check(open(kind.table.state, kind.plugin.host.raw(), ordinal, &mut handle))? };
+        unsafe {
+            kind.plugin.check(open(
+                kind.table.state,
+                kind.plugin.host.raw(),
+                ordinal,
+                &mut handle,
+            ))?
+        };
         let mut instance = Self {
             kind: Arc::clone(kind),
             name: format!("{}:{ordinal}", kind.name),
@@ -84,7 +106,9 @@ impl Instance {
             lost: OnceLock::new(),
         };
         // SAFETY: this is the table that the name stands for.
-        let table = instance.extension("host.v1").map(|table| unsafe { PlugbayHostMemory::read(table.cast()) });
+        let table = instance
+            .extension("host.v1")
+            .map(|table| unsafe { PlugbayHostMemory::read(table.cast()) });
         instance.host_memory = table.filter(|table| table.address.is_some());
         Ok(Arc::new(instance))
     }
@@ -104,7 +128,8 @@ impl Instance {
     /// A native interface, valid while `self` is.
     pub(crate) fn extension(&self, name: &str) -> Option<*const c_void> {
         // SAFETY: the instance is open.
-        Some(unsafe { self.kind.table.extension?(self.handle, name.into()) }).filter(|table| !table.is_null())
+        Some(unsafe { self.kind.table.extension?(self.handle, name.into()) })
+            .filter(|table| !table.is_null())
     }
 
     /// Whether this process may call the instance at all. Queued work never survives a fork,
@@ -123,7 +148,10 @@ impl Instance {
     #[cold]
     fn unready(&self) -> Error {
         self.lost.get().filter(|_| self.is_ours()).cloned().unwrap_or_else(|| {
-            let message = format!("{} was opened before the process forked; open it again in the child", self.name);
+            let message = format!(
+                "{} was opened before the process forked; open it again in the child",
+                self.name
+            );
             Error::new(Code::FailedPrecondition, message)
         })
     }
@@ -181,7 +209,11 @@ impl Instance {
     pub(super) fn free_memory(&self) -> Result<Option<u64>> {
         let mut bytes = 0;
         // SAFETY: the instance is open.
-        let known = unsafe { self.check_optional(self.kind.table.free_memory.map(|ask| ask(self.handle, &mut bytes)))? };
+        let known = unsafe {
+            self.check_optional(
+                self.kind.table.free_memory.map(|ask| ask(self.handle, &mut bytes)),
+            )?
+        };
         Ok(known.then_some(bytes))
     }
 

@@ -53,7 +53,16 @@ impl Queue {
             unsafe { instance.check(create(instance.handle, &mut stream))? };
         }
         let (cache, staging, issued, finished, fences, epoch) = Default::default();
-        let queue = Arc::new(Self { instance: Arc::clone(instance), stream, cache, staging, issued, finished, fences, epoch });
+        let queue = Arc::new(Self {
+            instance: Arc::clone(instance),
+            stream,
+            cache,
+            staging,
+            issued,
+            finished,
+            fences,
+            epoch,
+        });
         let mut queues = instance.queues.get().lock();
         queues.retain(|other| other.strong_count() > 0);
         queues.push(Arc::downgrade(&queue));
@@ -107,11 +116,16 @@ impl Queue {
     /// Passes the fences whose work has finished, without waiting.
     pub(super) fn collect(&self) {
         loop {
-            let Some(event) = self.fences.lock().front().and_then(|fence| fence.event.clone()) else { return };
+            let Some(event) = self.fences.lock().front().and_then(|fence| fence.event.clone())
+            else {
+                return;
+            };
             if !event.poll().unwrap_or(false) {
                 return;
             }
-            let is_same = |fence: &mut Fence| fence.event.as_ref().is_some_and(|front| Arc::ptr_eq(front, &event));
+            let is_same = |fence: &mut Fence| {
+                fence.event.as_ref().is_some_and(|front| Arc::ptr_eq(front, &event))
+            };
             let passed = self.fences.lock().pop_front_if(is_same);
             if let Some(fence) = passed {
                 (fence.then)();
@@ -142,7 +156,11 @@ impl Queue {
     }
 
     /// Runs `enqueue`. If a trace is being taken, also reports when the device did that work.
-    pub(crate) fn timed<T>(&self, name: &Arc<str>, enqueue: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(crate) fn timed<T>(
+        &self,
+        name: &Arc<str>,
+        enqueue: impl FnOnce() -> Result<T>,
+    ) -> Result<T> {
         let wanted = tracing::enabled!(target: "plugbay::device", tracing::Level::TRACE);
         if !wanted || self.instance.kind.table.event_elapsed.is_none() {
             return enqueue();

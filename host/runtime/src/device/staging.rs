@@ -36,7 +36,11 @@ impl Drop for Buffer {
             if !self.pinned {
                 drop(Box::from_raw(memory));
             } else if instance.is_ours() {
-                required!(instance, pinned_deallocate)(instance.handle, memory.cast(), memory.len() as u64);
+                required!(instance, pinned_deallocate)(
+                    instance.handle,
+                    memory.cast(),
+                    memory.len() as u64,
+                );
             }
         }
     }
@@ -75,7 +79,10 @@ impl Queue {
         self.collect();
         let size = size.next_power_of_two().max(4096);
         let mut idle = self.staging.0.lock();
-        let reused = idle.iter().rposition(|buffer| buffer.memory.len() == size).map(|index| idle.swap_remove(index));
+        let reused = idle
+            .iter()
+            .rposition(|buffer| buffer.memory.len() == size)
+            .map(|index| idle.swap_remove(index));
         drop(idle);
         let buffer = reused.unwrap_or_else(|| self.new_buffer(size));
         self.instance.ready()?;
@@ -86,10 +93,21 @@ impl Queue {
         let (instance, mut address) = (Arc::clone(&self.instance), ptr::null_mut());
         let allocate = instance.kind.table.pinned_allocate;
         // SAFETY: the instance is open.
-        let done = unsafe { instance.check_optional(allocate.map(|ask| ask(instance.handle, size as u64, &mut address))) };
+        let done = unsafe {
+            instance
+                .check_optional(allocate.map(|ask| ask(instance.handle, size as u64, &mut address)))
+        };
         match NonNull::new(address.cast()).filter(|_| done.unwrap_or(false)) {
-            Some(address) => Buffer { instance, memory: NonNull::slice_from_raw_parts(address, size), pinned: true },
-            None => Buffer { instance, memory: Box::leak(vec![0; size].into_boxed_slice()).into(), pinned: false },
+            Some(address) => Buffer {
+                instance,
+                memory: NonNull::slice_from_raw_parts(address, size),
+                pinned: true,
+            },
+            None => Buffer {
+                instance,
+                memory: Box::leak(vec![0; size].into_boxed_slice()).into(),
+                pinned: false,
+            },
         }
     }
 }

@@ -40,13 +40,22 @@ impl Storage {
     }
 
     /// Puts `bytes` on a device: in place if it can use them so and they have this alignment.
-    pub(crate) fn from_bytes(queue: &Arc<Queue>, bytes: &Bytes, alignment: usize) -> Result<Arc<Self>> {
+    pub(crate) fn from_bytes(
+        queue: &Arc<Queue>,
+        bytes: &Bytes,
+        alignment: usize,
+    ) -> Result<Arc<Self>> {
         queue.instance.ready()?;
         if !bytes.is_empty()
             && bytes.as_ptr().addr().is_multiple_of(alignment)
             && let block @ Some(_) = Block::adopt(&queue.instance, bytes)?
         {
-            return Ok(Arc::new(Self { queue: Arc::clone(queue), block, size: bytes.len(), written: Mutex::default() }));
+            return Ok(Arc::new(Self {
+                queue: Arc::clone(queue),
+                block,
+                size: bytes.len(),
+                written: Mutex::default(),
+            }));
         }
         Self::copy_of(queue, bytes)
     }
@@ -68,7 +77,9 @@ impl Storage {
         let alone = Arc::strong_count(self) == 1;
         // Orders the write after whatever an owner that has just let go was reading.
         atomic::fence(Ordering::Acquire);
-        alone && Arc::ptr_eq(&self.queue, queue) && self.block.as_ref().is_some_and(|block| !block.is_read_only())
+        alone
+            && Arc::ptr_eq(&self.queue, queue)
+            && self.block.as_ref().is_some_and(|block| !block.is_read_only())
     }
 
     /// Makes the content ready for work queued next on `reader`, and adds the faults that it depends

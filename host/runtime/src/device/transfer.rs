@@ -39,7 +39,14 @@ impl Storage {
         // SAFETY: callers below pass a range of the storage, and memory that outlives the copy.
         let write = |offset: usize, data: *const u8, length: usize| unsafe {
             let write = required!(instance, write);
-            instance.check(write(instance.handle, queue.stream, handle, offset as u64, data.cast(), length as u64))
+            instance.check(write(
+                instance.handle,
+                queue.stream,
+                handle,
+                offset as u64,
+                data.cast(),
+                length as u64,
+            ))
         };
         if !instance.has_streams() {
             return write(0, source.as_ptr(), source.len()).map(|()| storage);
@@ -70,14 +77,28 @@ impl Storage {
     /// # Safety
     /// `target` is writable for `length` bytes until the copy has finished.
     unsafe fn read_into(&self, offset: usize, target: *mut u8, length: usize) -> Result<()> {
-        let (handle, Queue { instance, stream, .. }) = (self.handle_for(offset, length)?, &*self.queue);
+        let (handle, Queue { instance, stream, .. }) =
+            (self.handle_for(offset, length)?, &*self.queue);
         let read = required!(instance, read);
         // SAFETY: the caller's promise, and the range was checked.
-        unsafe { instance.check(read(instance.handle, *stream, handle, offset as u64, target.cast(), length as u64)) }
+        unsafe {
+            instance.check(read(
+                instance.handle,
+                *stream,
+                handle,
+                offset as u64,
+                target.cast(),
+                length as u64,
+            ))
+        }
     }
 
     /// Queues a read of at most a chunk. The buffer holds the bytes once the event completes.
-    pub(super) fn start_read(&self, offset: usize, length: usize) -> Result<(Arc<Staging>, Arc<Event>)> {
+    pub(super) fn start_read(
+        &self,
+        offset: usize,
+        length: usize,
+    ) -> Result<(Arc<Staging>, Arc<Event>)> {
         let staging = Arc::new(self.queue.staging(length)?);
         // SAFETY: the fence below keeps the buffer until the copy has finished.
         let outcome = unsafe { self.read_into(offset, staging.address(), length) };
@@ -95,7 +116,9 @@ impl Storage {
         }
         let finish = |(chunk, (staging, event)): (&mut [u8], (Arc<Staging>, Arc<Event>))| {
             // SAFETY: the read of this many bytes into the buffer has completed.
-            event.wait().map(|()| unsafe { staging.address().copy_to_nonoverlapping(chunk.as_mut_ptr(), chunk.len()) })
+            event.wait().map(|()| unsafe {
+                staging.address().copy_to_nonoverlapping(chunk.as_mut_ptr(), chunk.len())
+            })
         };
         let mut queued = VecDeque::new();
         for (index, chunk) in target.chunks_mut(CHUNK).enumerate() {
@@ -126,20 +149,31 @@ impl Storage {
                 bytemuck::cast_slice(&self.0)
             }
         }
-        let mut words = bytemuck::allocation::try_zeroed_vec(range.len().div_ceil(8)).map_err(|()| {
-            Error::new(Code::ResourceExhausted, format!("the host has no room for a copy of {} bytes", range.len()))
-        })?;
+        let mut words =
+            bytemuck::allocation::try_zeroed_vec(range.len().div_ceil(8)).map_err(|()| {
+                Error::new(
+                    Code::ResourceExhausted,
+                    format!("the host has no room for a copy of {} bytes", range.len()),
+                )
+            })?;
         self.read(range.start, &mut bytemuck::cast_slice_mut(&mut words)[..range.len()])?;
         Ok(Bytes::from_owner(Words(words)).slice(..range.len()))
     }
 
     /// A range of the content, whose elements have this alignment, on another device.
-    pub(crate) fn copy_to(self: &Arc<Self>, range: Range<usize>, queue: &Arc<Queue>, alignment: usize) -> Result<Arc<Self>> {
+    pub(crate) fn copy_to(
+        self: &Arc<Self>,
+        range: Range<usize>,
+        queue: &Arc<Queue>,
+        alignment: usize,
+    ) -> Result<Arc<Self>> {
         let (from, to) = (&self.queue.instance, &queue.instance);
-        let direct = to.kind.table.copy.filter(|_| Arc::ptr_eq(&from.kind, &to.kind) && !range.is_empty());
+        let direct =
+            to.kind.table.copy.filter(|_| Arc::ptr_eq(&from.kind, &to.kind) && !range.is_empty());
         if let Some(copy) = direct {
             let _span = span(&from.name, &to.name, range.len());
-            let (source, target) = (self.handle_for(range.start, range.len())?, Self::new(queue, range.len())?);
+            let (source, target) =
+                (self.handle_for(range.start, range.len())?, Self::new(queue, range.len())?);
             let handle = target.handle_for(0, range.len())?;
             let mut faults = Faults::default();
             if to.has_streams() {
@@ -147,7 +181,9 @@ impl Storage {
             }
             let (offset, length) = (range.start as u64, range.len() as u64);
             // SAFETY: both ranges were checked, the source is ready, and it is held below.
-            let error = unsafe { copy(to.handle, queue.stream, handle, 0, from.handle, source, offset, length) };
+            let error = unsafe {
+                copy(to.handle, queue.stream, handle, 0, from.handle, source, offset, length)
+            };
             queue.hold(Arc::clone(self));
             // SAFETY: the plugin has just returned it.
             if unsafe { to.check_optional(Some(error))? } {

@@ -69,8 +69,20 @@ pub(crate) fn assemble(
     label: &dyn Fn(&Node) -> String,
 ) -> Result<(Routine, Vec<Decision>)> {
     let (steps, constants, moved, uploaded, no_label, origins, kernels) = Default::default();
-    let slots = vec![Slot { place: Place::Device, stable: true, fixed: false }; program.inputs.len()];
-    let mut assembler = Assembler { device, strict, steps, slots, constants, moved, uploaded, label: no_label, origins, kernels };
+    let slots =
+        vec![Slot { place: Place::Device, stable: true, fixed: false }; program.inputs.len()];
+    let mut assembler = Assembler {
+        device,
+        strict,
+        steps,
+        slots,
+        constants,
+        moved,
+        uploaded,
+        label: no_label,
+        origins,
+        kernels,
+    };
 
     // Route everything first, so that a refusal comes before any weight is moved.
     let mut plans = Vec::new();
@@ -84,13 +96,18 @@ pub(crate) fn assemble(
         });
         plans.push(choice.map_err(|error| error.context(label(node)))?);
     }
-    let mut refused = program.nodes.iter().zip(&plans).filter_map(|(node, plan)| Some((node, plan.1.as_ref()?)));
+    let mut refused =
+        program.nodes.iter().zip(&plans).filter_map(|(node, plan)| Some((node, plan.1.as_ref()?)));
     if let Some((node, reason)) = refused.next().filter(|_| strict) {
         let mut others: Vec<_> = refused.map(|(node, _)| node.op.to_string()).collect();
         let count = others.len();
         others.sort();
         others.dedup();
-        let rest = if count == 0 { String::new() } else { format!("\n  so would {count} more, of these ops: {}", others.join(", ")) };
+        let rest = if count == 0 {
+            String::new()
+        } else {
+            format!("\n  so would {count} more, of these ops: {}", others.join(", "))
+        };
         return Err(not_strict(&format!("{reason}{rest}")).context(label(node)));
     }
 
@@ -108,11 +125,16 @@ pub(crate) fn assemble(
             Way::Deferred => Route::Deferred,
         };
         let place = if reason.is_some() { Place::Host } else { Place::Device };
-        assembler.add(program, node, way, place, &mut items).map_err(|error| error.context(&assembler.label))?;
+        assembler
+            .add(program, node, way, place, &mut items)
+            .map_err(|error| error.context(&assembler.label))?;
         let kernels = std::mem::take(&mut assembler.kernels);
         decisions.push(Decision { origins: node.origins.clone(), route, kernels, reason });
     }
-    let outputs = program.outputs.iter().map(|output| assembler.at(&defined(&items, output.0)?, Place::Device));
+    let outputs = program
+        .outputs
+        .iter()
+        .map(|output| assembler.at(&defined(&items, output.0)?, Place::Device));
     let outputs = outputs.collect::<Result<_>>()?;
     let Assembler { steps, slots, constants, .. } = assembler;
     Ok((Routine::new(steps, constants, slots.len(), outputs), decisions))
@@ -120,13 +142,16 @@ pub(crate) fn assemble(
 
 /// What each of a program's values is before its nodes are added.
 fn bind(program: &Program, inputs: impl Iterator<Item = Item>) -> Vec<Option<Item>> {
-    let mut items: Vec<_> = program.values.iter().map(|facts| facts.constant.clone().map(Item::Constant)).collect();
+    let mut items: Vec<_> =
+        program.values.iter().map(|facts| facts.constant.clone().map(Item::Constant)).collect();
     program.inputs.iter().zip(inputs).for_each(|(value, item)| items[value.0] = Some(item));
     items
 }
 
 fn defined(items: &[Option<Item>], value: usize) -> Result<Item> {
-    items[value].clone().ok_or_else(|| Error::new(Code::Internal, "a value is used before it is defined"))
+    items[value]
+        .clone()
+        .ok_or_else(|| Error::new(Code::Internal, "a value is used before it is defined"))
 }
 
 impl Assembler<'_> {
@@ -154,7 +179,8 @@ impl Assembler<'_> {
 
     fn keep(&mut self, array: &Array, place: Place, uploaded: Datum) -> Ref {
         let key = self.key(array, place);
-        let index = self.uploaded.get(&key).map(|pair| pair.1).unwrap_or_else(|| self.constant(uploaded));
+        let index =
+            self.uploaded.get(&key).map(|pair| pair.1).unwrap_or_else(|| self.constant(uploaded));
         self.uploaded.insert(key, (array.clone(), index));
         Ref::Constant(index)
     }
@@ -163,11 +189,18 @@ impl Assembler<'_> {
     fn at(&mut self, item: &Item, place: Place) -> Result<Ref> {
         let place = self.actual(place);
         let slot = match *item {
-            Item::Constant(ref array) => return Ok(self.keep(array, place, self.upload(array, place)?)),
+            Item::Constant(ref array) => {
+                return Ok(self.keep(array, place, self.upload(array, place)?));
+            }
             Item::Slot(slot) if self.slots[slot].place == place => slot,
             Item::Slot(slot) if self.moved.contains_key(&slot) => self.moved[&slot],
             Item::Slot(slot) => {
-                let moved = self.push(Work::Move, vec![Some(Ref::Slot(slot))], 1, Slot { place, ..self.slots[slot] })[0];
+                let moved = self.push(
+                    Work::Move,
+                    vec![Some(Ref::Slot(slot))],
+                    1,
+                    Slot { place, ..self.slots[slot] },
+                )[0];
                 self.moved.insert(slot, moved);
                 moved
             }
@@ -178,22 +211,46 @@ impl Assembler<'_> {
     /// An item as it is, wherever that is.
     fn anywhere(&mut self, item: &Item) -> Ref {
         match item {
-            Item::Constant(array) => Ref::Constant(self.constant(Datum::Array(array.clone().aligned()))),
+            Item::Constant(array) => {
+                Ref::Constant(self.constant(Datum::Array(array.clone().aligned())))
+            }
             Item::Slot(slot) => Ref::Slot(*slot),
         }
     }
 
-    fn push(&mut self, work: Work, inputs: Vec<Option<Ref>>, count: usize, slot: Slot) -> Vec<usize> {
+    fn push(
+        &mut self,
+        work: Work,
+        inputs: Vec<Option<Ref>>,
+        count: usize,
+        slot: Slot,
+    ) -> Vec<usize> {
         let outputs: Vec<_> = (self.slots.len()..self.slots.len() + count).collect();
         self.slots.resize(self.slots.len() + count, slot);
         let (label, origins) = (Arc::clone(&self.label), self.origins.clone());
-        self.steps.push(Step { work, place: slot.place, inputs, outputs: outputs.clone(), fixed: slot.fixed, label, origins });
+        self.steps.push(Step {
+            work,
+            place: slot.place,
+            inputs,
+            outputs: outputs.clone(),
+            fixed: slot.fixed,
+            label,
+            origins,
+        });
         outputs
     }
 
     /// Adds a node of `program`, whose values are `items`.
-    fn add(&mut self, program: &Program, node: &Node, way: Way, place: Place, items: &mut [Option<Item>]) -> Result<()> {
-        let inputs = node.inputs.iter().map(|input| input.map(|value| defined(items, value.0)).transpose());
+    fn add(
+        &mut self,
+        program: &Program,
+        node: &Node,
+        way: Way,
+        place: Place,
+        items: &mut [Option<Item>],
+    ) -> Result<()> {
+        let inputs =
+            node.inputs.iter().map(|input| input.map(|value| defined(items, value.0)).transpose());
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
         let outputs = match way {
             Way::Host(way) => return self.add(program, node, *way, Place::Host, items),
@@ -202,7 +259,11 @@ impl Assembler<'_> {
                 for (part, way) in parts.nodes.iter().zip(ways) {
                     self.add(&parts, part, way, place, &mut inner)?;
                 }
-                parts.outputs.iter().map(|output| defined(&inner, output.0)).collect::<Result<_>>()?
+                parts
+                    .outputs
+                    .iter()
+                    .map(|output| defined(&inner, output.0))
+                    .collect::<Result<_>>()?
             }
             way => self.add_step(program, node, way, self.actual(place), &inputs)?,
         };
@@ -210,7 +271,14 @@ impl Assembler<'_> {
         Ok(())
     }
 
-    fn add_step(&mut self, program: &Program, node: &Node, way: Way, mut place: Place, inputs: &[Option<Item>]) -> Result<Vec<Item>> {
+    fn add_step(
+        &mut self,
+        program: &Program,
+        node: &Node,
+        way: Way,
+        mut place: Place,
+        inputs: &[Option<Item>],
+    ) -> Result<Vec<Item>> {
         let definition = &node.op.definition;
         let describes = matches!(definition.action, Action::Describe(_));
         let slots = || {
@@ -220,13 +288,18 @@ impl Assembler<'_> {
             };
             inputs.iter().enumerate().filter_map(slot)
         };
-        let fixed = definition.pure && slots().all(|(_, slot)| slot.fixed || (describes && slot.stable));
+        let fixed =
+            definition.pure && slots().all(|(_, slot)| slot.fixed || (describes && slot.stable));
         let data_shaped = match &way {
             Way::Kernel(callee) => callee.kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0,
             way => matches!(way, Way::Deferred),
         };
-        let stable = fixed || !data_shaped && slots().all(|(role, slot)| if role == Role::Host { slot.fixed } else { slot.stable });
-        if let (Action::Reshape, Some(Some(Item::Slot(slot)))) = (definition.action, inputs.first()) {
+        let stable = fixed
+            || !data_shaped
+                && slots()
+                    .all(|(role, slot)| if role == Role::Host { slot.fixed } else { slot.stable });
+        if let (Action::Reshape, Some(Some(Item::Slot(slot)))) = (definition.action, inputs.first())
+        {
             place = self.slots[*slot].place;
         }
 
@@ -243,11 +316,17 @@ impl Assembler<'_> {
             });
         }
         let work = match way {
-            Way::Kernel(callee) => Work::Kernel(Box::new(self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?)),
+            Way::Kernel(callee) => Work::Kernel(Box::new(
+                self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?,
+            )),
             Way::Deferred => Work::Deferred(node.op.clone()),
             _ => Work::Builtin(node.op.clone()),
         };
-        Ok(self.push(work, refs, node.outputs.len(), Slot { place, stable, fixed }).into_iter().map(Item::Slot).collect())
+        Ok(self
+            .push(work, refs, node.outputs.len(), Slot { place, stable, fixed })
+            .into_iter()
+            .map(Item::Slot)
+            .collect())
     }
 
     /// Prepares a kernel with the node's constants, and fills in their `refs`.

@@ -5,7 +5,10 @@ use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
 
-use plugbay_api::raw::{PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PLUGBAY_KERNEL_STRIDED, PlugbayCall, PlugbayError};
+use plugbay_api::raw::{
+    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PLUGBAY_KERNEL_STRIDED, PlugbayCall,
+    PlugbayError,
+};
 use smallvec::SmallVec;
 
 use super::datum::Data;
@@ -77,13 +80,16 @@ fn arrange<'a>(
 ) -> Result<Option<Dims>> {
     let definition = &site.op.definition;
     let strided = callee.kernel.table.flags & PLUGBAY_KERNEL_STRIDED != 0;
-    let argument = |index: usize, feed: Option<&Feed>| {
+    let argument = |index: usize, feed: Option<&Feed>| -> Result<Argument<'a>> {
         let source = match (feed, inputs.get(index).copied().flatten()) {
             (Some(Feed::Ints(values)), _) if shape::is_known(values) => {
                 return Ok(Argument::Host(HostValue::new(&Array::vector(values.to_vec()))));
             }
             (Some(Feed::Ints(values)), _) => {
-                return Ok(Argument::Described(Type { dtype: DType::I64, shape: Dims::from_elem(values.len() as i64, 1) }));
+                return Ok(Argument::Described(Type {
+                    dtype: DType::I64,
+                    shape: Dims::from_elem(values.len() as i64, 1),
+                }));
             }
             (_, None) => return Ok(Argument::Absent),
             (_, Some(source)) => source,
@@ -94,16 +100,18 @@ fn arrange<'a>(
             return Ok(Argument::Host(HostValue::new(array)));
         }
         let (shape, settled) = match feed {
-            Some(Feed::Input { broadcast, reshape, .. }) => {
-                (&reshape[..], shape::is_known(reshape) && broadcast.as_ref().is_none_or(|to| shape::is_known(to)))
-            }
+            Some(Feed::Input { broadcast, reshape, .. }) => (
+                &reshape[..],
+                shape::is_known(reshape) && broadcast.as_ref().is_none_or(|to| shape::is_known(to)),
+            ),
             _ => (operand.shape, true),
         };
         if !settled || matches!(source, Source::Described(_)) {
             return Ok(Argument::Described(Type { dtype: operand.dtype, shape: shape.into() }));
         }
         let view = runner.view(source)?;
-        let view = feed.map_or(Ok(None), |feed| adapt(runner, &view, feed))?.map_or(view, Cow::Owned);
+        let view =
+            feed.map_or(Ok(None), |feed| adapt(runner, &view, feed))?.map_or(view, Cow::Owned);
         Ok(Argument::Data(if strided { view } else { runner.contiguous(view)? }))
     };
     match definition.action {
@@ -117,7 +125,8 @@ fn arrange<'a>(
         action => {
             let broadcasts = matches!(action, Action::Kernel(Arrange::Broadcast, _));
             for (index, input) in site.inputs.iter().enumerate() {
-                let differs = broadcasts && input.is_some_and(|input| !input.shape.iter().eq(output));
+                let differs =
+                    broadcasts && input.is_some_and(|input| !input.shape.iter().eq(output));
                 let feed = differs.then(|| Feed::broadcast(output.into(), output));
                 arguments.push(argument(index, feed.as_ref())?);
             }
@@ -136,7 +145,11 @@ fn adapt(runner: &Runner<'_>, view: &View, feed: &Feed) -> Result<Option<View>> 
     }
     let changed = layout.map(|layout| view.with_layout(layout));
     let current = changed.as_ref().unwrap_or(view);
-    if current.shape() == &reshape[..] { Ok(changed) } else { runner.reshape(current, reshape).map(Some) }
+    if current.shape() == &reshape[..] {
+        Ok(changed)
+    } else {
+        runner.reshape(current, reshape).map(Some)
+    }
 }
 
 /// Makes a callback that sees a node before it runs. Of `inputs`, only constants have data.
@@ -152,27 +165,51 @@ unsafe fn preview(
 ) -> Result<(Made, u64)> {
     let mut arguments = Arguments::new();
     let arranged = arrange(callee, runner, site, inputs, &outputs[0].shape, &mut arguments)?;
-    let lent = arguments.iter().take(64).rev().fold(0, |mask, argument| mask << 1 | u64::from(matches!(argument, Argument::Data(_))));
+    let lent = arguments
+        .iter()
+        .take(64)
+        .rev()
+        .fold(0, |mask, argument| mask << 1 | u64::from(matches!(argument, Argument::Data(_))));
     let mut made = Made::new();
-    let request = Request { inputs: &arguments, outputs: &described(outputs, arranged), works, ..Request::default() };
+    let request = Request {
+        inputs: &arguments,
+        outputs: &described(outputs, arranged),
+        works,
+        ..Request::default()
+    };
     // SAFETY: the caller's promise.
     unsafe { callee.call(&request, &mut made, callback)? };
     Ok((made, lent))
 }
 
 fn described(outputs: &[Type], mut first_shape: Option<Dims>) -> Arguments<'static> {
-    let describe = |ty: &Type| Type { dtype: ty.dtype, shape: first_shape.take().unwrap_or_else(|| ty.shape.clone()) };
+    let describe = |ty: &Type| Type {
+        dtype: ty.dtype,
+        shape: first_shape.take().unwrap_or_else(|| ty.shape.clone()),
+    };
     outputs.iter().map(describe).map(Argument::Described).collect()
 }
 
 /// Asks a kernel whether it takes a node. It declines with `Unimplemented`.
-pub(super) fn ask(callee: &Callee, runner: &Runner<'_>, site: &Site<'_>, outputs: &[Type]) -> Result<()> {
+pub(super) fn ask(
+    callee: &Callee,
+    runner: &Runner<'_>,
+    site: &Site<'_>,
+    outputs: &[Type],
+) -> Result<()> {
     let table = &callee.kernel.table;
     let Some(supports) = table.supports else { return Ok(()) };
-    let types: Vec<_> = site.inputs.iter().map(|input| input.map(|input| Type { dtype: input.dtype, shape: input.shape.into() })).collect();
+    let types: Vec<_> = site
+        .inputs
+        .iter()
+        .map(|input| input.map(|input| Type { dtype: input.dtype, shape: input.shape.into() }))
+        .collect();
     let inputs: Vec<_> = types.iter().map(|ty| ty.as_ref().map(Source::Described)).collect();
     // SAFETY: the arguments are descriptions, as `supports` expects.
-    unsafe { preview(callee, runner, (site, &inputs, outputs), false, |call| supports(table.state, call)).map(drop) }
+    unsafe {
+        preview(callee, runner, (site, &inputs, outputs), false, |call| supports(table.state, call))
+            .map(drop)
+    }
 }
 
 impl Binding {
@@ -205,7 +242,12 @@ impl Binding {
 
     /// Runs the node. `dying` has a bit for each input that nothing reads afterwards.
     #[inline]
-    pub(super) fn run(&self, runner: &Runner<'_>, inputs: &[Option<Source<'_>>], dying: u64) -> Result<Data> {
+    pub(super) fn run(
+        &self,
+        runner: &Runner<'_>,
+        inputs: &[Option<Source<'_>>],
+        dying: u64,
+    ) -> Result<Data> {
         let Callee { kernel, op, queue, .. } = &self.callee;
         // Counted before arranging, which adds references of its own.
         let mut spare = dying & kernel.table.in_place_inputs;
@@ -216,21 +258,32 @@ impl Binding {
         }
         runner.with_site(op, inputs, |site| {
             let types = (op.definition.infer)(site)?;
-            let first = types.first().ok_or_else(|| Error::invalid("the inputs do not determine the output's shape"))?;
+            let first = types
+                .first()
+                .ok_or_else(|| Error::invalid("the inputs do not determine the output's shape"))?;
             let defines = kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0;
             if types.iter().all(|ty| ty.shape.contains(&0) && shape::is_known(&ty.shape)) {
-                return types.into_iter().map(|ty| View::new(queue, ty.dtype, ty.shape).map(Datum::View)).collect();
+                return types
+                    .into_iter()
+                    .map(|ty| View::new(queue, ty.dtype, ty.shape).map(Datum::View))
+                    .collect();
             }
             let mut arguments = Arguments::new();
-            let arranged = arrange(&self.callee, runner, site, inputs, &first.shape, &mut arguments)?;
+            let arranged =
+                arrange(&self.callee, runner, site, inputs, &first.shape, &mut arguments)?;
             if defines {
                 return self.run_defining(&arguments, &types, arranged);
             }
-            let donor = arguments.iter().enumerate().take(if spare == 0 { 0 } else { 64 }).find_map(|(index, argument)| {
-                let Argument::Data(view) = argument else { return None };
-                let same = view.dtype == first.dtype && view.shape() == &arranged.as_ref().unwrap_or(&first.shape)[..];
-                (spare >> index & 1 == 1 && same && view.layout.is_contiguous()).then_some((index, view))
-            });
+            let donor =
+                arguments.iter().enumerate().take(if spare == 0 { 0 } else { 64 }).find_map(
+                    |(index, argument)| {
+                        let Argument::Data(view) = argument else { return None };
+                        let same = view.dtype == first.dtype
+                            && view.shape() == &arranged.as_ref().unwrap_or(&first.shape)[..];
+                        (spare >> index & 1 == 1 && same && view.layout.is_contiguous())
+                            .then_some((index, view))
+                    },
+                );
             let mut results = Data::new();
             for (index, ty) in types.into_iter().enumerate() {
                 results.push(Datum::View(match donor.filter(|_| index == 0) {
@@ -252,7 +305,12 @@ impl Binding {
         })
     }
 
-    fn run_defining(&self, inputs: &[Argument<'_>], types: &[Type], arranged: Option<Dims>) -> Result<Data> {
+    fn run_defining(
+        &self,
+        inputs: &[Argument<'_>],
+        types: &[Type],
+        arranged: Option<Dims>,
+    ) -> Result<Data> {
         let reshape = arranged.is_some() && shape::is_known(&types[0].shape);
         let made = self.compute(inputs, &described(types, arranged), 0, true)?;
         let output = |index| {
@@ -263,7 +321,10 @@ impl Binding {
             }))
         };
         (0..types.len()).map(output).collect::<Option<_>>().ok_or_else(|| {
-            self.callee.kernel.plugin.blame(Error::new(Code::Internal, "the kernel did not define every output"))
+            self.callee
+                .kernel
+                .plugin
+                .blame(Error::new(Code::Internal, "the kernel did not define every output"))
         })
     }
 
@@ -274,16 +335,32 @@ impl Binding {
     }
 
     #[inline]
-    fn compute(&self, inputs: &[Argument<'_>], outputs: &[Argument<'_>], in_place: u64, defines: bool) -> Result<Made> {
+    fn compute(
+        &self,
+        inputs: &[Argument<'_>],
+        outputs: &[Argument<'_>],
+        in_place: u64,
+        defines: bool,
+    ) -> Result<Made> {
         let Callee { kernel, op, queue, .. } = &self.callee;
-        let _span = tracing::trace_span!(target: "plugbay::op", "op", name = %op, node = &*self.label).entered();
+        let _span =
+            tracing::trace_span!(target: "plugbay::op", "op", name = %op, node = &*self.label)
+                .entered();
         if let Some(state) = &self.state {
             kernel.plugin.check_use(state.born)?;
         }
         let state = self.state.as_ref().map_or(kernel.table.state, |state| state.handle);
         let compute = kernel.table.compute.expect("registration checked this slot");
         let mut made = Made::new();
-        let mut request = Request { inputs, outputs, retained: &self.retained, fault: None, in_place, works: true, defines };
+        let mut request = Request {
+            inputs,
+            outputs,
+            retained: &self.retained,
+            fault: None,
+            in_place,
+            works: true,
+            defines,
+        };
         let wants_fault = kernel.table.flags & PLUGBAY_KERNEL_FAULTS != 0;
         if !wants_fault && !queue.instance.has_streams() {
             // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
@@ -292,26 +369,40 @@ impl Binding {
         }
 
         fn views<'a>(arguments: &'a [Argument<'_>]) -> impl Iterator<Item = &'a View> {
-            arguments.iter().filter_map(|argument| if let Argument::Data(view) = argument { Some(&**view) } else { None })
+            arguments.iter().filter_map(|argument| {
+                if let Argument::Data(view) = argument { Some(&**view) } else { None }
+            })
         }
         let word = wants_fault.then(|| Fault::word(queue)).transpose()?;
-        let word = word.map(|storage| View { dtype: DType::U32, layout: Layout::dense(Dims::new()), storage });
+        let word = word.map(|storage| View {
+            dtype: DType::U32,
+            layout: Layout::dense(Dims::new()),
+            storage,
+        });
         request.fault = word.as_ref();
         let mut faults = Faults::default();
         views(inputs).try_for_each(|view| view.storage.prepare_read(queue, &mut faults))?;
         // SAFETY: the arguments suit `compute`, are ready, and are kept until the work has finished:
         // by this stream's order if they are its own, and by the hold below if not.
-        let outcome = queue.timed(&self.label, || unsafe { self.callee.call(&request, &mut made, |call| compute(state, call)) });
-        let borrowed: SmallVec<[_; 2]> =
-            views(inputs).filter(|view| !Arc::ptr_eq(&view.storage.queue, queue)).map(|view| Arc::clone(&view.storage)).collect();
+        let outcome = queue.timed(&self.label, || unsafe {
+            self.callee.call(&request, &mut made, |call| compute(state, call))
+        });
+        let borrowed: SmallVec<[_; 2]> = views(inputs)
+            .filter(|view| !Arc::ptr_eq(&view.storage.queue, queue))
+            .map(|view| Arc::clone(&view.storage))
+            .collect();
         if !borrowed.is_empty() {
             queue.hold(borrowed);
         }
         outcome?;
-        if let Some(fault) = word.map_or(Ok(None), |word| Fault::watch(&word.storage, &self.label))? {
+        if let Some(fault) =
+            word.map_or(Ok(None), |word| Fault::watch(&word.storage, &self.label))?
+        {
             faults.add(&fault);
         }
-        views(outputs).chain(made.iter().map(|made| &made.1)).for_each(|view| view.storage.note_write(&faults));
+        views(outputs)
+            .chain(made.iter().map(|made| &made.1))
+            .for_each(|view| view.storage.note_write(&faults));
         Ok(made)
     }
 }

@@ -54,7 +54,9 @@ impl<'a> Source<'a> {
     pub(crate) fn operand(self) -> Operand<'a> {
         match self {
             Self::View(view) => Operand { dtype: view.dtype, shape: view.shape(), value: None },
-            Self::Array(array) => Operand { dtype: array.dtype(), shape: array.shape(), value: Some(array) },
+            Self::Array(array) => {
+                Operand { dtype: array.dtype(), shape: array.shape(), value: Some(array) }
+            }
             Self::Described(ty) => Operand::of(ty),
         }
     }

@@ -24,9 +24,12 @@ const MOST_ROUTES: usize = 4096;
 #[derive(Default)]
 pub(super) struct Routes {
     ops: Cache<Box<[u8]>, Arc<Entry>>,
-    /// The `Copy` kernel for an element size and a rank, and the dtype to call it with.
-    copies: Cache<(u64, usize, usize), Option<(Arc<Binding>, DType)>>,
+    /// By element size and rank.
+    copies: Cache<(u64, usize, usize), Option<CopyKernel>>,
 }
+
+/// A `Copy` kernel, and the dtype to call it with.
+type CopyKernel = (Arc<Binding>, DType);
 
 struct Cache<K, V>(PerProcess<RwLock<HashMap<K, V>>>);
 
@@ -80,14 +83,30 @@ impl Key {
     }
 
     #[inline]
-    fn start(&mut self, device: &Device, tag: u8, name: &str, outputs: usize, inputs: &[Option<Source<'_>>]) {
+    fn start(
+        &mut self,
+        device: &Device,
+        tag: u8,
+        name: &str,
+        outputs: usize,
+        inputs: &[Option<Source<'_>>],
+    ) {
         self.word(device.registry().revision() << 8 | u64::from(tag));
         self.word((outputs as u64) << 32 | inputs.len() as u64);
         self.bytes(name.as_bytes());
         for input in inputs {
             self.word(input.map(Source::operand).map_or(0, |Operand { dtype, shape, .. }| {
                 let dtype = plugbay_api::raw::PlugbayDType::from(dtype);
-                u64::from_le_bytes([dtype.code, dtype.bits, shape.len() as u8, short_length(shape) as u8, 0, 0, 0, 0])
+                u64::from_le_bytes([
+                    dtype.code,
+                    dtype.bits,
+                    shape.len() as u8,
+                    short_length(shape) as u8,
+                    0,
+                    0,
+                    0,
+                    0,
+                ])
             }));
         }
     }
@@ -126,14 +145,26 @@ impl Device {
     ///
     /// If the device has no kernel, the op runs as other ops or, failing that, on the CPU, which
     /// [`fallbacks`](Self::fallbacks) counts.
-    pub fn call(&self, op: &str, inputs: &[&Tensor], attributes: &[(&str, Attribute)]) -> Result<Tensor> {
-        let mut outputs = self.call_named(op, inputs.iter().map(|&tensor| Some(tensor)), attributes, 1)?;
+    pub fn call(
+        &self,
+        op: &str,
+        inputs: &[&Tensor],
+        attributes: &[(&str, Attribute)],
+    ) -> Result<Tensor> {
+        let mut outputs =
+            self.call_named(op, inputs.iter().map(|&tensor| Some(tensor)), attributes, 1)?;
         self.finish(outputs.swap_remove(0))
     }
 
     /// As [`call`](Self::call), with `None` for an optional input that is left out, and any number
     /// of outputs.
-    pub fn call_many(&self, op: &str, inputs: &[Option<&Tensor>], attributes: &[(&str, Attribute)], outputs: usize) -> Result<Vec<Tensor>> {
+    pub fn call_many(
+        &self,
+        op: &str,
+        inputs: &[Option<&Tensor>],
+        attributes: &[(&str, Attribute)],
+        outputs: usize,
+    ) -> Result<Vec<Tensor>> {
         let data = self.call_named(op, inputs.iter().copied(), attributes, outputs)?;
         data.into_iter().take(outputs).map(|datum| self.finish(datum)).collect()
     }
@@ -169,12 +200,17 @@ impl Device {
         let entry = match self.routes().ops.get(&key.0[..]) {
             Some(entry) => entry,
             None => {
-                let op = ops::find_named(self.registry(), name).and_then(|found| Op::new(found, attributes, outputs));
+                let op = ops::find_named(self.registry(), name)
+                    .and_then(|found| Op::new(found, attributes, outputs));
                 self.add_route(&key, op.map_err(|error| error.context(name))?, &inputs)?
             }
         };
         let runner = Runner::new(self);
-        let data = if all_here { runner.follow(&entry, &inputs) } else { self.follow_from_elsewhere(&runner, &entry, tensors) };
+        let data = if all_here {
+            runner.follow(&entry, &inputs)
+        } else {
+            self.follow_from_elsewhere(&runner, &entry, tensors)
+        };
         if let Some(reason) = runner.fallback.take() {
             tracing::debug!("{name} ran on the CPU: {reason}");
             self.count_fallback();
@@ -183,14 +219,24 @@ impl Device {
     }
 
     #[cold]
-    fn follow_from_elsewhere<'a>(&self, runner: &Runner<'_>, entry: &Entry, tensors: impl Iterator<Item = Option<&'a Tensor>>) -> Result<Data> {
+    fn follow_from_elsewhere<'a>(
+        &self,
+        runner: &Runner<'_>,
+        entry: &Entry,
+        tensors: impl Iterator<Item = Option<&'a Tensor>>,
+    ) -> Result<Data> {
         let bring = |index, tensor: &Tensor| match entry.op.definition.role(index) {
             Role::Host => tensor.to_array().map(Datum::Array),
             _ => tensor.to(self).map(|moved| Datum::View(moved.view)),
         };
-        let moved = tensors.enumerate().map(|(index, tensor)| tensor.map(|tensor| bring(index, tensor)).transpose());
+        let moved = tensors
+            .enumerate()
+            .map(|(index, tensor)| tensor.map(|tensor| bring(index, tensor)).transpose());
         let moved = moved.collect::<Result<Vec<_>>>()?;
-        runner.follow(entry, &moved.iter().map(|datum| datum.as_ref().map(Datum::source)).collect::<Sources>())
+        runner.follow(
+            entry,
+            &moved.iter().map(|datum| datum.as_ref().map(Datum::source)).collect::<Sources>(),
+        )
     }
 
     #[cold]
@@ -200,8 +246,15 @@ impl Device {
         let mut values = Vec::new();
         for (index, input) in inputs.iter().enumerate() {
             values.push(input.map(Source::operand).map(|Operand { dtype, shape, .. }| {
-                let size = if op.definition.role(index) == Role::Host { short_length(shape) } else { UNKNOWN };
-                builder.input(Facts { ty: Some(Type { dtype, shape: Dims::from_elem(size, shape.len()) }), ..Facts::default() })
+                let size = if op.definition.role(index) == Role::Host {
+                    short_length(shape)
+                } else {
+                    UNKNOWN
+                };
+                builder.input(Facts {
+                    ty: Some(Type { dtype, shape: Dims::from_elem(size, shape.len()) }),
+                    ..Facts::default()
+                })
             }));
         }
         let outputs = builder.apply(op.clone(), &values).map_err(|error| error.context(&op))?;
@@ -216,22 +269,33 @@ impl Device {
     /// Computes an op on constants, on the CPU.
     pub(crate) fn fold(&self, op: &Op, inputs: &[Option<&Array>]) -> Result<Vec<Array>> {
         let runner = Runner::new(self.cpu());
-        let outputs = runner.apply(op, &inputs.iter().map(|input| input.map(Source::Array)).collect::<Sources>())?;
+        let outputs = runner
+            .apply(op, &inputs.iter().map(|input| input.map(Source::Array)).collect::<Sources>())?;
         outputs.iter().map(|datum| runner.to_array(datum.source())).collect()
     }
 
     /// The kernel that copies elements of this size and rank, and the dtype that it knows them as.
-    pub(super) fn copy_kernel(&self, dtype: DType, rank: usize) -> Result<Option<(Arc<Binding>, DType)>> {
+    pub(super) fn copy_kernel(&self, dtype: DType, rank: usize) -> Result<Option<CopyKernel>> {
         let key = (self.registry().revision(), dtype.size(), rank);
         if let Some(found) = self.routes().copies.get(&key) {
             return Ok(found);
         }
         let op = Op::new::<&str>(ops::builtin("plugbay.Copy"), &[], 1)?;
         // A kernel for bool may turn every value that is not 0 into 1.
-        for &dtype in DType::ALL.iter().filter(|other| other.size() == dtype.size() && **other != DType::BOOL) {
+        for &dtype in
+            DType::ALL.iter().filter(|other| other.size() == dtype.size() && **other != DType::BOOL)
+        {
             let ty = [Type { dtype, shape: Dims::from_elem(UNKNOWN, rank) }];
-            if let Ok(callee) = find_kernel(self, &Site { op: &op, inputs: &[Some(Operand::of(&ty[0]))] }, &ty)? {
-                let binding = Binding::new(callee, &Runner::new(self), "Copy", &[Some(Source::Described(&ty[0]))], &ty)?;
+            if let Ok(callee) =
+                find_kernel(self, &Site { op: &op, inputs: &[Some(Operand::of(&ty[0]))] }, &ty)?
+            {
+                let binding = Binding::new(
+                    callee,
+                    &Runner::new(self),
+                    "Copy",
+                    &[Some(Source::Described(&ty[0]))],
+                    &ty,
+                )?;
                 return Ok(self.routes().copies.insert(key, Some((Arc::new(binding), dtype))));
             }
         }
@@ -246,12 +310,17 @@ impl Runner<'_> {
         key.start(self.device, 1, &op.definition.name, op.outputs, inputs);
         key.bytes(op.definition.domain.as_bytes());
         // The entry keeps a custom op alive, so its address is not reused while the key is there.
-        key.word(op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64));
+        key.word(
+            op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64),
+        );
         for value in &op.attributes {
             key.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));
         }
         let cached = self.device.routes().ops.get(&key.0[..]);
-        self.follow(&*cached.map_or_else(|| self.device.add_route(&key, op.clone(), inputs), Ok)?, inputs)
+        self.follow(
+            &*cached.map_or_else(|| self.device.add_route(&key, op.clone(), inputs), Ok)?,
+            inputs,
+        )
     }
 
     #[inline]
@@ -262,7 +331,12 @@ impl Runner<'_> {
         if let Some(step) = entry.routine.sole_step(inputs.len()) {
             return step.run(self, inputs, 0).map_err(|error| error.context(&step.label));
         }
-        let outcome = entry.routine.run(self.device, inputs.iter().flatten().map(|source| source.to_datum()), None, self.strict)?;
+        let outcome = entry.routine.run(
+            self.device,
+            inputs.iter().flatten().map(|source| source.to_datum()),
+            None,
+            self.strict,
+        )?;
         outcome.fallbacks.into_iter().try_for_each(|(_, reason)| self.fall_back(reason))?;
         Ok(outcome.outputs)
     }

@@ -38,13 +38,23 @@ impl Drop for State {
 }
 
 impl Device {
-    pub(crate) fn new(instance: &Arc<Instance>, registry: &Arc<Registry>, cpu: Option<Self>) -> Result<Self> {
+    pub(crate) fn new(
+        instance: &Arc<Instance>,
+        registry: &Arc<Registry>,
+        cpu: Option<Self>,
+    ) -> Result<Self> {
         if cpu.is_none() && !instance.is_addressable() {
             let message = "the device kind cpu must be synchronous and publish host.v1; give yours another name";
             return Err(instance.kind.plugin.blame(Error::new(Code::FailedPrecondition, message)));
         }
         let (routes, fallbacks) = Default::default();
-        Ok(Self(Arc::new(State { queue: Queue::new(instance)?, registry: Arc::clone(registry), cpu, routes, fallbacks })))
+        Ok(Self(Arc::new(State {
+            queue: Queue::new(instance)?,
+            registry: Arc::clone(registry),
+            cpu,
+            routes,
+            fallbacks,
+        })))
     }
 
     /// Its kind and ordinal, such as `cuda:0`.
@@ -66,7 +76,11 @@ impl Device {
     /// freely between streams: the host orders the work. A synchronous device returns itself.
     pub fn new_stream(&self) -> Result<Self> {
         let instance = &self.0.queue.instance;
-        if instance.has_streams() { Self::new(instance, self.registry(), self.0.cpu.clone()) } else { Ok(self.clone()) }
+        if instance.has_streams() {
+            Self::new(instance, self.registry(), self.0.cpu.clone())
+        } else {
+            Ok(self.clone())
+        }
     }
 
     /// Waits for the work queued on this stream. Fails only if the device cannot be used.

@@ -98,7 +98,8 @@ impl Callee {
     #[inline]
     fn describe(&self, view: &View) -> PlugbayTensor {
         let layout = &view.layout;
-        let mut tensor = Operand { dtype: view.dtype, shape: layout.shape(), value: None }.describe();
+        let mut tensor =
+            Operand { dtype: view.dtype, shape: layout.shape(), value: None }.describe();
         tensor.strides = layout.strides().as_ptr();
         tensor.flags = if layout.is_contiguous() { PLUGBAY_TENSOR_CONTIGUOUS } else { 0 };
         if let Some(handle) = view.storage.handle().filter(|_| !layout.shape().contains(&0)) {
@@ -178,7 +179,12 @@ impl Callee {
 impl Frame<'_> {
     /// # Safety
     /// The frame's call is running on this thread, and `out` is null or writable.
-    unsafe fn make(&self, index: Option<usize>, ty: Type, out: *mut *const PlugbayTensor) -> Result<()> {
+    unsafe fn make(
+        &self,
+        index: Option<usize>,
+        ty: Type,
+        out: *mut *const PlugbayTensor,
+    ) -> Result<()> {
         let view = View::new(&self.callee.queue, ty.dtype, ty.shape)?;
         if self.callee.waits {
             // Queued work may still be using a block that was freed since the call began.
@@ -204,7 +210,9 @@ unsafe extern "C" fn allocate(
 ) -> *mut PlugbayError {
     let count = i64::try_from(count).unwrap_or(i64::MAX);
     // SAFETY: `call` starts a live frame, and only the calling thread uses it.
-    status(unsafe { stated_type(dtype, 1, &count).and_then(|ty| (*call.cast::<Frame>()).make(None, ty, out)) })
+    status(unsafe {
+        stated_type(dtype, 1, &count).and_then(|ty| (*call.cast::<Frame>()).make(None, ty, out))
+    })
 }
 
 unsafe extern "C" fn define_output(
@@ -220,10 +228,18 @@ unsafe extern "C" fn define_output(
     status(unsafe {
         let frame = &*call.cast::<Frame>();
         let is_new = (*frame.made).iter().all(|made| made.0 != Some(index));
-        stated_type(dtype, rank, sizes).and_then(|ty| match frame.outputs.get(index).filter(|_| is_new) {
-            Some(Argument::Described(expected)) if fits(ty.dtype, &ty.shape, expected) => frame.make(Some(index), ty, out),
-            Some(Argument::Described(expected)) => Err(Error::invalid(format!("output {index} must be {expected}, not {ty}"))),
-            _ => Err(Error::invalid(format!("output {index} does not exist, or is already defined"))),
+        stated_type(dtype, rank, sizes).and_then(|ty| {
+            match frame.outputs.get(index).filter(|_| is_new) {
+                Some(Argument::Described(expected)) if fits(ty.dtype, &ty.shape, expected) => {
+                    frame.make(Some(index), ty, out)
+                }
+                Some(Argument::Described(expected)) => {
+                    Err(Error::invalid(format!("output {index} must be {expected}, not {ty}")))
+                }
+                _ => Err(Error::invalid(format!(
+                    "output {index} does not exist, or is already defined"
+                ))),
+            }
         })
     })
 }
@@ -231,5 +247,8 @@ unsafe extern "C" fn define_output(
 fn fits(dtype: DType, sizes: &[i64], expected: &Type) -> bool {
     dtype == expected.dtype
         && sizes.len() == expected.shape.len()
-        && sizes.iter().zip(&expected.shape).all(|(&size, &wanted)| shape::unify(size, wanted).is_some())
+        && sizes
+            .iter()
+            .zip(&expected.shape)
+            .all(|(&size, &wanted)| shape::unify(size, wanted).is_some())
 }

@@ -13,7 +13,7 @@ mod route;
 mod routine;
 mod runner;
 
-pub(crate) use assemble::{Decision, assemble};
+pub(crate) use assemble::assemble;
 pub(crate) use datum::{Datum, Source};
 pub use handles::{Device, Tensor};
 pub use route::Route;

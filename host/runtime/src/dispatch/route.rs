@@ -56,7 +56,11 @@ pub(super) type Found<T> = Result<Result<T, String>>;
 
 /// Whether the device has a kernel of its own for the node.
 pub(crate) fn has_kernel(device: &Device, program: &Program, node: &Node) -> Result<bool> {
-    let (Some(inputs), Some(outputs)) = (program.operands(&node.inputs), program.types(&node.outputs)) else { return Ok(false) };
+    let (Some(inputs), Some(outputs)) =
+        (program.operands(&node.inputs), program.types(&node.outputs))
+    else {
+        return Ok(false);
+    };
     Ok(find_kernel(device, &Site { op: &node.op, inputs: &inputs }, &outputs)?.is_ok())
 }
 
@@ -91,7 +95,9 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
         (Action::View(_) | Action::Concat, Some(outputs)) => {
             let Type { dtype, shape } = &outputs[0];
             let copies = device.copy_kernel(*dtype, shape.len())?.is_some();
-            return Ok(copies.then_some(Way::Builtin).ok_or_else(|| format!("{} has no Copy kernel for {dtype}", device.name())));
+            return Ok(copies
+                .then_some(Way::Builtin)
+                .ok_or_else(|| format!("{} has no Copy kernel for {dtype}", device.name())));
         }
         (_, Some(outputs)) => outputs,
     };
@@ -99,9 +105,14 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
         Ok(callee) => return Ok(Ok(Way::Kernel(Box::new(callee)))),
         Err(reason) => reason,
     };
-    let widens = !node.op.is("Cast") && definition.custom.is_none() && inputs.iter().flatten().any(|input| is_half(input.dtype));
+    let widens = !node.op.is("Cast")
+        && definition.custom.is_none()
+        && inputs.iter().flatten().any(|input| is_half(input.dtype));
     // No decomposition leads back to its own op, so this limit only stops a mistake in one.
-    let rewrites = [widens.then_some(widen as Rewrite), definition.decompose].into_iter().flatten().filter(|_| depth < 16);
+    let rewrites = [widens.then_some(widen as Rewrite), definition.decompose]
+        .into_iter()
+        .flatten()
+        .filter(|_| depth < 16);
     let mut lacking = None;
     for rewrite in rewrites {
         let Some(parts) = rewritten(device, program, node, rewrite)? else { continue };
@@ -118,11 +129,21 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
 }
 
 /// A program that computes the node, with one input for each that the node has.
-fn rewritten(device: &Device, program: &Program, node: &Node, rewrite: Rewrite) -> Result<Option<Program>> {
+fn rewritten(
+    device: &Device,
+    program: &Program,
+    node: &Node,
+    rewrite: Rewrite,
+) -> Result<Option<Program>> {
     let fold = |op: &Op, inputs: &[Option<&_>]| device.fold(op, inputs);
     let mut builder = Builder::new(&fold);
-    let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(|value| builder.input(program.facts(value).clone()))).collect();
-    Ok(rewrite(&mut builder, &node.op, &inputs)?.map(|outputs| Program { outputs: outputs.into_vec(), ..builder.program }))
+    let inputs: Vec<_> = node
+        .inputs
+        .iter()
+        .map(|input| input.map(|value| builder.input(program.facts(value).clone())))
+        .collect();
+    Ok(rewrite(&mut builder, &node.op, &inputs)?
+        .map(|outputs| Program { outputs: outputs.into_vec(), ..builder.program }))
 }
 
 fn is_half(dtype: DType) -> bool {
@@ -131,7 +152,8 @@ fn is_half(dtype: DType) -> bool {
 
 /// Computes an op on 16-bit floats in `float32`, and rounds its results.
 fn widen(builder: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let dtype = |builder: &Builder<'_>, value| builder.program.facts(value).ty.as_ref().map(|ty| ty.dtype);
+    let dtype =
+        |builder: &Builder<'_>, value| builder.program.facts(value).ty.as_ref().map(|ty| ty.dtype);
     let mut narrow = DType::F32;
     let mut wide = inputs.to_vec();
     for value in wide.iter_mut().flatten() {
@@ -150,24 +172,35 @@ fn widen(builder: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
 pub(super) fn find_kernel(device: &Device, site: &Site<'_>, outputs: &[Type]) -> Found<Callee> {
     let (op, queue) = (site.op, device.queue());
     queue.instance.ready()?;
-    let data = site.inputs.iter().enumerate().filter(|(index, _)| op.definition.role(*index) == Role::Data);
+    let data = site
+        .inputs
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| op.definition.role(*index) == Role::Data);
     let dtypes: Vec<_> = (data.filter_map(|(_, input)| input.map(|input| input.dtype)))
         .chain(outputs.iter().map(|ty| ty.dtype).filter(|_| !op.definition.fixed_output))
         .collect();
     let mut reason = format!("{} has no {op} kernel", device.name());
-    for kernel in device.registry().kernels(&queue.instance.kind, &op.definition.domain, &op.definition.name) {
+    for kernel in
+        device.registry().kernels(&queue.instance.kind, &op.definition.domain, &op.definition.name)
+    {
         let subject = format!("the {op} kernel for {}", device.name());
         if let Some(mismatch) = mismatch(device, &kernel, op, &dtypes) {
             reason = format!("{subject} {mismatch}");
             continue;
         }
         let Some(callee) = Callee::new(&kernel, op, queue) else {
-            reason = format!("{subject} needs the native interface {}, which the device lacks", kernel.native_interface);
+            reason = format!(
+                "{subject} needs the native interface {}, which the device lacks",
+                kernel.native_interface
+            );
             continue;
         };
         match ask(&callee, &Runner::new(device), site, outputs) {
             Ok(()) => return Ok(Ok(callee)),
-            Err(error) if error.code() == Code::Unimplemented => reason = format!("{subject} declined it ({error})"),
+            Err(error) if error.code() == Code::Unimplemented => {
+                reason = format!("{subject} declined it ({error})")
+            }
             Err(error) => return Err(error),
         }
     }
@@ -187,14 +220,20 @@ fn mismatch(device: &Device, kernel: &Kernel, op: &Op, dtypes: &[DType]) -> Opti
         return Some(format!("does not take {dtype}"));
     }
     let defines = table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0;
-    if definition.domain == "plugbay" && definition.name == "Copy" && (defines || table.flags & PLUGBAY_KERNEL_STRIDED == 0) {
-        return Some("must declare that it follows strides, and must not define its outputs".into());
+    if definition.domain == "plugbay"
+        && definition.name == "Copy"
+        && (defines || table.flags & PLUGBAY_KERNEL_STRIDED == 0)
+    {
+        return Some(
+            "must declare that it follows strides, and must not define its outputs".into(),
+        );
     }
     None
 }
 
 /// The error for a node that neither the device nor the CPU can run.
 pub(super) fn unroutable(device: &Device, on_device: &str, on_cpu: &str) -> Error {
-    let reasons = if device.is_cpu() { on_cpu.into() } else { format!("{on_device}, and {on_cpu}") };
+    let reasons =
+        if device.is_cpu() { on_cpu.into() } else { format!("{on_device}, and {on_cpu}") };
     Error::unimplemented(format!("cannot run: {reasons}; load a plugin that has such a kernel"))
 }

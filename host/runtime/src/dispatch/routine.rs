@@ -52,12 +52,19 @@ pub(super) struct Step {
 
 impl Step {
     fn slots_read(&self) -> impl Iterator<Item = usize> {
-        self.inputs.iter().filter_map(|input| if let Some(Ref::Slot(slot)) = input { Some(*slot) } else { None })
+        self.inputs
+            .iter()
+            .filter_map(|input| if let Some(Ref::Slot(slot)) = input { Some(*slot) } else { None })
     }
 
     /// Runs an op. `dying` has a bit for each input that nothing reads afterwards.
     #[inline]
-    pub(super) fn run(&self, runner: &Runner<'_>, inputs: &[Option<Source<'_>>], dying: u64) -> Result<Data> {
+    pub(super) fn run(
+        &self,
+        runner: &Runner<'_>,
+        inputs: &[Option<Source<'_>>],
+        dying: u64,
+    ) -> Result<Data> {
         match &self.work {
             Work::Kernel(binding) => binding.run(runner, inputs, dying),
             Work::Builtin(op) => runner.builtin(op, inputs),
@@ -108,9 +115,23 @@ pub(crate) struct Routine {
 }
 
 impl Routine {
-    pub(super) fn new(steps: Vec<Step>, constants: Vec<Datum>, slots: usize, outputs: Vec<Ref>) -> Self {
-        let results = || outputs.iter().filter_map(|output| if let Ref::Slot(slot) = output { Some(*slot) } else { None });
-        let wanted: HashSet<_> = steps.iter().filter(|step| !step.fixed).flat_map(Step::slots_read).chain(results()).collect();
+    pub(super) fn new(
+        steps: Vec<Step>,
+        constants: Vec<Datum>,
+        slots: usize,
+        outputs: Vec<Ref>,
+    ) -> Self {
+        let results = || {
+            outputs
+                .iter()
+                .filter_map(|output| if let Ref::Slot(slot) = output { Some(*slot) } else { None })
+        };
+        let wanted: HashSet<_> = steps
+            .iter()
+            .filter(|step| !step.fixed)
+            .flat_map(Step::slots_read)
+            .chain(results())
+            .collect();
         let made = steps.iter().filter(|step| step.fixed).flat_map(|step| &step.outputs);
         let remembered: Vec<_> = made.copied().filter(|slot| wanted.contains(slot)).collect();
 
@@ -118,13 +139,19 @@ impl Routine {
             let mut live = vec![false; slots];
             results().chain(remembered.iter().copied()).for_each(|slot| live[slot] = true);
             let mut visits = Vec::new();
-            for (index, step) in steps.iter().enumerate().rev().filter(|(_, step)| with_fixed || !step.fixed) {
-                let dies = |input: &Option<Ref>| {
-                    matches!(input, Some(Ref::Slot(slot)) if !live[*slot] && step.slots_read().filter(|read| read == slot).count() == 1)
-                };
-                let dying = step.inputs.iter().take(64).rev().fold(0, |mask, input| mask << 1 | u64::from(dies(input)));
+            for (index, step) in
+                steps.iter().enumerate().rev().filter(|(_, step)| with_fixed || !step.fixed)
+            {
+                let dies = |input: &Option<Ref>| matches!(input, Some(Ref::Slot(slot)) if !live[*slot] && step.slots_read().filter(|read| read == slot).count() == 1);
+                let dying = step
+                    .inputs
+                    .iter()
+                    .take(64)
+                    .rev()
+                    .fold(0, |mask, input| mask << 1 | u64::from(dies(input)));
                 let touched = step.slots_read().chain(step.outputs.iter().copied());
-                let dead = touched.filter(|&slot| !std::mem::replace(&mut live[slot], true)).collect();
+                let dead =
+                    touched.filter(|&slot| !std::mem::replace(&mut live[slot], true)).collect();
                 visits.push(Visit { step: index, dying, dead });
             }
             visits.reverse();
@@ -144,7 +171,13 @@ impl Routine {
     }
 
     /// Runs on the device that it was assembled for. `memo` is from a run on inputs of the same shapes.
-    pub(crate) fn run(&self, device: &Device, inputs: impl Iterator<Item = Datum>, memo: Option<&Memo>, strict: bool) -> Result<Outcome> {
+    pub(crate) fn run(
+        &self,
+        device: &Device,
+        inputs: impl Iterator<Item = Datum>,
+        memo: Option<&Memo>,
+        strict: bool,
+    ) -> Result<Outcome> {
         let mut slots: Vec<Option<Datum>> = inputs.map(Some).collect();
         slots.resize_with(self.slots, || None);
         for (&slot, datum) in self.remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
@@ -153,21 +186,34 @@ impl Routine {
         let mut fallbacks = Vec::new();
         for visit in if memo.is_some() { &self.again } else { &self.first } {
             let step = &self.steps[visit.step];
-            let sources = step.inputs.iter().map(|input| input.map(|input| self.get(&slots, input).source())).collect::<Sources>();
+            let sources = step
+                .inputs
+                .iter()
+                .map(|input| input.map(|input| self.get(&slots, input).source()))
+                .collect::<Sources>();
             let runner = Runner { strict, ..Runner::new(step.place.of(device)) };
             let outputs = match (&step.work, sources.first().copied().flatten()) {
                 (Work::Move, Some(source)) => {
                     let from = if step.place == Place::Host { device } else { device.cpu() };
                     smallvec![Datum::View(Runner::new(from).send(source, runner.device)?)]
                 }
-                _ => step.run(&runner, &sources, visit.dying).map_err(|error| error.context(&step.label))?,
+                _ => step
+                    .run(&runner, &sources, visit.dying)
+                    .map_err(|error| error.context(&step.label))?,
             };
             drop(sources);
             fallbacks.extend(runner.fallback.take().map(|reason| (step.origins.clone(), reason)));
             step.outputs.iter().zip(outputs).for_each(|(&slot, datum)| slots[slot] = Some(datum));
             visit.dead.iter().for_each(|&slot| slots[slot] = None);
         }
-        let remember = || Memo(self.remembered.iter().map(|&slot| self.get(&slots, Ref::Slot(slot)).clone()).collect());
+        let remember = || {
+            Memo(
+                self.remembered
+                    .iter()
+                    .map(|&slot| self.get(&slots, Ref::Slot(slot)).clone())
+                    .collect(),
+            )
+        };
         let outputs = self.outputs.iter().map(|&output| self.get(&slots, output).clone()).collect();
         Ok(Outcome { outputs, memo: memo.is_none().then(remember), fallbacks })
     }
@@ -175,7 +221,9 @@ impl Routine {
     fn get<'a>(&'a self, slots: &'a [Option<Datum>], input: Ref) -> &'a Datum {
         match input {
             Ref::Constant(index) => &self.constants[index],
-            Ref::Slot(slot) => slots[slot].as_ref().expect("a slot is emptied only after its last use"),
+            Ref::Slot(slot) => {
+                slots[slot].as_ref().expect("a slot is emptied only after its last use")
+            }
         }
     }
 }

@@ -22,7 +22,10 @@ pub(crate) struct Runner<'a> {
 
 /// The error for fallback where it is not allowed.
 pub(super) fn not_strict(reason: &str) -> Error {
-    Error::new(Code::Unimplemented, format!("would fall back to the CPU, which strict mode forbids: {reason}"))
+    Error::new(
+        Code::Unimplemented,
+        format!("would fall back to the CPU, which strict mode forbids: {reason}"),
+    )
 }
 
 impl<'a> Runner<'a> {
@@ -51,7 +54,10 @@ impl<'a> Runner<'a> {
 
     /// Copies elements between views of one shape and dtype, if the device has a kernel for that.
     fn copy(&self, source: &View, target: &View) -> Result<bool> {
-        let Some((binding, dtype)) = self.device.copy_kernel(source.dtype, source.shape().len())? else { return Ok(false) };
+        let Some((binding, dtype)) = self.device.copy_kernel(source.dtype, source.shape().len())?
+        else {
+            return Ok(false);
+        };
         if source.layout.count() > 0 {
             binding.copy(&View { dtype, ..source.clone() }, &View { dtype, ..target.clone() })?;
         }
@@ -70,14 +76,22 @@ impl<'a> Runner<'a> {
     /// The view itself if it is contiguous, or else a copy that is.
     #[inline]
     pub(super) fn contiguous<'s>(&self, view: Cow<'s, View>) -> Result<Cow<'s, View>> {
-        if view.layout.is_contiguous() { Ok(view) } else { self.make_contiguous(&view).map(Cow::Owned) }
+        if view.layout.is_contiguous() {
+            Ok(view)
+        } else {
+            self.make_contiguous(&view).map(Cow::Owned)
+        }
     }
 
     fn make_contiguous(&self, view: &View) -> Result<View> {
         if let Some(copy) = self.compacted(view)? {
             return Ok(copy);
         }
-        self.fall_back(format!("{} has no Copy kernel to make a strided {} tensor contiguous", self.device.name(), view.dtype))?;
+        self.fall_back(format!(
+            "{} has no Copy kernel to make a strided {} tensor contiguous",
+            self.device.name(),
+            view.dtype
+        ))?;
         View::from_array(self.device.queue(), &self.to_array(Source::View(view))?)
     }
 
@@ -111,15 +125,28 @@ impl<'a> Runner<'a> {
             Source::View(view) if view.layout.is_contiguous() => view.to_array(),
             _ => {
                 let view = self.send(source, cpu)?;
-                let dense = if view.layout.is_contiguous() { Some(view) } else { Runner::new(cpu).compacted(&view)? };
-                dense.ok_or_else(|| Error::unimplemented("the cpu device has no Copy kernel for this tensor"))?.to_array()
+                let dense = if view.layout.is_contiguous() {
+                    Some(view)
+                } else {
+                    Runner::new(cpu).compacted(&view)?
+                };
+                dense
+                    .ok_or_else(|| {
+                        Error::unimplemented("the cpu device has no Copy kernel for this tensor")
+                    })?
+                    .to_array()
             }
         }
     }
 
     /// Runs `body` on the site of these inputs, with the values of the host-valued ones.
     #[inline]
-    pub(super) fn with_site<T>(&self, op: &Op, inputs: &[Option<Source<'_>>], body: impl FnOnce(&Site<'_>) -> Result<T>) -> Result<T> {
+    pub(super) fn with_site<T>(
+        &self,
+        op: &Op,
+        inputs: &[Option<Source<'_>>],
+        body: impl FnOnce(&Site<'_>) -> Result<T>,
+    ) -> Result<T> {
         let mut fetched = Vec::new();
         let mut operands = SmallVec::<[_; 4]>::new();
         for (index, input) in inputs.iter().enumerate() {
@@ -141,21 +168,32 @@ impl<'a> Runner<'a> {
         self.with_site(op, inputs, |site| {
             let types = (op.definition.infer)(site)?;
             let unresolved = || Error::invalid("the inputs do not determine the output's shape");
-            let (first, output) = inputs.first().copied().flatten().zip(types.first()).ok_or_else(unresolved)?;
+            let (first, output) =
+                inputs.first().copied().flatten().zip(types.first()).ok_or_else(unresolved)?;
             types.iter().try_for_each(|ty| shape::byte_size(ty.dtype, &ty.shape).map(drop))?;
             let one = match (op.definition.action, first) {
-                (Action::Describe(describe), _) => Datum::Array(describe(site)?.ok_or_else(unresolved)?),
-                (Action::Reshape, Source::Array(array)) => {
-                    Datum::Array(Array::from_bytes(output.dtype, &output.shape, array.bytes().clone())?)
+                (Action::Describe(describe), _) => {
+                    Datum::Array(describe(site)?.ok_or_else(unresolved)?)
                 }
-                (Action::Reshape, _) => Datum::View(self.reshape(&*self.view(first)?, &output.shape)?),
+                (Action::Reshape, Source::Array(array)) => Datum::Array(Array::from_bytes(
+                    output.dtype,
+                    &output.shape,
+                    array.bytes().clone(),
+                )?),
+                (Action::Reshape, _) => {
+                    Datum::View(self.reshape(&*self.view(first)?, &output.shape)?)
+                }
                 (Action::View(layouts), _) => {
                     let view = self.view(first)?;
                     let layouts = layouts(site, &view.layout, &types)?;
-                    return Ok(layouts.into_iter().map(|layout| Datum::View(view.with_layout(layout))).collect());
+                    return Ok(layouts
+                        .into_iter()
+                        .map(|layout| Datum::View(view.with_layout(layout)))
+                        .collect());
                 }
                 (Action::Concat, _) => {
-                    let joined = View::new(self.device.queue(), output.dtype, output.shape.clone())?;
+                    let joined =
+                        View::new(self.device.queue(), output.dtype, output.shape.clone())?;
                     self.fill(&joined, site.axis()?, inputs)?;
                     Datum::View(joined)
                 }
@@ -171,8 +209,14 @@ impl<'a> Runner<'a> {
         for part in parts.iter().flatten() {
             let part = self.view(*part)?;
             let length = part.shape()[axis];
-            if !self.copy(&part, &joined.with_layout(joined.layout.sliced(axis, start, length, 1)))? {
-                return Err(Error::unimplemented(format!("{} has no Copy kernel for {}", self.device.name(), part.dtype)));
+            if !self
+                .copy(&part, &joined.with_layout(joined.layout.sliced(axis, start, length, 1)))?
+            {
+                return Err(Error::unimplemented(format!(
+                    "{} has no Copy kernel for {}",
+                    self.device.name(),
+                    part.dtype
+                )));
             }
             start += length;
         }

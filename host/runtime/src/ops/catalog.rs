@@ -13,7 +13,11 @@ pub(crate) const NEWEST_OPSET: i64 = 29;
 
 /// The host's own ops, by qualified name.
 pub(super) static BUILTIN: LazyLock<BTreeMap<String, Arc<Definition>>> = LazyLock::new(|| {
-    families::all().map(|definition| (qualified_name(&definition.domain, &definition.name), Arc::new(definition))).collect()
+    families::all()
+        .map(|definition| {
+            (qualified_name(&definition.domain, &definition.name), Arc::new(definition))
+        })
+        .collect()
 });
 
 /// `Add` for one of ONNX's ops, and `com.example.Foo` for another.
@@ -27,11 +31,21 @@ pub(crate) fn builtin(name: &str) -> Arc<Definition> {
 }
 
 /// The definition that a model gets if it uses this version of the domain.
-pub(crate) fn find(registry: &Registry, domain: &str, name: &str, version: i64) -> Option<Arc<Definition>> {
-    if let Some(definition) = BUILTIN.get(&qualified_name(domain, name)).filter(|found| found.domain == domain) {
+pub(crate) fn find(
+    registry: &Registry,
+    domain: &str,
+    name: &str,
+    version: i64,
+) -> Option<Arc<Definition>> {
+    if let Some(definition) =
+        BUILTIN.get(&qualified_name(domain, name)).filter(|found| found.domain == domain)
+    {
         return Some(Arc::clone(definition));
     }
-    let forms = registry.custom_ops(domain, name).into_iter().filter(|op| i64::from(op.table.form) <= version);
+    let forms = registry
+        .custom_ops(domain, name)
+        .into_iter()
+        .filter(|op| i64::from(op.table.form) <= version);
     // Of equal forms this takes the last, which after reversing is the best plugin's.
     forms.rev().max_by_key(|op| op.table.form).map(|op| Arc::new(custom::define(op)))
 }

@@ -18,9 +18,21 @@ pub(super) fn define(op: Arc<CustomOp>) -> Definition {
         let parameter = make(&format!("input{index}"));
         if index < table.required_inputs { parameter } else { parameter.optional() }
     });
-    let base = Definition::new("", table.form, inputs.collect::<Vec<_>>(), infer, Action::Kernel(Arrange::AsIs, ""));
+    let base = Definition::new(
+        "",
+        table.form,
+        inputs.collect::<Vec<_>>(),
+        infer,
+        Action::Kernel(Arrange::AsIs, ""),
+    );
     let base = op.attributes.iter().fold(base, |definition, (name, default, required)| {
-        definition.with(name, if *required { Presence::Required } else { Presence::Default }, default.clone()).shown()
+        definition
+            .with(
+                name,
+                if *required { Presence::Required } else { Presence::Default },
+                default.clone(),
+            )
+            .shown()
     });
     Definition {
         domain: op.domain.clone(),
@@ -36,10 +48,16 @@ pub(super) fn define(op: Arc<CustomOp>) -> Definition {
 ///
 /// # Safety
 /// `shape` is null, or points to `rank` sizes.
-pub(crate) unsafe fn stated_type(dtype: PlugbayDType, rank: u64, shape: *const i64) -> Result<Type> {
+pub(crate) unsafe fn stated_type(
+    dtype: PlugbayDType,
+    rank: u64,
+    shape: *const i64,
+) -> Result<Type> {
     let dtype = DType::from(dtype);
     if !DType::ALL.contains(&dtype) || rank > MAX_RANK as u64 || (rank > 0 && shape.is_null()) {
-        return Err(Error::invalid(format!("an output cannot be {dtype} of rank {rank}, or lacks its shape")));
+        return Err(Error::invalid(format!(
+            "an output cannot be {dtype} of rank {rank}, or lacks its shape"
+        )));
     }
     // SAFETY: the caller's promise.
     let shape = unsafe { raw::array(shape, rank) };
@@ -64,8 +82,12 @@ unsafe extern "C" fn define_output(
     _: *mut *const PlugbayTensor,
 ) -> *mut PlugbayError {
     // SAFETY: `call` starts the `Inference` below, and only the calling thread uses it.
-    let (outputs, ty) = unsafe { (&mut (*call.cast::<Inference>().cast_mut()).outputs, stated_type(dtype, rank, shape)) };
-    let slot = outputs.get_mut(index as usize).ok_or_else(|| Error::invalid(format!("there is no output {index}")));
+    let (outputs, ty) = unsafe {
+        (&mut (*call.cast::<Inference>().cast_mut()).outputs, stated_type(dtype, rank, shape))
+    };
+    let slot = outputs
+        .get_mut(index as usize)
+        .ok_or_else(|| Error::invalid(format!("there is no output {index}")));
     status(slot.and_then(|slot| ty.map(|ty| *slot = Some(ty))))
 }
 
@@ -73,12 +95,20 @@ fn infer(site: &Site<'_>) -> Result<Types> {
     let definition = &site.op.definition;
     let op = definition.custom.as_ref().expect("only custom ops have this rule");
     let values: Vec<_> = (site.inputs.iter().enumerate())
-        .map(|(index, input)| input.and_then(|input| input.value).filter(|_| definition.role(index) == Role::Host).map(HostValue::new))
+        .map(|(index, input)| {
+            input
+                .and_then(|input| input.value)
+                .filter(|_| definition.role(index) == Role::Host)
+                .map(HostValue::new)
+        })
         .collect();
     let tensors: Vec<_> = (site.inputs.iter().zip(&values))
-        .map(|(input, value)| value.as_ref().map(|value| value.describe()).or(input.map(|input| input.describe())))
+        .map(|(input, value)| {
+            value.as_ref().map(|value| value.describe()).or(input.map(|input| input.describe()))
+        })
         .collect();
-    let inputs: Vec<_> = tensors.iter().map(|tensor| tensor.as_ref().map_or(ptr::null(), ptr::from_ref)).collect();
+    let inputs: Vec<_> =
+        tensors.iter().map(|tensor| tensor.as_ref().map_or(ptr::null(), ptr::from_ref)).collect();
     let outputs = vec![ptr::null(); definition.outputs];
     let raw_attributes = site.op.raw_attributes();
     let attributes: Vec<_> = raw_attributes.iter().map(ptr::from_ref).collect();
@@ -97,6 +127,7 @@ fn infer(site: &Site<'_>) -> Result<Types> {
     let rule = op.table.infer.expect("registration checked this slot");
     // SAFETY: everything that the call points to outlives it.
     unsafe { op.plugin.check(rule(op.table.state, (&raw mut inference).cast()))? };
-    (inference.outputs.into_iter().collect::<Option<_>>())
-        .ok_or_else(|| op.plugin.blame(Error::new(Code::Internal, "its shape function must define every output")))
+    (inference.outputs.into_iter().collect::<Option<_>>()).ok_or_else(|| {
+        op.plugin.blame(Error::new(Code::Internal, "its shape function must define every output"))
+    })
 }

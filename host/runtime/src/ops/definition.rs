@@ -16,6 +16,9 @@ pub(crate) type Infer = fn(&Site<'_>) -> Result<Types>;
 /// Writes an op in terms of others, or gives `None` to leave this use of it alone.
 pub(crate) type Rewrite = fn(&mut Builder<'_>, &Op, &[Option<Value>]) -> Result<Option<Values>>;
 
+/// One layout for each output.
+pub(crate) type Layouts = SmallVec<[Layout; 1]>;
+
 pub(crate) struct Definition {
     pub domain: String,
     pub name: String,
@@ -45,11 +48,14 @@ pub(crate) struct Definition {
 #[derive(Clone, Copy)]
 pub(crate) enum Action {
     /// By a kernel. The text is the form's documentation: what the kernel gets, and what it writes.
-    Kernel(Arrange, &'static str),
+    Kernel(
+        Arrange,
+        #[cfg_attr(not(test), expect(dead_code, reason = "a test prints it"))] &'static str,
+    ),
     /// Input 0's elements, in their order, take the output's shape.
     Reshape,
     /// Each output is a strided view of input 0, whose layout this gets.
-    View(fn(&Site<'_>, &Layout, &[Type]) -> Result<SmallVec<[Layout; 1]>>),
+    View(fn(&Site<'_>, &Layout, &[Type]) -> Result<Layouts>),
     /// The inputs are copied end to end along the attribute `axis`.
     Concat,
     /// The result depends only on input 0's shape. `None` if the sizes that it needs are unknown.
@@ -116,7 +122,13 @@ pub(crate) struct Parameter {
 }
 
 pub(super) fn data(name: &str) -> Parameter {
-    Parameter { name: name.into(), role: Role::Data, optional: false, variadic: false, attribute_before: 0 }
+    Parameter {
+        name: name.into(),
+        role: Role::Data,
+        optional: false,
+        variadic: false,
+        attribute_before: 0,
+    }
 }
 
 pub(super) fn fixed(name: &str) -> Parameter {
@@ -160,7 +172,13 @@ pub(crate) enum Presence {
 
 impl Definition {
     /// An op of ONNX's, or of the domain before the last dot of `name`.
-    pub(super) fn new(name: &str, form: u32, inputs: impl Into<Vec<Parameter>>, infer: Infer, action: Action) -> Self {
+    pub(super) fn new(
+        name: &str,
+        form: u32,
+        inputs: impl Into<Vec<Parameter>>,
+        infer: Infer,
+        action: Action,
+    ) -> Self {
         let (domain, name) = name.rsplit_once('.').unwrap_or(("", name));
         Self {
             domain: domain.into(),
@@ -187,8 +205,18 @@ impl Definition {
         Self::new(name, 0, inputs, infer, Action::Composite).lower(lower)
     }
 
-    pub(super) fn with(mut self, name: &str, presence: Presence, example: impl Into<Attribute>) -> Self {
-        self.attributes.push(AttributeSpec { name: name.into(), example: example.into(), presence, shown: false });
+    pub(super) fn with(
+        mut self,
+        name: &str,
+        presence: Presence,
+        example: impl Into<Attribute>,
+    ) -> Self {
+        self.attributes.push(AttributeSpec {
+            name: name.into(),
+            example: example.into(),
+            presence,
+            shown: false,
+        });
         self
     }
 
@@ -237,12 +265,19 @@ impl Definition {
     pub(crate) fn check_inputs(&self, given: &[bool]) -> Result<()> {
         let variadic = self.inputs.last().is_some_and(|last| last.variadic);
         if given.len() > self.inputs.len() && !variadic {
-            return Err(Error::invalid(format!("takes at most {} inputs, but has {}", self.inputs.len(), given.len())));
+            return Err(Error::invalid(format!(
+                "takes at most {} inputs, but has {}",
+                self.inputs.len(),
+                given.len()
+            )));
         }
         for index in 0..given.len().max(self.inputs.len()) {
             let parameter = &self.inputs[index.min(self.inputs.len() - 1)];
             if !parameter.optional && given.get(index) != Some(&true) {
-                return Err(Error::invalid(format!("input {index} ({}) is missing", parameter.name)));
+                return Err(Error::invalid(format!(
+                    "input {index} ({}) is missing",
+                    parameter.name
+                )));
             }
         }
         Ok(())

@@ -8,7 +8,8 @@ use std::{env, fs};
 use super::Action;
 use super::catalog::BUILTIN;
 
-const MARKER: &str = "<!-- Generated from here on: UPDATE_DOCS=1 cargo test --release -p plugbay forms -->\n";
+const MARKER: &str =
+    "<!-- Generated from here on: UPDATE_DOCS=1 cargo test --release -p plugbay forms -->\n";
 
 fn generated() -> String {
     let mut forms: BTreeMap<(&str, String), Vec<String>> = BTreeMap::new();
@@ -17,9 +18,13 @@ fn generated() -> String {
         let needs = match definition.action {
             Action::Kernel(_, text) => {
                 let shown = definition.attributes.iter().filter(|spec| spec.shown);
-                let attributes: Vec<_> = shown.map(|spec| format!("`{}`, {}", spec.name, spec.example.kind())).collect();
+                let attributes: Vec<_> =
+                    shown.map(|spec| format!("`{}`, {}", spec.name, spec.example.kind())).collect();
                 let star = if definition.decompose.is_some() { "\\*" } else { "" };
-                forms.entry((text, attributes.join("; "))).or_default().push(format!("{name}-{}{star}", definition.form));
+                forms
+                    .entry((text, attributes.join("; ")))
+                    .or_default()
+                    .push(format!("{name}-{}{star}", definition.form));
                 continue;
             }
             Action::Reshape | Action::Describe(_) => "No kernel",
@@ -28,11 +33,21 @@ fn generated() -> String {
         };
         others.entry(needs).or_default().push(name);
     }
-    let mut rows: Vec<_> = forms.iter().map(|((text, attributes), ops)| format!("| {} | {text} | {attributes} |\n", ops.join(", "))).collect();
+    let mut rows: Vec<_> = forms
+        .iter()
+        .map(|((text, attributes), ops)| {
+            format!("| {} | {text} | {attributes} |\n", ops.join(", "))
+        })
+        .collect();
     rows.sort();
-    let mut page = format!("\n| Op and form | Inputs → outputs | Attributes, in order |\n|---|---|---|\n{}", rows.concat());
+    let mut page = format!(
+        "\n| Op and form | Inputs → outputs | Attributes, in order |\n|---|---|---|\n{}",
+        rows.concat()
+    );
     page += "\n## Ops that have no form\n\n| Ops | What they need of a device |\n|---|---|\n";
-    others.iter().for_each(|(needs, ops)| writeln!(page, "| {} | {needs} |", ops.join(", ")).unwrap());
+    others
+        .iter()
+        .for_each(|(needs, ops)| writeln!(page, "| {} | {needs} |", ops.join(", ")).unwrap());
     page
 }
 
@@ -44,5 +59,9 @@ fn the_documented_forms_are_the_defined_ones() {
     if env::var_os("UPDATE_DOCS").is_some() {
         return fs::write(&path, [head, MARKER, &generated()].concat()).unwrap();
     }
-    assert_eq!(committed, generated(), "docs/forms.md is out of date; its marker gives the command");
+    assert_eq!(
+        committed,
+        generated(),
+        "docs/forms.md is out of date; its marker gives the command"
+    );
 }

@@ -18,5 +18,5 @@ pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named, qualified_name
 pub(crate) use custom::stated_type;
 pub(crate) use definition::{Action, Arrange, Arrangement, Definition, Feed, Rewrite, Role};
 pub(crate) use op::Op;
-pub(crate) use program::{Builder, Facts, Folder, Node, Program, Value, Values};
+pub(crate) use program::{Builder, Facts, Node, Program, Value, Values};
 pub(crate) use site::{HostValue, Operand, Site, Type, Types};

@@ -20,19 +20,33 @@ pub(crate) struct Op {
 }
 
 impl Op {
-    pub(crate) fn new<N: AsRef<str>>(definition: Arc<Definition>, given: &[(N, Attribute)], outputs: usize) -> Result<Self> {
+    pub(crate) fn new<N: AsRef<str>>(
+        definition: Arc<Definition>,
+        given: &[(N, Attribute)],
+        outputs: usize,
+    ) -> Result<Self> {
         let specs = &definition.attributes;
-        let mut attributes: Vec<_> =
-            specs.iter().map(|spec| (spec.presence == Presence::Default).then(|| spec.example.clone())).collect();
+        let mut attributes: Vec<_> = specs
+            .iter()
+            .map(|spec| (spec.presence == Presence::Default).then(|| spec.example.clone()))
+            .collect();
         for (name, value) in given {
             let name = name.as_ref();
             let Some(index) = specs.iter().position(|spec| spec.name == name) else {
-                let hint = spelling::suggest(name, "supported attributes", specs.iter().map(|spec| &spec.name));
-                return Err(Error::unimplemented(format!("the attribute {name:?} is not supported; {hint}")));
+                let hint = spelling::suggest(
+                    name,
+                    "supported attributes",
+                    specs.iter().map(|spec| &spec.name),
+                );
+                return Err(Error::unimplemented(format!(
+                    "the attribute {name:?} is not supported; {hint}"
+                )));
             };
             let (expected, actual) = (specs[index].example.kind(), value.kind());
             if expected != actual {
-                return Err(Error::invalid(format!("the attribute {name} must be {expected}, but is {actual}")));
+                return Err(Error::invalid(format!(
+                    "the attribute {name} must be {expected}, but is {actual}"
+                )));
             }
             attributes[index] = Some(value.clone());
         }
@@ -42,7 +56,9 @@ impl Op {
         }
         if !(1..=definition.outputs).contains(&outputs) {
             let most = definition.outputs;
-            return Err(Error::unimplemented(format!("{outputs} outputs were asked for, but it has at least 1 and at most {most} here")));
+            return Err(Error::unimplemented(format!(
+                "{outputs} outputs were asked for, but it has at least 1 and at most {most} here"
+            )));
         }
         // A custom op's kernel always writes every output.
         let outputs = if definition.custom.is_some() { definition.outputs } else { outputs };
@@ -86,16 +102,22 @@ impl Op {
 
     /// A string attribute that must be one of `choices`.
     pub(crate) fn choice(&self, name: &str, choices: &[&'static str]) -> Result<&'static str> {
-        let value = if let Some(Attribute::String(value)) = self.get(name) { &value[..] } else { &[] };
+        let value =
+            if let Some(Attribute::String(value)) = self.get(name) { &value[..] } else { &[] };
         choices.iter().copied().find(|choice| choice.as_bytes() == value).ok_or_else(|| {
-            Error::invalid(format!("the attribute {name} is \"{}\", but must be one of {choices:?}", value.escape_ascii()))
+            Error::invalid(format!(
+                "the attribute {name} is \"{}\", but must be one of {choices:?}",
+                value.escape_ascii()
+            ))
         })
     }
 
     /// The attributes that a plugin sees. They point into `self` and its definition, on the heap.
     pub(crate) fn raw_attributes(&self) -> Vec<PlugbayAttribute> {
         (self.definition.attributes.iter().zip(&self.attributes).filter(|(spec, _)| spec.shown))
-            .map(|(spec, value)| value.as_ref().map_or(AbiAttribute::Absent, Attribute::to_abi).to_raw(&spec.name))
+            .map(|(spec, value)| {
+                value.as_ref().map_or(AbiAttribute::Absent, Attribute::to_abi).to_raw(&spec.name)
+            })
             .collect()
     }
 }

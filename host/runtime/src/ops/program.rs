@@ -54,7 +54,10 @@ impl Program {
             let facts = self.facts(value);
             Some(Operand { value: facts.constant.as_ref(), ..Operand::of(facts.ty.as_ref()?) })
         };
-        inputs.iter().map(|input| input.map_or(Some(None), |value| operand(value).map(Some))).collect()
+        inputs
+            .iter()
+            .map(|input| input.map_or(Some(None), |value| operand(value).map(Some)))
+            .collect()
     }
 
     /// The types of values, if all are known.
@@ -68,7 +71,8 @@ impl Program {
         self.outputs.iter().for_each(|output| needed[output.0] = true);
         self.nodes.reverse();
         self.nodes.retain(|node| {
-            let keep = !node.op.definition.pure || node.outputs.iter().any(|output| needed[output.0]);
+            let keep =
+                !node.op.definition.pure || node.outputs.iter().any(|output| needed[output.0]);
             node.inputs.iter().flatten().for_each(|input| needed[input.0] |= keep);
             keep
         });
@@ -127,25 +131,45 @@ impl<'a> Builder<'a> {
             }
         }
         let from_shapes = matches!(definition.action, Action::Describe(_))
-            || definition.pure && inputs.iter().flatten().all(|&input| self.program.facts(input).from_shapes);
+            || definition.pure
+                && inputs.iter().flatten().all(|&input| self.program.facts(input).from_shapes);
         let mut types = types.into_iter();
-        let outputs: Values = (0..op.outputs).map(|_| self.value(Facts { ty: types.next(), constant: None, from_shapes })).collect();
-        self.program.nodes.push(Node { op, inputs: inputs.into(), outputs: outputs.clone(), origins: self.origins.clone() });
+        let outputs: Values = (0..op.outputs)
+            .map(|_| self.value(Facts { ty: types.next(), constant: None, from_shapes }))
+            .collect();
+        self.program.nodes.push(Node {
+            op,
+            inputs: inputs.into(),
+            outputs: outputs.clone(),
+            origins: self.origins.clone(),
+        });
         Ok(outputs)
     }
 
     fn try_fold(&self, site: &Site<'_>, types: &[Type]) -> Result<Option<Vec<Array>>> {
         let mut bytes = 0;
         for ty in types {
-            let known: shape::Dims = ty.shape.iter().map(|&size| if size == shape::UNKNOWN { 1 } else { size }).collect();
+            let known: shape::Dims = ty
+                .shape
+                .iter()
+                .map(|&size| if size == shape::UNKNOWN { 1 } else { size })
+                .collect();
             bytes = shape::byte_size(ty.dtype, &known)?.max(bytes);
         }
         if let Action::Describe(describe) = site.op.definition.action {
             return Ok(describe(site)?.map(|array| vec![array]));
         }
-        let arrays = site.inputs.iter().map(|input| input.map_or(Some(None), |operand| operand.value.map(Some)));
-        let Some(arrays) = arrays.collect::<Option<Vec<_>>>().filter(|_| site.op.definition.pure) else { return Ok(None) };
-        if bytes > LARGE.max(4 * arrays.iter().flatten().map(|array| array.bytes().len()).sum::<usize>()) {
+        let arrays = site
+            .inputs
+            .iter()
+            .map(|input| input.map_or(Some(None), |operand| operand.value.map(Some)));
+        let Some(arrays) = arrays.collect::<Option<Vec<_>>>().filter(|_| site.op.definition.pure)
+        else {
+            return Ok(None);
+        };
+        if bytes
+            > LARGE.max(4 * arrays.iter().flatten().map(|array| array.bytes().len()).sum::<usize>())
+        {
             return Ok(None);
         }
         match (self.fold)(site.op, &arrays) {
@@ -159,7 +183,11 @@ impl<'a> Builder<'a> {
 
     /// The type of a value. In `lower` and `decompose`, that of every input is known.
     pub(super) fn ty(&self, value: Value) -> Result<&Type> {
-        self.program.facts(value).ty.as_ref().ok_or_else(|| Error::unimplemented("needs to know the rank of its input"))
+        self.program
+            .facts(value)
+            .ty
+            .as_ref()
+            .ok_or_else(|| Error::unimplemented("needs to know the rank of its input"))
     }
 
     pub(super) fn dtype(&self, value: Value) -> Result<DType> {
@@ -167,7 +195,12 @@ impl<'a> Builder<'a> {
     }
 
     /// Adds one of the host's ops, with one output.
-    pub(crate) fn call_with(&mut self, name: &str, inputs: &[Value], attributes: &[(&str, Attribute)]) -> Result<Value> {
+    pub(crate) fn call_with(
+        &mut self,
+        name: &str,
+        inputs: &[Value],
+        attributes: &[(&str, Attribute)],
+    ) -> Result<Value> {
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
         Ok(self.apply(Op::new(catalog::builtin(name), attributes, 1)?, &inputs)?[0])
     }

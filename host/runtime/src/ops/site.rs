@@ -60,7 +60,12 @@ impl<'a> Operand<'a> {
     /// Describes it to a plugin.
     #[inline]
     pub(crate) fn describe(&self) -> PlugbayTensor {
-        PlugbayTensor { dtype: self.dtype.into(), rank: self.shape.len() as u64, shape: self.shape.as_ptr(), ..Growable::EMPTY }
+        PlugbayTensor {
+            dtype: self.dtype.into(),
+            rank: self.shape.len() as u64,
+            shape: self.shape.as_ptr(),
+            ..Growable::EMPTY
+        }
     }
 }
 
@@ -72,7 +77,10 @@ pub(crate) struct HostValue {
 
 impl HostValue {
     pub(crate) fn new(array: &Array) -> Box<Self> {
-        Box::new(Self { array: array.clone().aligned(), layout: Layout::dense(array.shape().into()) })
+        Box::new(Self {
+            array: array.clone().aligned(),
+            layout: Layout::dense(array.shape().into()),
+        })
     }
 
     /// Valid until the box is dropped.
@@ -82,7 +90,8 @@ impl HostValue {
             flags: PLUGBAY_TENSOR_CONTIGUOUS,
             strides: self.layout.strides().as_ptr(),
             data: if bytes.is_empty() { ptr::null_mut() } else { bytes.as_ptr().cast_mut().cast() },
-            ..Operand { dtype: self.array.dtype(), shape: self.layout.shape(), value: None }.describe()
+            ..Operand { dtype: self.array.dtype(), shape: self.layout.shape(), value: None }
+                .describe()
         }
     }
 }
@@ -127,11 +136,15 @@ impl<'a> Site<'a> {
     #[inline]
     pub(super) fn dtype(&self, takes: Takes) -> Result<DType> {
         let mut dtypes = (self.inputs.iter().enumerate())
-            .filter_map(|(index, input)| input.filter(|_| self.op.definition.role(index) == Role::Data))
+            .filter_map(|(index, input)| {
+                input.filter(|_| self.op.definition.role(index) == Role::Data)
+            })
             .map(|input| input.dtype);
         let dtype = dtypes.next().expect("the op requires a data input");
         if let Some(other) = dtypes.find(|&other| other != dtype) {
-            return Err(Error::invalid(format!("the inputs must have one dtype, but have {dtype} and {other}; cast one")));
+            return Err(Error::invalid(format!(
+                "the inputs must have one dtype, but have {dtype} and {other}; cast one"
+            )));
         }
         let wanted = match takes {
             Takes::Numbers if dtype == DType::BOOL => "numbers",
@@ -147,7 +160,9 @@ impl<'a> Site<'a> {
     pub(super) fn broadcast(&self) -> Result<Dims> {
         let mut shapes = self.inputs.iter().flatten().map(|input| input.shape);
         let first = shapes.next().map_or(smallvec![], Dims::from_slice);
-        shapes.try_fold(first, |so_far, next| if so_far.iter().eq(next) { Ok(so_far) } else { shape::broadcast(&so_far, next) })
+        shapes.try_fold(first, |so_far, next| {
+            if so_far.iter().eq(next) { Ok(so_far) } else { shape::broadcast(&so_far, next) }
+        })
     }
 
     /// The attribute `axis`, as a dimension of input 0.
@@ -160,18 +175,27 @@ impl<'a> Site<'a> {
         let length = self.optional(index).map_or(0, |input| shape::product(input.shape));
         if length > MAX_RANK as i64 {
             let name = &self.op.definition.inputs[index].name;
-            return Err(Error::invalid(format!("{name} has {length} values, but tensors have at most {MAX_RANK} dimensions")));
+            return Err(Error::invalid(format!(
+                "{name} has {length} values, but tensors have at most {MAX_RANK} dimensions"
+            )));
         }
         self.long_list(index)
     }
 
     /// A host-valued input of integers, of any length.
     pub(super) fn long_list(&self, index: usize) -> Result<List> {
-        let Some(Operand { dtype, shape, value }) = self.optional(index) else { return Ok(List::Absent) };
+        let Some(Operand { dtype, shape, value }) = self.optional(index) else {
+            return Ok(List::Absent);
+        };
         if !matches!(dtype, DType::I64 | DType::I32) || shape.len() > 1 {
             let name = &self.op.definition.inputs[index].name;
-            return Err(Error::invalid(format!("{name} must be a list of int64, but is {dtype}{}", Shown(shape))));
+            return Err(Error::invalid(format!(
+                "{name} must be a list of int64, but is {dtype}{}",
+                Shown(shape)
+            )));
         }
-        value.map_or(Ok(List::Unknown(shape::product(shape).try_into().ok())), |array| array.to_indices().map(List::Known))
+        value.map_or(Ok(List::Unknown(shape::product(shape).try_into().ok())), |array| {
+            array.to_indices().map(List::Known)
+        })
     }
 }

@@ -27,7 +27,8 @@ struct Graph<'a> {
 pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
     // Activations first, so that a product can take them in.
     for pattern in [gelu, layer_norm, epilogue] {
-        let (mut makers, mut uses) = (vec![None; program.values.len()], vec![0; program.values.len()]);
+        let (mut makers, mut uses) =
+            (vec![None; program.values.len()], vec![0; program.values.len()]);
         for (index, node) in program.nodes.iter().enumerate() {
             node.outputs.iter().for_each(|output| makers[output.0] = Some(index));
             node.inputs.iter().flatten().for_each(|input| uses[input.0] += 1);
@@ -36,7 +37,12 @@ pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
         for index in 0..program.nodes.len() {
             let last = &program.nodes[index];
             let candidate = !program.facts(last.outputs[0]).from_shapes;
-            let Some(found) = candidate.then(|| pattern(&Graph { program, makers: &makers, uses: &uses }, last)).flatten() else { continue };
+            let Some(found) = candidate
+                .then(|| pattern(&Graph { program, makers: &makers, uses: &uses }, last))
+                .flatten()
+            else {
+                continue;
+            };
             if let Some(node) = replacement(program, last, found, device)? {
                 program.nodes[index] = node;
             }
@@ -47,10 +53,17 @@ pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
 }
 
 /// The fused node, if the device has a kernel for it; or if the CPU has, and would run all the parts.
-fn replacement(program: &Program, last: &Node, found: Match, device: &Device) -> Result<Option<Node>> {
+fn replacement(
+    program: &Program,
+    last: &Node,
+    found: Match,
+    device: &Device,
+) -> Result<Option<Node>> {
     let parts = || found.inner.iter().map(|&index| &program.nodes[index]).chain([last]);
     let op = Op::new(ops::builtin(found.op), &found.attributes, 1)?;
-    let fits = program.operands(&found.inputs).is_some_and(|inputs| (op.definition.infer)(&Site { op: &op, inputs: &inputs }).is_ok());
+    let fits = program
+        .operands(&found.inputs)
+        .is_some_and(|inputs| (op.definition.infer)(&Site { op: &op, inputs: &inputs }).is_ok());
     let origins = parts().flat_map(|part| part.origins.iter().copied()).collect();
     let node = Node { op, inputs: found.inputs.clone(), outputs: last.outputs.clone(), origins };
     if !fits {
@@ -95,7 +108,8 @@ impl Graph<'_> {
     /// The value of a constant with one element, which broadcasts to `x` without changing its shape.
     fn number(&self, value: Value, x: Value) -> Option<f64> {
         let array = self.program.facts(value).constant.as_ref()?;
-        (shape::product(array.shape()) == 1 && array.shape().len() <= self.shape(x)?.len()).then(|| array.to_f64()[0])
+        (shape::product(array.shape()) == 1 && array.shape().len() <= self.shape(x)?.len())
+            .then(|| array.to_f64()[0])
     }
 
     /// Whether `value` is such a constant, and is `expected` as `float32` holds it.
@@ -126,40 +140,56 @@ fn gelu(graph: &Graph<'_>, last: &Node) -> Option<Match> {
         let (curve, _) = either_way(sum).find(|&(_, one)| graph.is(one, 1.0, x))?;
         let (erf, curve) = graph.only(curve, "Erf")?;
         let (scale, scaled) = graph.maker(curve.inputs[0]?, 1)?;
-        let divides = scaled.op.is("Div") && pair(scaled).is_some_and(|(a, b)| a == x && graph.is(b, SQRT_2, x));
-        let multiplies = scaled.op.is("Mul") && either_way(scaled).any(|(a, b)| a == x && graph.is(b, FRAC_1_SQRT_2, x));
+        let divides = scaled.op.is("Div")
+            && pair(scaled).is_some_and(|(a, b)| a == x && graph.is(b, SQRT_2, x));
+        let multiplies = scaled.op.is("Mul")
+            && either_way(scaled).any(|(a, b)| a == x && graph.is(b, FRAC_1_SQRT_2, x));
         (divides || multiplies).then_some([add, erf, scale])
     };
     either_way(last).filter(|_| last.op.is("Mul")).find_map(|(product, third)| {
         let (mul, product) = graph.only(product, "Mul")?;
-        let orders = either_way(product).flat_map(|(a, b)| [[a, b, third], [a, third, b], [third, a, b]]);
+        let orders =
+            either_way(product).flat_map(|(a, b)| [[a, b, third], [a, third, b], [third, a, b]]);
         orders.into_iter().find_map(|[x, gated, half]| {
             let inner = gate(gated, x).filter(|_| graph.is(half, 0.5, x))?;
-            Some(Match { op: "Gelu", attributes: vec![], inputs: vec![Some(x)], inner: [&[mul], &inner[..]].concat() })
+            Some(Match {
+                op: "Gelu",
+                attributes: vec![],
+                inputs: vec![Some(x)],
+                inner: [&[mul], &inner[..]].concat(),
+            })
         })
     })
 }
 
 /// d / √(mean(d²) + ε) × scale + bias, where d = x − mean(x), over the last axis.
 fn layer_norm(graph: &Graph<'_>, last: &Node) -> Option<Match> {
-    let (scaled, bias) = either_way(last).find(|&(scaled, bias)| last.op.is("Add") && graph.is_row(bias, scaled))?;
+    let (scaled, bias) =
+        either_way(last).find(|&(scaled, bias)| last.op.is("Add") && graph.is_row(bias, scaled))?;
     let (mul, scaled) = graph.only(scaled, "Mul")?;
-    let (normalized, scale) = either_way(scaled).find(|&(normalized, scale)| graph.is_row(scale, normalized))?;
+    let (normalized, scale) =
+        either_way(scaled).find(|&(normalized, scale)| graph.is_row(scale, normalized))?;
     let (div, normalized) = graph.only(normalized, "Div")?;
     let (centred, deviation) = pair(normalized)?;
     let (sqrt, deviation) = graph.only(deviation, "Sqrt")?;
     let (add, padded) = graph.only(deviation.inputs[0]?, "Add")?;
-    let (variance, epsilon) = either_way(padded).find_map(|(variance, small)| Some((variance, graph.number(small, centred)?)))?;
+    let (variance, epsilon) = either_way(padded)
+        .find_map(|(variance, small)| Some((variance, graph.number(small, centred)?)))?;
     let (second_mean, square) = graph.row_mean(variance)?;
     let (squaring, square) = graph.maker(square, 1)?;
     let uses = match pair(square)? {
-        (base, exponent) if square.op.is("Pow") && base == centred && graph.is(exponent, 2.0, centred) => 2,
+        (base, exponent)
+            if square.op.is("Pow") && base == centred && graph.is(exponent, 2.0, centred) =>
+        {
+            2
+        }
         factors if square.op.is("Mul") && factors == (centred, centred) => 3,
         _ => return None,
     };
     let (sub, difference) = graph.maker(centred, uses).filter(|(_, node)| node.op.is("Sub"))?;
     let (x, mean) = pair(difference)?;
-    let (first_mean, _) = graph.row_mean(mean).filter(|&(_, of)| of == x && graph.is_row(bias, x))?;
+    let (first_mean, _) =
+        graph.row_mean(mean).filter(|&(_, of)| of == x && graph.is_row(bias, x))?;
     Some(Match {
         op: "LayerNormalization",
         attributes: vec![("epsilon", epsilon.into())],
@@ -172,13 +202,20 @@ fn layer_norm(graph: &Graph<'_>, last: &Node) -> Option<Match> {
 fn epilogue(graph: &Graph<'_>, last: &Node) -> Option<Match> {
     let open_product = |value: Value| {
         let (index, node) = graph.maker(value, 1)?;
-        let fused = node.op.definition.domain == "plugbay" && node.op.definition.name == "FusedMatMul";
-        let open = node.op.is("MatMul") || fused && node.op.get("activation") == Some(&"none".into());
+        let fused =
+            node.op.definition.domain == "plugbay" && node.op.definition.name == "FusedMatMul";
+        let open =
+            node.op.is("MatMul") || fused && node.op.get("activation") == Some(&"none".into());
         // With a width of 1, an addend could broadcast the product sideways.
-        let wide = matches!(graph.shape(node.inputs.get(1).copied()??)?, [_, 2..]);
+        let wide = matches!(graph.shape(node.inputs.get(1).copied()??)?, &[_, width] if width > 1);
         let mut inputs = node.inputs.clone();
         inputs.resize(4, None);
-        (open && wide).then(|| Match { op: "plugbay.FusedMatMul", attributes: vec![], inputs, inner: vec![index] })
+        (open && wide).then(|| Match {
+            op: "plugbay.FusedMatMul",
+            attributes: vec![],
+            inputs,
+            inner: vec![index],
+        })
     };
     let activation = match last.op.definition.name.as_str() {
         _ if !last.op.definition.domain.is_empty() => return None,
@@ -190,13 +227,21 @@ fn epilogue(graph: &Graph<'_>, last: &Node) -> Option<Match> {
                 let mut found = open_product(product)?;
                 let (own, other) = (graph.shape(product)?, graph.shape(addend)?);
                 // An addend that repeats the product's rows would repeat the work of computing them.
-                let repeats = own.iter().rev().zip(other.iter().rev()).any(|(&own, &other)| own == 1 && other != 1);
-                let position = if graph.is_row(addend, product) && found.inputs[2].is_none() { 2 } else { 3 };
+                let repeats = own
+                    .iter()
+                    .rev()
+                    .zip(other.iter().rev())
+                    .any(|(&own, &other)| own == 1 && other != 1);
+                let position =
+                    if graph.is_row(addend, product) && found.inputs[2].is_none() { 2 } else { 3 };
                 let fits = !repeats && other.len() <= own.len() && own.last() != Some(&UNKNOWN);
                 (fits && found.inputs[position].replace(addend).is_none()).then_some(found)
             });
         }
         _ => return None,
     };
-    Some(Match { attributes: vec![("activation", activation.into())], ..open_product(last.inputs[0]?)? })
+    Some(Match {
+        attributes: vec![("activation", activation.into())],
+        ..open_product(last.inputs[0]?)?
+    })
 }

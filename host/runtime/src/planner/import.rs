@@ -6,7 +6,9 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use crate::ir::{self, Module};
-use crate::ops::{self, Builder, Definition, Facts, NEWEST_OPSET, Op, Program, Type, Value, Values};
+use crate::ops::{
+    self, Builder, Definition, Facts, NEWEST_OPSET, Op, Program, Type, Value, Values,
+};
 use crate::plugin::Registry;
 use crate::tensor::shape::{MAX_RANK, UNKNOWN};
 use crate::{Array, Attribute, Device, Dim, Error, Result, ValueInfo};
@@ -14,7 +16,11 @@ use crate::{Array, Attribute, Device, Dim, Error, Result, ValueInfo};
 /// Names a node in messages and reports.
 pub(super) fn label(node: &ir::Node, index: usize) -> String {
     let op = ops::qualified_name(&node.domain, &node.op);
-    if node.name.is_empty() { format!("{op} node #{index}") } else { format!("{op} node {:?}", node.name) }
+    if node.name.is_empty() {
+        format!("{op} node #{index}")
+    } else {
+        format!("{op} node {:?}", node.name)
+    }
 }
 
 /// The program has `inputs` as its inputs, in order. The model's other inputs keep their defaults.
@@ -24,24 +30,37 @@ pub(super) fn import(module: &Module, inputs: &[ValueInfo], device: &Device) -> 
     let fold = |op: &Op, inputs: &[Option<&Array>]| device.fold(op, inputs);
     let mut builder = Builder::new(&fold);
     let mut values: HashMap<&str, Value> = HashMap::new();
-    values.extend(graph.initializers.iter().map(|(name, array)| (name.as_str(), builder.constant(array.clone()))));
+    values.extend(
+        graph
+            .initializers
+            .iter()
+            .map(|(name, array)| (name.as_str(), builder.constant(array.clone()))),
+    );
     for input in inputs {
-        let ty = declared_type(input).map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
+        let ty = declared_type(input)
+            .map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
         values.insert(&input.name, builder.input(Facts { ty, ..Facts::default() }));
     }
     let find = |values: &HashMap<&str, Value>, name: &str| {
-        values.get(name).copied().ok_or_else(|| Error::invalid(format!("nothing defines the value {name:?}")))
+        values
+            .get(name)
+            .copied()
+            .ok_or_else(|| Error::invalid(format!("nothing defines the value {name:?}")))
     };
     for (index, (node, (definition, version))) in graph.nodes.iter().zip(definitions).enumerate() {
         builder.origins = smallvec![index];
-        let inputs = node.inputs.iter().map(|name| (!name.is_empty()).then(|| find(&values, name)).transpose());
+        let inputs = node
+            .inputs
+            .iter()
+            .map(|name| (!name.is_empty()).then(|| find(&values, name)).transpose());
         let outputs = (inputs.collect::<Result<_>>())
             .and_then(|inputs| add(&mut builder, node, definition, version, inputs))
             .map_err(|error| error.context(label(node, index)))?;
         values.extend(node.outputs.iter().map(String::as_str).zip(outputs));
     }
     let mut program = builder.program;
-    program.outputs = graph.outputs.iter().map(|output| find(&values, &output.name)).collect::<Result<_>>()?;
+    program.outputs =
+        graph.outputs.iter().map(|output| find(&values, &output.name)).collect::<Result<_>>()?;
     program.prune();
     Ok(program)
 }
@@ -49,7 +68,10 @@ pub(super) fn import(module: &Module, inputs: &[ValueInfo], device: &Device) -> 
 fn declared_type(input: &ValueInfo) -> Result<Option<Type>> {
     let Some((dtype, dims)) = input.dtype.zip(input.shape.as_ref()) else { return Ok(None) };
     if dims.len() > MAX_RANK {
-        return Err(Error::invalid(format!("has {} dimensions; the most is {MAX_RANK}", dims.len())));
+        return Err(Error::invalid(format!(
+            "has {} dimensions; the most is {MAX_RANK}",
+            dims.len()
+        )));
     }
     let size = |dim: &Dim| if let Dim::Fixed(size @ 0..) = dim { *size } else { UNKNOWN };
     Ok(Some(Type { dtype, shape: dims.iter().map(size).collect() }))
@@ -68,7 +90,10 @@ fn definitions(module: &Module, registry: &Registry) -> Result<Vec<(Arc<Definiti
     let mut found = Vec::new();
     for node in &module.graph.nodes {
         let version = module.opsets.get(&node.domain).copied().unwrap_or(i64::MAX);
-        match known.entry((&node.domain, &node.op)).or_insert_with(|| ops::find(registry, &node.domain, &node.op, version)) {
+        match known
+            .entry((&node.domain, &node.op))
+            .or_insert_with(|| ops::find(registry, &node.domain, &node.op, version))
+        {
             Some(definition) => found.push((Arc::clone(definition), version)),
             None => *unknown.entry(ops::qualified_name(&node.domain, &node.op)).or_default() += 1,
         }
@@ -76,7 +101,10 @@ fn definitions(module: &Module, registry: &Registry) -> Result<Vec<(Arc<Definiti
     if unknown.is_empty() {
         return Ok(found);
     }
-    let list: Vec<_> = unknown.iter().map(|(op, &count)| if count == 1 { op.clone() } else { format!("{op} ({count} nodes)") }).collect();
+    let list: Vec<_> = unknown
+        .iter()
+        .map(|(op, &count)| if count == 1 { op.clone() } else { format!("{op} ({count} nodes)") })
+        .collect();
     Err(Error::unimplemented(format!(
         "the model uses ops that neither Plugbay nor a loaded plugin has: {}; \
          export it without them, or load the plugin that adds their domain{}",
@@ -86,17 +114,32 @@ fn definitions(module: &Module, registry: &Registry) -> Result<Vec<(Arc<Definiti
 }
 
 /// Adds a node, with the meaning that it has at this version of its domain.
-fn add(builder: &mut Builder<'_>, node: &ir::Node, definition: Arc<Definition>, version: i64, mut inputs: Vec<Option<Value>>) -> Result<Values> {
+fn add(
+    builder: &mut Builder<'_>,
+    node: &ir::Node,
+    definition: Arc<Definition>,
+    version: i64,
+    mut inputs: Vec<Option<Value>>,
+) -> Result<Values> {
     let mut attributes = Vec::new();
     for (name, value) in &node.attributes {
-        let Some(index) = definition.inputs.iter().position(|input| input.name == *name && version < input.attribute_before) else {
+        let Some(index) = definition
+            .inputs
+            .iter()
+            .position(|input| input.name == *name && version < input.attribute_before)
+        else {
             attributes.push((name, value.clone()));
             continue;
         };
         let array = match value {
             Attribute::Ints(values) => Array::vector(values.clone()),
             Attribute::Float(value) => Array::scalar(*value as f32),
-            other => return Err(Error::invalid(format!("the attribute {name} cannot be {}", other.kind()))),
+            other => {
+                return Err(Error::invalid(format!(
+                    "the attribute {name} cannot be {}",
+                    other.kind()
+                )));
+            }
         };
         inputs.resize(inputs.len().max(index + 1), None);
         inputs[index] = Some(builder.constant(array));

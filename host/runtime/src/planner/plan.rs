@@ -52,18 +52,36 @@ pub struct Plan {
 
 impl Plan {
     /// `inputs` are those of the model's that runs will give.
-    pub(crate) fn new(module: &Module, inputs: Vec<ValueInfo>, device: &Device, strict: bool) -> Result<Self> {
+    pub(crate) fn new(
+        module: &Module,
+        inputs: Vec<ValueInfo>,
+        device: &Device,
+        strict: bool,
+    ) -> Result<Self> {
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
         let sources = &module.graph.nodes;
         let mut program = import(module, &inputs, device)?;
         fuse(&mut program, device)?;
-        let name = |node: &Node| node.origins.first().map_or_else(|| node.op.to_string(), |&index| label(&sources[index], index));
+        let name = |node: &Node| {
+            node.origins
+                .first()
+                .map_or_else(|| node.op.to_string(), |&index| label(&sources[index], index))
+        };
         let (routine, decisions) = assemble(device, &program, strict, &name)?;
 
         let mut nodes: Vec<_> = (sources.iter())
             .map(|node| {
                 let op = qualified_name(&node.domain, &node.op);
-                (NodePlan { name: node.name.clone(), op, route: Route::Folded, kernels: vec![], reason: None }, OnceLock::new())
+                (
+                    NodePlan {
+                        name: node.name.clone(),
+                        op,
+                        route: Route::Folded,
+                        kernels: vec![],
+                        reason: None,
+                    },
+                    OnceLock::new(),
+                )
             })
             .collect();
         for decision in &decisions {
@@ -71,7 +89,11 @@ impl Plan {
             let mut origins = decision.origins.clone();
             origins.sort_unstable();
             origins.dedup();
-            let route = if decision.route == Route::Fused && origins.len() == 1 { Route::Kernel } else { decision.route };
+            let route = if decision.route == Route::Fused && origins.len() == 1 {
+                Route::Kernel
+            } else {
+                decision.route
+            };
             for origin in origins {
                 let node = &mut nodes[origin].0;
                 let several = route == Route::Kernel && node.route == Route::Kernel;
@@ -81,7 +103,15 @@ impl Plan {
             }
         }
         let outputs = module.graph.outputs.iter().map(|output| output.name.clone()).collect();
-        Ok(Self { device: device.clone(), strict, inputs, outputs, routine, shapes: ShapeCache::default(), nodes })
+        Ok(Self {
+            device: device.clone(),
+            strict,
+            inputs,
+            outputs,
+            routine,
+            shapes: ShapeCache::default(),
+            nodes,
+        })
     }
 
     /// What each run must be given.
@@ -93,7 +123,9 @@ impl Plan {
     /// once a run has had to make one of its inputs contiguous on the CPU, or route it there.
     pub fn nodes(&self) -> Vec<NodePlan> {
         let report = |(node, late): &(NodePlan, OnceLock<String>)| match late.get() {
-            Some(reason) => NodePlan { route: Route::Fallback, reason: Some(reason.clone()), ..node.clone() },
+            Some(reason) => {
+                NodePlan { route: Route::Fallback, reason: Some(reason.clone()), ..node.clone() }
+            }
             None => node.clone(),
         };
         self.nodes.iter().map(report).collect()
@@ -104,49 +136,84 @@ impl Plan {
     pub fn run(&self, inputs: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
         let _span = tracing::trace_span!(target: "plugbay::run", "run", name = "run").entered();
         let tensors = self.match_inputs(inputs)?;
-        let shapes: Vec<_> = tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
-        let data = tensors.iter().map(|tensor| tensor.to(&self.device).map(|moved| Datum::View(moved.view)));
+        let shapes: Vec<_> =
+            tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
+        let data = tensors
+            .iter()
+            .map(|tensor| tensor.to(&self.device).map(|moved| Datum::View(moved.view)));
         let data = data.collect::<Result<Vec<_>>>()?;
-        let outcome = self.routine.run(&self.device, data.into_iter(), self.shapes.get(&shapes).as_deref(), self.strict)?;
+        let outcome = self.routine.run(
+            &self.device,
+            data.into_iter(),
+            self.shapes.get(&shapes).as_deref(),
+            self.strict,
+        )?;
         if let Some(memo) = outcome.memo {
             self.shapes.insert(shapes, memo);
         }
         for (origins, reason) in outcome.fallbacks {
-            origins.iter().for_each(|&origin| _ = self.nodes[origin].1.get_or_init(|| reason.clone()));
+            origins
+                .iter()
+                .for_each(|&origin| _ = self.nodes[origin].1.get_or_init(|| reason.clone()));
         }
-        self.outputs.iter().zip(outcome.outputs).map(|(name, datum)| Ok((name.clone(), self.device.finish(datum)?))).collect()
+        self.outputs
+            .iter()
+            .zip(outcome.outputs)
+            .map(|(name, datum)| Ok((name.clone(), self.device.finish(datum)?)))
+            .collect()
     }
 
     /// The given tensors in the order of the plan's inputs, checked against what the model declares.
     fn match_inputs<'a>(&self, given: &'a [(&str, Tensor)]) -> Result<Vec<&'a Tensor>> {
         for (index, (name, _)) in given.iter().enumerate() {
             if self.inputs.iter().all(|input| input.name != *name) {
-                let hint = spelling::suggest(name, "inputs", self.inputs.iter().map(|input| &input.name));
+                let hint =
+                    spelling::suggest(name, "inputs", self.inputs.iter().map(|input| &input.name));
                 return Err(Error::invalid(format!("the model has no input {name:?}; {hint}")));
             }
             if given[..index].iter().any(|(earlier, _)| earlier == name) {
                 return Err(Error::invalid(format!("the input {name:?} is given twice")));
             }
         }
-        let find = |input: &ValueInfo| given.iter().find(|(name, _)| *name == input.name).map(|(_, tensor)| tensor);
-        let missing: Vec<_> = self.inputs.iter().filter(|input| find(input).is_none()).map(|input| format!("{:?} ({input})", input.name)).collect();
+        let find = |input: &ValueInfo| {
+            given.iter().find(|(name, _)| *name == input.name).map(|(_, tensor)| tensor)
+        };
+        let missing: Vec<_> = self
+            .inputs
+            .iter()
+            .filter(|input| find(input).is_none())
+            .map(|input| format!("{:?} ({input})", input.name))
+            .collect();
         if !missing.is_empty() {
             let names: Vec<_> = given.iter().map(|(name, _)| *name).collect();
             let given = if names.is_empty() { "none".into() } else { names.join(", ") };
-            return Err(Error::invalid(format!("missing input: the model needs {}; the inputs given are: {given}", missing.join(", "))));
+            return Err(Error::invalid(format!(
+                "missing input: the model needs {}; the inputs given are: {given}",
+                missing.join(", ")
+            )));
         }
-        self.inputs.iter().filter_map(|input| Some((input, find(input)?))).map(|(input, tensor)| check(input, tensor).map(|()| tensor)).collect()
+        self.inputs
+            .iter()
+            .filter_map(|input| Some((input, find(input)?)))
+            .map(|(input, tensor)| check(input, tensor).map(|()| tensor))
+            .collect()
     }
 }
 
 fn check(input: &ValueInfo, tensor: &Tensor) -> Result<()> {
     let (dtype, shape) = (tensor.dtype(), tensor.shape());
-    let differs = |(dim, size): (&Dim, &i64)| matches!(dim, Dim::Fixed(fixed @ 0..) if fixed != size);
+    let differs =
+        |(dim, size): (&Dim, &i64)| matches!(dim, Dim::Fixed(fixed @ 0..) if fixed != size);
     let remedy = match (input.dtype, &input.shape) {
-        (_, Some(dims)) if dims.len() != shape.len() => format!("it needs rank {}, not {}", dims.len(), shape.len()),
+        (_, Some(dims)) if dims.len() != shape.len() => {
+            format!("it needs rank {}, not {}", dims.len(), shape.len())
+        }
         (_, Some(dims)) if dims.iter().zip(shape).any(differs) => "a fixed size differs".into(),
         (Some(expected), _) if expected != dtype => format!("convert it to {expected}"),
         _ => return Ok(()),
     };
-    Err(Error::invalid(format!("the input {:?} must be {input}, but is {dtype}{shape:?}; {remedy}", input.name)))
+    Err(Error::invalid(format!(
+        "the input {:?} must be {input}, but is {dtype}{shape:?}; {remedy}",
+        input.name
+    )))
 }

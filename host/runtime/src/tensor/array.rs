@@ -156,7 +156,11 @@ impl Array {
             DType::BF16 => Self::scalar(bf16::from_f64(value)),
             DType::F32 => Self::scalar(value as f32),
             DType::F64 => Self::scalar(value),
-            _ => Self::from_bytes(dtype, &[], (value as i64).to_le_bytes()[..dtype.size().min(8)].to_vec())?,
+            _ => Self::from_bytes(
+                dtype,
+                &[],
+                (value as i64).to_le_bytes()[..dtype.size().min(8)].to_vec(),
+            )?,
         })
     }
 

@@ -70,8 +70,11 @@ impl Layout {
         if self.count() == 0 {
             return 0..0;
         }
-        let reaches = self.shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride);
-        reaches.fold(self.offset..self.offset + 1, |span, reach| span.start + reach.min(0)..span.end + reach.max(0))
+        let reaches =
+            self.shape.iter().zip(&self.strides).map(|(size, stride)| (size - 1) * stride);
+        reaches.fold(self.offset..self.offset + 1, |span, reach| {
+            span.start + reach.min(0)..span.end + reach.max(0)
+        })
     }
 
     /// The same layout in a storage that holds only its span.
@@ -135,9 +138,15 @@ mod tests {
     use super::*;
 
     fn positions(layout: &Layout) -> Vec<i64> {
-        layout.shape.iter().zip(&layout.strides).fold(vec![layout.offset], |outer, (&size, &stride)| {
-            outer.iter().flat_map(|start| (0..size).map(move |index| start + index * stride)).collect()
-        })
+        layout.shape.iter().zip(&layout.strides).fold(
+            vec![layout.offset],
+            |outer, (&size, &stride)| {
+                outer
+                    .iter()
+                    .flat_map(|start| (0..size).map(move |index| start + index * stride))
+                    .collect()
+            },
+        )
     }
 
     #[test]
@@ -151,13 +160,19 @@ mod tests {
             Layout::dense([4, 3, 4].as_slice().into()).sliced(0, 0, 2, 2),
             Layout::dense([4].as_slice().into()).broadcast(&[2, 3, 4]),
         ];
-        let shapes: [&[i64]; 8] = [&[24], &[6, 4], &[2, 12], &[4, 6], &[3, 8], &[1, 2, 3, 1, 2, 2], &[12, 2], &[4, 3, 2]];
-        for (layout, shape) in layouts.iter().flat_map(|layout| shapes.map(|shape| (layout, shape))) {
+        let shapes: [&[i64]; 8] =
+            [&[24], &[6, 4], &[2, 12], &[4, 6], &[3, 8], &[1, 2, 3, 1, 2, 2], &[12, 2], &[4, 3, 2]];
+        for (layout, shape) in layouts.iter().flat_map(|layout| shapes.map(|shape| (layout, shape)))
+        {
             let expected = positions(layout);
             // The only strides that could work are the gaps between the first neighbours.
             let dense = Layout::dense(shape.into());
-            let gaps = dense.strides.iter().map(|&step| expected.get(step as usize).map_or(0, |next| next - expected[0]));
-            let possible = positions(&Layout::new(shape.into(), gaps.collect(), expected[0])) == expected;
+            let gaps = dense
+                .strides
+                .iter()
+                .map(|&step| expected.get(step as usize).map_or(0, |next| next - expected[0]));
+            let possible =
+                positions(&Layout::new(shape.into(), gaps.collect(), expected[0])) == expected;
             let actual = layout.reshaped(shape).map(|view| positions(&view));
             assert_eq!(actual, possible.then_some(expected), "{layout:?} as {shape:?}");
         }

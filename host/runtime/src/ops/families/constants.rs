@@ -3,7 +3,8 @@
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
-    let range = "start, limit and delta, host-valued scalars → Y [count], where Y[i] is start + i × delta.";
+    let range =
+        "start, limit and delta, host-valued scalars → Y [count], where Y[i] is start + i × delta.";
     vec![
         (Definition::composite("Constant", [], constant))
             .with("value", Presence::Optional, Array::scalar(0))
@@ -15,7 +16,9 @@ pub(super) fn ops() -> Vec<Definition> {
         Definition::composite("ConstantOfShape", [host("input")], |b, op, inputs| {
             let Some(Attribute::Tensor(value)) = op.get("value") else { return Ok(None) };
             let scalar = Array::from_bytes(value.dtype(), &[], value.bytes().clone());
-            let scalar = b.constant(scalar.map_err(|_| Error::invalid("the attribute value must have one element"))?);
+            let scalar = b.constant(
+                scalar.map_err(|_| Error::invalid("the attribute value must have one element"))?,
+            );
             gives(b.call("Expand", &[scalar, required::<1>(inputs)[0]]))
         })
         .attribute("value", Array::scalar(0.0_f32)),
@@ -24,7 +27,11 @@ pub(super) fn ops() -> Vec<Definition> {
             15,
             [data("data")],
             |site| Type::one(DType::I64, &[chosen_sizes(site).len() as i64][..]),
-            Action::Describe(|site| Ok(Some(chosen_sizes(site)).filter(|sizes| shape::is_known(sizes)).map(Array::vector))),
+            Action::Describe(|site| {
+                Ok(Some(chosen_sizes(site))
+                    .filter(|sizes| shape::is_known(sizes))
+                    .map(Array::vector))
+            }),
         )
         .attribute("start", 0)
         .attribute("end", i64::MAX),
@@ -33,10 +40,20 @@ pub(super) fn ops() -> Vec<Definition> {
             1,
             [data("data")],
             |_| Type::one(DType::I64, Dims::new()),
-            Action::Describe(|site| Ok(Some(shape::product(site.input(0).shape)).filter(|&size| size != UNKNOWN).map(Array::scalar))),
+            Action::Describe(|site| {
+                Ok(Some(shape::product(site.input(0).shape))
+                    .filter(|&size| size != UNKNOWN)
+                    .map(Array::scalar))
+            }),
         ),
-        Definition::new("Range", 11, ["start", "limit", "delta"].map(host), infer_range, Action::Kernel(Arrange::AsIs, range))
-            .attribute("stash_type", 1),
+        Definition::new(
+            "Range",
+            11,
+            ["start", "limit", "delta"].map(host),
+            infer_range,
+            Action::Kernel(Arrange::AsIs, range),
+        )
+        .attribute("stash_type", 1),
     ]
 }
 
@@ -46,7 +63,9 @@ fn constant(b: &mut Builder<'_>, op: &Op, _: &[Option<Value>]) -> Result<Option<
         [Attribute::Int(value)] => Array::scalar(*value),
         [Attribute::Ints(values)] => Array::vector(values.clone()),
         [Attribute::Float(value)] => Array::scalar(*value as f32),
-        [Attribute::Floats(values)] => Array::vector(values.iter().map(|&value| value as f32).collect::<Vec<_>>()),
+        [Attribute::Floats(values)] => {
+            Array::vector(values.iter().map(|&value| value as f32).collect::<Vec<_>>())
+        }
         _ => return Err(Error::invalid("needs exactly one attribute, its value")),
     };
     gives(Ok(b.constant(array)))
@@ -55,7 +74,9 @@ fn constant(b: &mut Builder<'_>, op: &Op, _: &[Option<Value>]) -> Result<Option<
 fn chosen_sizes<'a>(site: &Site<'a>) -> &'a [i64] {
     let sizes = site.input(0).shape;
     let rank = sizes.len() as i64;
-    let [start, end] = ["start", "end"].map(|name| site.op.int(name)).map(|at| if at < 0 { at + rank } else { at }.clamp(0, rank));
+    let [start, end] = ["start", "end"]
+        .map(|name| site.op.int(name))
+        .map(|at| if at < 0 { at + rank } else { at }.clamp(0, rank));
     &sizes[start as usize..end.max(start) as usize]
 }
 
@@ -63,16 +84,29 @@ fn infer_range(site: &Site<'_>) -> Result<Types> {
     let inputs = [0, 1, 2].map(|index| site.input(index));
     let dtype = inputs[0].dtype;
     let is_scalar = |shape: &[i64]| matches!(shape, [] | [1 | UNKNOWN]);
-    if dtype == DType::BOOL || inputs.iter().any(|input| input.dtype != dtype || !is_scalar(input.shape)) {
+    if dtype == DType::BOOL
+        || inputs.iter().any(|input| input.dtype != dtype || !is_scalar(input.shape))
+    {
         return Err(Error::invalid("start, limit and delta must be single numbers of one dtype"));
     }
-    let [Some(start), Some(limit), Some(delta)] = inputs.map(|input| input.value) else { return Type::of_rank(dtype, Some(1)) };
+    let [Some(start), Some(limit), Some(delta)] = inputs.map(|input| input.value) else {
+        return Type::of_rank(dtype, Some(1));
+    };
     let count = if dtype == DType::I64 {
-        let [start, limit, delta] = [start.to_indices()?[0], limit.to_indices()?[0], delta.to_indices()?[0]].map(i128::from);
-        (delta != 0).then(|| ((limit - start + delta - delta.signum()) / delta).clamp(0, i64::MAX.into()) as i64)
+        let [start, limit, delta] =
+            [start.to_indices()?[0], limit.to_indices()?[0], delta.to_indices()?[0]]
+                .map(i128::from);
+        (delta != 0).then(|| {
+            ((limit - start + delta - delta.signum()) / delta).clamp(0, i64::MAX.into()) as i64
+        })
     } else {
         let [start, limit, delta] = [start, limit, delta].map(|array| array.to_f64()[0]);
-        Some(((limit - start) / delta).ceil()).filter(|count| count.is_finite()).map(|count| count.max(0.0) as i64)
+        Some(((limit - start) / delta).ceil())
+            .filter(|count| count.is_finite())
+            .map(|count| count.max(0.0) as i64)
     };
-    Type::one(dtype, &[count.ok_or_else(|| Error::invalid("delta is 0, or a bound is not finite"))?][..])
+    Type::one(
+        dtype,
+        &[count.ok_or_else(|| Error::invalid("delta is 0, or a bound is not finite"))?][..],
+    )
 }

@@ -10,25 +10,38 @@ use crate::ops::definition::Infer;
 const NUMBERS: Infer = |site| Type::one(site.dtype(Takes::Numbers)?, site.broadcast()?);
 const FLOATS: Infer = |site| Type::one(site.dtype(Takes::Floats)?, site.broadcast()?);
 const BOOLS: Infer = |site| Type::one(site.dtype(Takes::Bools)?, site.broadcast()?);
-const ORDER: Infer = |site| site.dtype(Takes::Numbers).and_then(|_| Type::one(DType::BOOL, site.broadcast()?));
+const ORDER: Infer =
+    |site| site.dtype(Takes::Numbers).and_then(|_| Type::one(DType::BOOL, site.broadcast()?));
 
 fn unary(name: &str, form: u32, infer: Infer) -> Definition {
-    Definition::new(name, form, [data("X")], infer, Action::Kernel(Arrange::AsIs, "X → Y, of one shape."))
+    Definition::new(
+        name,
+        form,
+        [data("X")],
+        infer,
+        Action::Kernel(Arrange::AsIs, "X → Y, of one shape."),
+    )
 }
 
 fn binary(name: &str, form: u32, infer: Infer) -> Definition {
-    let action = Action::Kernel(Arrange::Broadcast, "A, B → C. A and B are broadcast to C's shape.");
+    let action =
+        Action::Kernel(Arrange::Broadcast, "A, B → C. A and B are broadcast to C's shape.");
     Definition::new(name, form, [data("A"), data("B")], infer, action)
 }
 
 fn comparison(name: &str, form: u32, infer: Infer) -> Definition {
-    let action = Action::Kernel(Arrange::Broadcast, "A, B → C, fixed as bool. A and B are broadcast to C's shape.");
+    let action = Action::Kernel(
+        Arrange::Broadcast,
+        "A, B → C, fixed as bool. A and B are broadcast to C's shape.",
+    );
     Definition { action, ..binary(name, form, infer).fixed_output() }
 }
 
 /// Min or Max, whose kernels take two inputs however many a node has.
 fn extremum(name: &str) -> Definition {
-    let lower: Rewrite = |b, op, inputs| if inputs.len() == 2 { Ok(None) } else { gives(chain(b, &op.definition.name, inputs)) };
+    let lower: Rewrite = |b, op, inputs| {
+        if inputs.len() == 2 { Ok(None) } else { gives(chain(b, &op.definition.name, inputs)) }
+    };
     Definition { inputs: vec![data("data").variadic()], ..binary(name, 8, NUMBERS).lower(lower) }
 }
 
@@ -55,16 +68,23 @@ fn with_float8_attributes(definition: Definition) -> Definition {
 }
 
 pub(super) fn ops() -> Vec<Definition> {
-    let floats = [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Erf", 9), ("Tanh", 6), ("Floor", 6), ("Ceil", 6)];
-    let floats = floats.into_iter().chain([("Round", 11), ("Sin", 7), ("Cos", 7)]).map(|(name, form)| unary(name, form, FLOATS));
+    let floats =
+        [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Erf", 9), ("Tanh", 6), ("Floor", 6), ("Ceil", 6)];
+    let floats = floats
+        .into_iter()
+        .chain([("Round", 11), ("Sin", 7), ("Cos", 7)])
+        .map(|(name, form)| unary(name, form, FLOATS));
     let arithmetic = ["Add", "Sub", "Mul", "Div"].map(|name| binary(name, 7, NUMBERS));
     let logic = ["And", "Or", "Xor"].map(|name| binary(name, 7, BOOLS));
     let rest = [
         unary("Not", 1, BOOLS),
         unary("Sign", 9, NUMBERS),
-        unary("Neg", 6, NUMBERS).decompose(|b, _, inputs| gives(b.with_number("Mul", required::<1>(inputs)[0], -1.0))),
-        unary("Relu", 6, NUMBERS).decompose(|b, _, inputs| gives(b.with_number("Max", required::<1>(inputs)[0], 0.0))),
-        unary("Reciprocal", 6, FLOATS).decompose(|b, _, inputs| gives(number_first(b, "Div", 1.0, required::<1>(inputs)[0]))),
+        unary("Neg", 6, NUMBERS)
+            .decompose(|b, _, inputs| gives(b.with_number("Mul", required::<1>(inputs)[0], -1.0))),
+        unary("Relu", 6, NUMBERS)
+            .decompose(|b, _, inputs| gives(b.with_number("Max", required::<1>(inputs)[0], 0.0))),
+        unary("Reciprocal", 6, FLOATS)
+            .decompose(|b, _, inputs| gives(number_first(b, "Div", 1.0, required::<1>(inputs)[0]))),
         unary("Abs", 6, NUMBERS).decompose(|b, _, inputs| {
             let [x] = required(inputs);
             if matches!(b.dtype(x)?, DType::U8 | DType::U16 | DType::U32 | DType::U64) {
@@ -85,7 +105,9 @@ pub(super) fn ops() -> Vec<Definition> {
         binary("Pow", 7, NUMBERS).lower(mixed_power).decompose(|b, _, inputs| {
             let [x, y] = required(inputs);
             let exponent = b.program.facts(y).constant.as_ref();
-            let scalar = exponent.filter(|array| shape::product(array.shape()) == 1).map(|array| array.to_f64()[0]);
+            let scalar = exponent
+                .filter(|array| shape::product(array.shape()) == 1)
+                .map(|array| array.to_f64()[0]);
             let keeps_shape = b.ty(y)?.shape.len() <= b.ty(x)?.shape.len();
             match scalar.filter(|_| keeps_shape) {
                 Some(2.0) => gives(b.call("Mul", &[x, x])),
@@ -95,14 +117,17 @@ pub(super) fn ops() -> Vec<Definition> {
         }),
         extremum("Min"),
         extremum("Max"),
-        comparison("Equal", 7, |site| site.dtype(Takes::Any).and_then(|_| Type::one(DType::BOOL, site.broadcast()?))),
+        comparison("Equal", 7, |site| {
+            site.dtype(Takes::Any).and_then(|_| Type::one(DType::BOOL, site.broadcast()?))
+        }),
         comparison("Less", 7, ORDER),
         comparison("Greater", 7, ORDER).decompose(|b, _, inputs| {
             let [x, y] = required(inputs);
             gives(b.call("Less", &[y, x]))
         }),
         comparison("LessOrEqual", 12, ORDER).decompose(|b, _, inputs| or_equal(b, "Less", inputs)),
-        comparison("GreaterOrEqual", 12, ORDER).decompose(|b, _, inputs| or_equal(b, "Greater", inputs)),
+        comparison("GreaterOrEqual", 12, ORDER)
+            .decompose(|b, _, inputs| or_equal(b, "Greater", inputs)),
         Definition::new(
             "Where",
             9,
@@ -111,32 +136,48 @@ pub(super) fn ops() -> Vec<Definition> {
                 DType::BOOL => Type::one(site.dtype(Takes::Any)?, site.broadcast()?),
                 other => Err(Error::invalid(format!("the condition must be bool, but is {other}"))),
             },
-            Action::Kernel(Arrange::Broadcast, "condition, fixed as bool; X, Y → Z. All are broadcast to Z's shape."),
+            Action::Kernel(
+                Arrange::Broadcast,
+                "condition, fixed as bool; X, Y → Z. All are broadcast to Z's shape.",
+            ),
         ),
         with_float8_attributes(Definition::new(
             "Cast",
             6,
             [data("input")],
             |site| Type::one(dtype_from_onnx(site.op.int("to"))?, site.input(0).shape),
-            Action::Kernel(Arrange::AsIs, "X → Y, of one shape and different dtypes. The kernel lists both."),
+            Action::Kernel(
+                Arrange::AsIs,
+                "X → Y, of one shape and different dtypes. The kernel lists both.",
+            ),
         ))
         .with("to", Presence::Required, 0)
         .lower(|b, op, inputs| {
             let [x] = required(inputs);
             if b.dtype(x)? == dtype_from_onnx(op.int("to"))? { gives(Ok(x)) } else { Ok(None) }
         }),
-        with_float8_attributes(Definition::composite("CastLike", [data("input"), data("target_type")], |b, _, inputs| {
-            let [x, like] = required(inputs);
-            gives(b.cast(x, b.dtype(like)?))
-        })),
-        Definition::composite("Sum", [data("data").variadic()], |b, _, inputs| gives(chain(b, "Add", inputs))),
+        with_float8_attributes(Definition::composite(
+            "CastLike",
+            [data("input"), data("target_type")],
+            |b, _, inputs| {
+                let [x, like] = required(inputs);
+                gives(b.cast(x, b.dtype(like)?))
+            },
+        )),
+        Definition::composite("Sum", [data("data").variadic()], |b, _, inputs| {
+            gives(chain(b, "Add", inputs))
+        }),
         Definition::composite("Mean", [data("data").variadic()], |b, _, inputs| {
             let sum = chain(b, "Add", inputs)?;
             gives(b.with_number("Div", sum, inputs.len() as f64))
         }),
         Definition::composite(
             "Clip",
-            [data("input"), data("min").optional().attribute_before(11), data("max").optional().attribute_before(11)],
+            [
+                data("input"),
+                data("min").optional().attribute_before(11),
+                data("max").optional().attribute_before(11),
+            ],
             |b, _, inputs| {
                 let [mut x] = required(inputs);
                 for (name, bound) in ["Max", "Min"].into_iter().zip(&inputs[1..]) {

@@ -7,20 +7,30 @@ pub(super) fn ops() -> Vec<Definition> {
                   counts from the end. One out of range is an error or a fault.";
     let arrange = Arrange::With(|site, _| {
         let ([outer, n, inner], count) = (around_axis(site)?, shape::product(site.input(1).shape));
-        arrangement([Feed::reshape(&[outer, n, inner]), Feed::reshape(&[count])], &[outer, count, inner])
+        arrangement(
+            [Feed::reshape(&[outer, n, inner]), Feed::reshape(&[count])],
+            &[outer, count, inner],
+        )
     });
-    let non_zero = "X, of rank at least 1 → Y [rank, count], fixed as int64. The kernel defines its output.";
+    let non_zero =
+        "X, of rank at least 1 → Y [rank, count], fixed as int64. The kernel defines its output.";
     vec![
-        Definition::new("Gather", 1, [data("data"), fixed("indices")], infer_gather, Action::Kernel(arrange, gather))
-            .attribute("axis", 0)
-            .lower(|b, op, inputs| {
-                let [data, indices] = required(inputs);
-                if b.dtype(indices)? != DType::I32 {
-                    return Ok(None);
-                }
-                let indices = b.cast(indices, DType::I64)?;
-                b.apply(op.clone(), &[Some(data), Some(indices)]).map(Some)
-            }),
+        Definition::new(
+            "Gather",
+            1,
+            [data("data"), fixed("indices")],
+            infer_gather,
+            Action::Kernel(arrange, gather),
+        )
+        .attribute("axis", 0)
+        .lower(|b, op, inputs| {
+            let [data, indices] = required(inputs);
+            if b.dtype(indices)? != DType::I32 {
+                return Ok(None);
+            }
+            let indices = b.cast(indices, DType::I64)?;
+            b.apply(op.clone(), &[Some(data), Some(indices)]).map(Some)
+        }),
         Definition::new(
             "NonZero",
             9,
@@ -46,7 +56,10 @@ pub(super) fn ops() -> Vec<Definition> {
 fn infer_gather(site: &Site<'_>) -> Result<Types> {
     let (data, indices, axis) = (site.input(0), site.input(1), site.axis()?);
     if indices.dtype != DType::I64 {
-        return Err(Error::invalid(format!("indices must be int64 or int32, but are {}", indices.dtype)));
+        return Err(Error::invalid(format!(
+            "indices must be int64 or int32, but are {}",
+            indices.dtype
+        )));
     }
     Type::one(data.dtype, [&data.shape[..axis], indices.shape, &data.shape[axis + 1..]].concat())
 }

@@ -11,12 +11,24 @@ pub(super) fn ops() -> Vec<Definition> {
                  The activation is `none`, `relu`, `gelu` or `gelu_tanh`.";
     let fused_inputs = [data("A"), data("B"), data("bias").optional(), data("residual").optional()];
     vec![
-        Definition::new("MatMul", 1, [data("A"), data("B")], infer, Action::Kernel(Arrange::With(arrange), plain)),
-        Definition::new("plugbay.FusedMatMul", 1, fused_inputs, infer_fused, Action::Kernel(Arrange::With(arrange_fused), fused))
-            .attribute("activation", "none")
-            .shown()
-            .complete(|op| op.choice("activation", ACTIVATIONS).map(drop))
-            .decompose(unfuse),
+        Definition::new(
+            "MatMul",
+            1,
+            [data("A"), data("B")],
+            infer,
+            Action::Kernel(Arrange::With(arrange), plain),
+        ),
+        Definition::new(
+            "plugbay.FusedMatMul",
+            1,
+            fused_inputs,
+            infer_fused,
+            Action::Kernel(Arrange::With(arrange_fused), fused),
+        )
+        .attribute("activation", "none")
+        .shown()
+        .complete(|op| op.choice("activation", ACTIVATIONS).map(drop))
+        .decompose(unfuse),
         (Definition::composite("Gemm", [data("A"), data("B"), data("C").optional()], gemm))
             .attribute("alpha", 1.0)
             .attribute("beta", 1.0)
@@ -71,7 +83,8 @@ fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
         let rows = shape::product(&product.with([m]));
         return arrangement([Feed::reshape(&[rows, k]), Feed::reshape(&[k, n])], &[rows, n]);
     }
-    let feeds = [[m, k], [k, n]].map(|matrix| Feed::broadcast(product.with(matrix), &product.with(matrix)));
+    let feeds =
+        [[m, k], [k, n]].map(|matrix| Feed::broadcast(product.with(matrix), &product.with(matrix)));
     arrangement(feeds, &product.with([m, n]))
 }
 
@@ -79,11 +92,18 @@ fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
 /// fusing an Add right whatever the sizes turn out to be.
 fn infer_fused(site: &Site<'_>) -> Result<Types> {
     let product = Product::of(site)?;
-    let shape = site.optional(3).map_or(Ok(product.shape()), |residual| shape::broadcast(&product.shape(), residual.shape))?;
-    let is_n = |size: Option<&i64>| size.zip(product.n).is_some_and(|(&size, n)| shape::unify(size, n).is_some());
-    let bias_fits = site.optional(2).is_none_or(|bias| bias.shape.len() == 1 && is_n(bias.shape.last()));
+    let shape = site.optional(3).map_or(Ok(product.shape()), |residual| {
+        shape::broadcast(&product.shape(), residual.shape)
+    })?;
+    let is_n = |size: Option<&i64>| {
+        size.zip(product.n).is_some_and(|(&size, n)| shape::unify(size, n).is_some())
+    };
+    let bias_fits =
+        site.optional(2).is_none_or(|bias| bias.shape.len() == 1 && is_n(bias.shape.last()));
     if site.input(1).shape.len() != 2 || !bias_fits || !is_n(shape.last()) {
-        return Err(Error::invalid("B must be [K, N], the bias [N], and the residual must broadcast against the product"));
+        return Err(Error::invalid(
+            "B must be [K, N], the bias [N], and the residual must broadcast against the product",
+        ));
     }
     Type::one(site.dtype(Takes::Floats)?, shape)
 }
@@ -93,12 +113,21 @@ fn arrange_fused(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
     let (leading, n) = (&output[..output.len() - 1], n.unwrap_or(1));
     let rows = shape::product(leading);
     let a = Feed::broadcast(leading.iter().copied().chain([k]).collect(), &[rows, k]);
-    arrangement([a, Feed::reshape(&[k, n]), Feed::reshape(&[n]), Feed::broadcast(output.into(), &[rows, n])], &[rows, n])
+    arrangement(
+        [
+            a,
+            Feed::reshape(&[k, n]),
+            Feed::reshape(&[n]),
+            Feed::broadcast(output.into(), &[rows, n]),
+        ],
+        &[rows, n],
+    )
 }
 
 fn unfuse(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let product = b.call("MatMul", &required::<2>(inputs))?;
-    let sum = inputs[2..].iter().flatten().try_fold(product, |sum, &term| b.call("Add", &[sum, term]))?;
+    let sum =
+        inputs[2..].iter().flatten().try_fold(product, |sum, &term| b.call("Add", &[sum, term]))?;
     gives(match op.choice("activation", ACTIVATIONS)? {
         "relu" => b.call("Relu", &[sum]),
         "gelu" => b.call("Gelu", &[sum]),
@@ -121,13 +150,17 @@ fn gemm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option
     let scaled = |b: &mut Builder<'_>, value, name| match op.float(name) {
         1.0 => Ok(value),
         factor if factor.fract() != 0.0 && !b.dtype(value)?.is_float() => {
-            Err(Error::unimplemented(format!("the attribute {name} must be whole for integer matrices")))
+            Err(Error::unimplemented(format!(
+                "the attribute {name} must be whole for integer matrices"
+            )))
         }
         factor => b.with_number("Mul", value, factor),
     };
     let product = b.call("MatMul", &matrices)?;
     let product = scaled(b, product, "alpha")?;
-    let Some(c) = optional(inputs, 2).filter(|_| op.float("beta") != 0.0) else { return gives(Ok(product)) };
+    let Some(c) = optional(inputs, 2).filter(|_| op.float("beta") != 0.0) else {
+        return gives(Ok(product));
+    };
     let c = scaled(b, c, "beta")?;
     gives(b.call("Add", &[product, c]))
 }

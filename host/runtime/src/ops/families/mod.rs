@@ -13,7 +13,9 @@ mod views;
 use super::definition::{Presence, data, fixed, host};
 use super::program::{gives, optional, required};
 use super::site::{List, Takes};
-use super::{Action, Arrange, Arrangement, Builder, Definition, Feed, Op, Site, Type, Types, Value, Values};
+use super::{
+    Action, Arrange, Arrangement, Builder, Definition, Feed, Op, Site, Type, Types, Value, Values,
+};
 use crate::tensor::shape::{self, Dims, Shown, UNKNOWN};
 use crate::{Array, Attribute, DType, Error, Result};
 

@@ -7,24 +7,40 @@ use crate::ir::dtype_from_onnx;
 
 pub(super) fn ops() -> Vec<Definition> {
     let softmax = |name| {
-        let arrange = Arrange::With(|site, _| around_axis(site).and_then(|sizes| arrangement([Feed::reshape(&sizes)], &sizes)));
-        let action = Action::Kernel(arrange, "X [outer, n, inner] → Y, of the same shape, along n.");
-        let infer = |site: &Site<'_>| site.axis().and_then(|_| Type::one(site.dtype(Takes::Floats)?, site.input(0).shape));
+        let arrange = Arrange::With(|site, _| {
+            around_axis(site).and_then(|sizes| arrangement([Feed::reshape(&sizes)], &sizes))
+        });
+        let action =
+            Action::Kernel(arrange, "X [outer, n, inner] → Y, of the same shape, along n.");
+        let infer = |site: &Site<'_>| {
+            site.axis().and_then(|_| Type::one(site.dtype(Takes::Floats)?, site.input(0).shape))
+        };
         // The default axis changed with the meaning, so `upgrade` must see whether one was given.
-        (Definition::new(name, 13, [data("input")], infer, action).with("axis", Presence::Optional, 0))
-            .upgrade(flattening_softmax)
-            .lower(|b, op, inputs| match op.get("axis") {
-                None => gives(b.call_with(&op.definition.name, &required::<1>(inputs), &[("axis", (-1).into())])),
-                Some(_) => Ok(None),
-            })
-            .decompose(spelled_softmax)
+        (Definition::new(name, 13, [data("input")], infer, action).with(
+            "axis",
+            Presence::Optional,
+            0,
+        ))
+        .upgrade(flattening_softmax)
+        .lower(|b, op, inputs| match op.get("axis") {
+            None => gives(b.call_with(
+                &op.definition.name,
+                &required::<1>(inputs),
+                &[("axis", (-1).into())],
+            )),
+            Some(_) => Ok(None),
+        })
+        .decompose(spelled_softmax)
     };
     let layer_norm = Definition::new(
         "LayerNormalization",
         17,
         [data("X"), data("Scale"), data("B").optional()],
         infer_layer_norm,
-        Action::Kernel(Arrange::With(arrange_layer_norm), "X [rows, n], Scale [n], optional B [n] → Y [rows, n]."),
+        Action::Kernel(
+            Arrange::With(arrange_layer_norm),
+            "X [rows, n], Scale [n], optional B [n] → Y [rows, n].",
+        ),
     );
     let layer_norm = (layer_norm.outputs(3).attribute("axis", -1).attribute("stash_type", 1))
         .attribute("epsilon", f64::from(1e-5_f32))
@@ -32,7 +48,10 @@ pub(super) fn ops() -> Vec<Definition> {
         .lower(|b, op, inputs| {
             let rank = b.ty(required::<1>(inputs)[0])?.shape.len();
             let normalized = rank - shape::axis(op.int("axis"), rank)?;
-            let per_row = inputs[1..].iter().flatten().any(|&value| b.ty(value).is_ok_and(|ty| ty.shape.len() > normalized));
+            let per_row = inputs[1..]
+                .iter()
+                .flatten()
+                .any(|&value| b.ty(value).is_ok_and(|ty| ty.shape.len() > normalized));
             if op.outputs > 1 || per_row { spelled_layer_norm(b, op, inputs) } else { Ok(None) }
         })
         .decompose(spelled_layer_norm);
@@ -40,7 +59,11 @@ pub(super) fn ops() -> Vec<Definition> {
 }
 
 /// Before opset 13, everything from `axis` on was one run, and `axis` was 1 by default.
-fn flattening_softmax(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+fn flattening_softmax(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
     let ([x], name) = (required(inputs), &op.definition.name);
     let axis = if op.get("axis").is_some() { op.int("axis") } else { 1 };
     if axis == -1 || b.ty(x).is_ok_and(|ty| axis == ty.shape.len() as i64 - 1) {
@@ -51,7 +74,11 @@ fn flattening_softmax(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) ->
     gives(b.call_with("Reshape", &parts, &[("allowzero", 1.into())]))
 }
 
-fn spelled_softmax(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+fn spelled_softmax(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
     let ([x], axes) = (required(inputs), b.ints([op.int("axis")]));
     let largest = b.call("ReduceMax", &[x, axes])?;
     let shifted = b.call("Sub", &[x, largest])?;
@@ -70,7 +97,9 @@ fn infer_layer_norm(site: &Site<'_>) -> Result<Types> {
         let mut sizes = factor.shape.iter().rev().zip(shape.iter().rev());
         if !sizes.all(|(&size, &own)| size == 1 || shape::unify(size, own).is_some()) {
             let (factor, normalized) = (Shown(factor.shape), Shown(&shape[axis..]));
-            return Err(Error::invalid(format!("the scale or bias {factor} does not broadcast to {normalized}")));
+            return Err(Error::invalid(format!(
+                "the scale or bias {factor} does not broadcast to {normalized}"
+            )));
         }
     }
     Type::one(site.dtype(Takes::Floats)?, shape)
@@ -83,7 +112,11 @@ fn arrange_layer_norm(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement> {
     arrangement([Feed::reshape(&[rows, n]), factor(), factor()], &[rows, n])
 }
 
-fn spelled_layer_norm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+fn spelled_layer_norm(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
     let [x, scale] = required(inputs);
     let (dtype, rank) = b.ty(x).map(|ty| (ty.dtype, ty.shape.len()))?;
     let axes = b.ints((shape::axis(op.int("axis"), rank)? as i64..rank as i64).collect::<Vec<_>>());
@@ -101,6 +134,7 @@ fn spelled_layer_norm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) ->
     if op.outputs == 1 {
         return gives(Ok(y));
     }
-    let (stash, inverse) = (dtype_from_onnx(op.int("stash_type"))?, b.call("Reciprocal", &[deviation])?);
+    let (stash, inverse) =
+        (dtype_from_onnx(op.int("stash_type"))?, b.call("Reciprocal", &[deviation])?);
     Ok(Some(smallvec![y, b.cast(mean, stash)?, b.cast(inverse, stash)?]))
 }

@@ -19,7 +19,8 @@ pub(super) fn ops() -> Vec<Definition> {
             let [outer, n, inner] = around_axis(site)?;
             arrangement([Feed::reshape(&[outer, n, inner])], &[outer, inner])
         });
-        let action = Action::Kernel(arrange, "X [outer, n, inner] → Y [outer, inner], fixed as int64.");
+        let action =
+            Action::Kernel(arrange, "X [outer, n, inner] → Y [outer, inner], fixed as int64.");
         (Definition::new(name, 12, [data("data")], infer_position, action).fixed_output())
             .attribute("axis", 0)
             .attribute("keepdims", 1)
@@ -55,14 +56,20 @@ fn reduced(site: &Site<'_>) -> Result<Result<Axes, Option<usize>>> {
 fn without(site: &Site<'_>, axes: &[usize]) -> Dims {
     let keep = site.op.int("keepdims") != 0;
     let sizes = site.input(0).shape.iter().enumerate();
-    sizes.filter_map(|(axis, &size)| if axes.contains(&axis) { keep.then_some(1) } else { Some(size) }).collect()
+    sizes
+        .filter_map(
+            |(axis, &size)| if axes.contains(&axis) { keep.then_some(1) } else { Some(size) },
+        )
+        .collect()
 }
 
 fn infer(site: &Site<'_>, takes: Takes) -> Result<Types> {
     let (dtype, rank) = (site.dtype(takes)?, site.input(0).shape.len());
     match reduced(site)? {
         Ok(axes) => Type::one(dtype, without(site, &axes)),
-        Err(Some(count)) if count > rank => Err(Error::invalid(format!("cannot reduce {count} of {rank} axes"))),
+        Err(Some(count)) if count > rank => {
+            Err(Error::invalid(format!("cannot reduce {count} of {rank} axes")))
+        }
         Err(_) if site.op.int("keepdims") != 0 => Type::of_rank(dtype, Some(rank)),
         Err(count) => Type::of_rank(dtype, count.map(|count| rank - count)),
     }
@@ -79,17 +86,23 @@ fn infer_position(site: &Site<'_>) -> Result<Types> {
 
 fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
     let shape = site.input(0).shape;
-    let Ok(axes) = reduced(site)? else { return arrangement([Feed::reshape(&[UNKNOWN; 3])], &[UNKNOWN; 2]) };
+    let Ok(axes) = reduced(site)? else {
+        return arrangement([Feed::reshape(&[UNKNOWN; 3])], &[UNKNOWN; 2]);
+    };
     let first = axes.first().copied().unwrap_or(0);
     if axes.iter().copied().eq(first..first + axes.len()) {
         let [outer, n, inner] = around(shape, first..first + axes.len());
         return arrangement([Feed::reshape(&[outer, n, inner])], &[outer, inner]);
     }
     // Axes that are apart are first moved to the end.
-    let order: Axes = (0..shape.len()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
+    let order: Axes =
+        (0..shape.len()).filter(|axis| !axes.contains(axis)).chain(axes.iter().copied()).collect();
     let permuted: Dims = order.iter().map(|&axis| shape[axis]).collect();
     let sizes = around(&permuted, shape.len() - axes.len()..shape.len());
-    arrangement([Feed::Input { permute: Some(order), broadcast: None, reshape: sizes[..].into() }], &[sizes[0], 1])
+    arrangement(
+        [Feed::Input { permute: Some(order), broadcast: None, reshape: sizes[..].into() }],
+        &[sizes[0], 1],
+    )
 }
 
 fn mean(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
@@ -100,7 +113,11 @@ fn mean(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option
         return Ok(None);
     }
     let attributes = ["keepdims", "noop_with_empty_axes"].map(|name| (name, op.int(name).into()));
-    let sum = b.call_with("ReduceSum", &inputs.iter().flatten().copied().collect::<Vec<_>>(), &attributes)?;
+    let sum = b.call_with(
+        "ReduceSum",
+        &inputs.iter().flatten().copied().collect::<Vec<_>>(),
+        &attributes,
+    )?;
     let (elements, groups) = (b.call("Size", &[x])?, b.call("Size", &[sum])?);
     let one = b.number(elements, 1.0)?;
     let groups = b.call("Max", &[groups, one])?;

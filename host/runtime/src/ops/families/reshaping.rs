@@ -5,28 +5,55 @@ use smallvec::smallvec;
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
-    let dropout_inputs = [data("data"), host("ratio").optional().attribute_before(12), host("training_mode").optional()];
+    let dropout_inputs = [
+        data("data"),
+        host("ratio").optional().attribute_before(12),
+        host("training_mode").optional(),
+    ];
     vec![
-        Definition::composite("Identity", [data("input")], |_, _, inputs| gives(Ok(required::<1>(inputs)[0]))),
+        Definition::composite("Identity", [data("input")], |_, _, inputs| {
+            gives(Ok(required::<1>(inputs)[0]))
+        }),
         Definition::composite("Dropout", dropout_inputs, dropout).outputs(2).attribute("seed", 0),
-        Definition::new("Reshape", 14, [data("data"), host("shape")], reshape, Action::Reshape).attribute("allowzero", 0),
-        Definition::new("Flatten", 11, [data("input")], flatten, Action::Reshape).attribute("axis", 1),
-        Definition::new("Squeeze", 13, [data("data"), host("axes").optional().attribute_before(13)], squeeze, Action::Reshape),
-        Definition::new("Unsqueeze", 13, [data("data"), host("axes").attribute_before(13)], unsqueeze, Action::Reshape),
+        Definition::new("Reshape", 14, [data("data"), host("shape")], reshape, Action::Reshape)
+            .attribute("allowzero", 0),
+        Definition::new("Flatten", 11, [data("input")], flatten, Action::Reshape)
+            .attribute("axis", 1),
+        Definition::new(
+            "Squeeze",
+            13,
+            [data("data"), host("axes").optional().attribute_before(13)],
+            squeeze,
+            Action::Reshape,
+        ),
+        Definition::new(
+            "Unsqueeze",
+            13,
+            [data("data"), host("axes").attribute_before(13)],
+            unsqueeze,
+            Action::Reshape,
+        ),
     ]
 }
 
 fn dropout(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let [x] = required(inputs);
-    let is_zero = |value| b.program.facts(value).constant.as_ref().is_some_and(|array| array.to_f64() == [0.0]);
+    let is_zero = |value| {
+        b.program.facts(value).constant.as_ref().is_some_and(|array| array.to_f64() == [0.0])
+    };
     if !optional(inputs, 2).is_none_or(is_zero) && !optional(inputs, 1).is_some_and(is_zero) {
-        return Err(Error::unimplemented("training_mode is not supported; export the model for inference"));
+        return Err(Error::unimplemented(
+            "training_mode is not supported; export the model for inference",
+        ));
     }
     if op.outputs == 1 {
         return gives(Ok(x));
     }
     let sizes = b.call("Shape", &[x])?;
-    Ok(Some(smallvec![x, b.call_with("ConstantOfShape", &[sizes], &[("value", Array::scalar(true).into())])?]))
+    Ok(Some(smallvec![
+        x,
+        b.call_with("ConstantOfShape", &[sizes], &[("value", Array::scalar(true).into())])?
+    ]))
 }
 
 fn reshape(site: &Site<'_>) -> Result<Types> {
@@ -40,7 +67,9 @@ fn reshape(site: &Site<'_>) -> Result<Types> {
     let (mut sizes, mut free) = (asked.clone(), None);
     for (axis, size) in sizes.iter_mut().enumerate() {
         match *size {
-            0 if site.op.int("allowzero") == 0 => *size = *x.shape.get(axis).ok_or_else(mismatch)?,
+            0 if site.op.int("allowzero") == 0 => {
+                *size = *x.shape.get(axis).ok_or_else(mismatch)?
+            }
             -1 if free.replace(axis).is_none() => *size = 1,
             ..0 => return Err(mismatch()),
             _ => {}
@@ -48,7 +77,9 @@ fn reshape(site: &Site<'_>) -> Result<Types> {
     }
     match (shape::product(x.shape), shape::product(&sizes), free) {
         (UNKNOWN, _, Some(axis)) | (_, UNKNOWN, Some(axis)) => sizes[axis] = UNKNOWN,
-        (count, stated, Some(axis)) if stated != 0 && count % stated == 0 => sizes[axis] = count / stated,
+        (count, stated, Some(axis)) if stated != 0 && count % stated == 0 => {
+            sizes[axis] = count / stated
+        }
         (count, stated, None) if shape::unify(count, stated).is_some() => {}
         _ => return Err(mismatch()),
     }
@@ -57,7 +88,8 @@ fn reshape(site: &Site<'_>) -> Result<Types> {
 
 fn flatten(site: &Site<'_>) -> Result<Types> {
     let x = site.input(0);
-    let axis = if site.op.int("axis") == x.shape.len() as i64 { x.shape.len() } else { site.axis()? };
+    let axis =
+        if site.op.int("axis") == x.shape.len() as i64 { x.shape.len() } else { site.axis()? };
     Type::one(x.dtype, &around(x.shape, axis..x.shape.len())[..2])
 }
 
@@ -65,21 +97,36 @@ fn squeeze(site: &Site<'_>) -> Result<Types> {
     let x = site.input(0);
     let axes = match site.list(1)? {
         List::Known(axes) => shape::axes(&axes, x.shape.len())?,
-        List::Absent if shape::is_known(x.shape) => (0..x.shape.len()).filter(|&axis| x.shape[axis] == 1).collect(),
+        List::Absent if shape::is_known(x.shape) => {
+            (0..x.shape.len()).filter(|&axis| x.shape[axis] == 1).collect()
+        }
         List::Absent => return Type::of_rank(x.dtype, None),
-        List::Unknown(count) => return Type::of_rank(x.dtype, count.and_then(|count| x.shape.len().checked_sub(count))),
+        List::Unknown(count) => {
+            return Type::of_rank(x.dtype, count.and_then(|count| x.shape.len().checked_sub(count)));
+        }
     };
     if let Some(axis) = axes.iter().find(|&&axis| shape::unify(x.shape[axis], 1).is_none()) {
-        return Err(Error::invalid(format!("cannot squeeze axis {axis} of {}: its size is not 1", Shown(x.shape))));
+        return Err(Error::invalid(format!(
+            "cannot squeeze axis {axis} of {}: its size is not 1",
+            Shown(x.shape)
+        )));
     }
-    Type::one(x.dtype, (0..x.shape.len()).filter(|axis| !axes.contains(axis)).map(|axis| x.shape[axis]).collect::<Dims>())
+    Type::one(
+        x.dtype,
+        (0..x.shape.len())
+            .filter(|axis| !axes.contains(axis))
+            .map(|axis| x.shape[axis])
+            .collect::<Dims>(),
+    )
 }
 
 fn unsqueeze(site: &Site<'_>) -> Result<Types> {
     let x = site.input(0);
     let mut axes = match site.list(1)? {
         List::Known(axes) => shape::axes(&axes, x.shape.len() + axes.len())?,
-        List::Unknown(count) => return Type::of_rank(x.dtype, count.map(|count| x.shape.len() + count)),
+        List::Unknown(count) => {
+            return Type::of_rank(x.dtype, count.map(|count| x.shape.len() + count));
+        }
         List::Absent => return Type::of_rank(x.dtype, None),
     };
     axes.sort_unstable();

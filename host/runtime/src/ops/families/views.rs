@@ -3,6 +3,7 @@
 use smallvec::{SmallVec, smallvec};
 
 use super::*;
+use crate::ops::definition::Layouts;
 use crate::tensor::Layout;
 
 /// The most outputs of a Split.
@@ -13,14 +14,23 @@ pub(super) fn ops() -> Vec<Definition> {
                 zero or negative. It copies bits, so the host also uses it for other dtypes of a listed size.";
     let same = |site: &Site<'_>| Type::one(site.input(0).dtype, site.input(0).shape);
     let bounds = ["starts", "ends"].map(|name| host(name).attribute_before(10));
-    let slice_inputs = [&[data("data")], &bounds[..], &[host("axes").optional().attribute_before(10), host("steps").optional()]];
+    let slice_inputs = [
+        &[data("data")],
+        &bounds[..],
+        &[host("axes").optional().attribute_before(10), host("steps").optional()],
+    ];
     vec![
         Definition::new("plugbay.Copy", 1, [data("X")], same, Action::Kernel(Arrange::AsIs, copy)),
         Definition::new(
             "Transpose",
             1,
             [data("data")],
-            |site| Type::one(site.input(0).dtype, order(site)?.iter().map(|&axis| site.input(0).shape[axis]).collect::<Dims>()),
+            |site| {
+                Type::one(
+                    site.input(0).dtype,
+                    order(site)?.iter().map(|&axis| site.input(0).shape[axis]).collect::<Dims>(),
+                )
+            },
             Action::View(|site, layout, _| Ok(smallvec![layout.permuted(&order(site)?)])),
         )
         .with("perm", Presence::Optional, Attribute::Ints(vec![])),
@@ -32,11 +42,21 @@ pub(super) fn ops() -> Vec<Definition> {
             Action::View(|_, layout, outputs| Ok(smallvec![layout.broadcast(&outputs[0].shape)])),
         ),
         Definition::new("Slice", 10, slice_inputs.concat(), infer_slice, Action::View(slice)),
-        Definition::new("Split", 13, [data("input"), host("split").optional().attribute_before(13)], infer_split, Action::View(split))
-            .outputs(MOST_PARTS)
-            .attribute("axis", 0)
-            .with("num_outputs", Presence::Optional, 0),
-        Definition::new("Concat", 4, [data("inputs").variadic()], concat, Action::Concat).with("axis", Presence::Required, 0),
+        Definition::new(
+            "Split",
+            13,
+            [data("input"), host("split").optional().attribute_before(13)],
+            infer_split,
+            Action::View(split),
+        )
+        .outputs(MOST_PARTS)
+        .attribute("axis", 0)
+        .with("num_outputs", Presence::Optional, 0),
+        Definition::new("Concat", 4, [data("inputs").variadic()], concat, Action::Concat).with(
+            "axis",
+            Presence::Required,
+            0,
+        ),
     ]
 }
 
@@ -89,21 +109,31 @@ fn cuts(site: &Site<'_>) -> Result<Option<SmallVec<[Cut; 2]>>> {
     };
     let cut = |(index, axis): (usize, usize)| {
         let size = i128::from(sizes[axis]);
-        let (start, count, step) = match (at(&starts, index)?, at(&ends, index)?, at(&steps, index)?) {
-            (_, _, Some(0)) => return Err(Error::invalid("a step is 0")),
-            (Some(start), Some(end), Some(step)) if size > 0 => {
-                let [start, end] = [start, end].map(|at| if at < 0 { at + size } else { at });
-                let (start, end) = match step > 0 {
-                    true => (start.clamp(0, size), end.clamp(0, size)),
-                    false => (start.clamp(0, size - 1), end.clamp(-1, size - 1)),
-                };
-                (start as i64, ((end - start + step - step.signum()) / step).max(0) as i64, step as i64)
-            }
-            _ => (0, if size == 0 { 0 } else { UNKNOWN }, 1),
-        };
+        let (start, count, step) =
+            match (at(&starts, index)?, at(&ends, index)?, at(&steps, index)?) {
+                (_, _, Some(0)) => return Err(Error::invalid("a step is 0")),
+                (Some(start), Some(end), Some(step)) if size > 0 => {
+                    let [start, end] = [start, end].map(|at| if at < 0 { at + size } else { at });
+                    let (start, end) = match step > 0 {
+                        true => (start.clamp(0, size), end.clamp(0, size)),
+                        false => (start.clamp(0, size - 1), end.clamp(-1, size - 1)),
+                    };
+                    (
+                        start as i64,
+                        ((end - start + step - step.signum()) / step).max(0) as i64,
+                        step as i64,
+                    )
+                }
+                _ => (0, if size == 0 { 0 } else { UNKNOWN }, 1),
+            };
         Ok(Cut { axis, start, count, step })
     };
-    shape::axes(&axes, sizes.len())?.into_iter().enumerate().map(cut).collect::<Result<_>>().map(Some)
+    shape::axes(&axes, sizes.len())?
+        .into_iter()
+        .enumerate()
+        .map(cut)
+        .collect::<Result<_>>()
+        .map(Some)
 }
 
 fn infer_slice(site: &Site<'_>) -> Result<Types> {
@@ -114,28 +144,40 @@ fn infer_slice(site: &Site<'_>) -> Result<Types> {
     Type::one(x.dtype, sizes)
 }
 
-fn slice(site: &Site<'_>, layout: &Layout, _: &[Type]) -> Result<SmallVec<[Layout; 1]>> {
+fn slice(site: &Site<'_>, layout: &Layout, _: &[Type]) -> Result<Layouts> {
     let cuts = cuts(site)?.unwrap_or_default();
-    Ok(smallvec![cuts.iter().fold(layout.clone(), |layout, cut| layout.sliced(cut.axis, cut.start, cut.count, cut.step))])
+    Ok(smallvec![cuts.iter().fold(layout.clone(), |layout, cut| {
+        layout.sliced(cut.axis, cut.start, cut.count, cut.step)
+    })])
 }
 
 fn infer_split(site: &Site<'_>) -> Result<Types> {
     let (x, axis, parts) = (site.input(0), site.axis()?, site.op.outputs);
     let whole = x.shape[axis];
     if site.op.get("num_outputs").is_some() && site.op.int("num_outputs") != parts as i64 {
-        return Err(Error::invalid(format!("num_outputs is {}, but there are {parts} outputs", site.op.int("num_outputs"))));
+        return Err(Error::invalid(format!(
+            "num_outputs is {}, but there are {parts} outputs",
+            site.op.int("num_outputs")
+        )));
     }
     let sizes = match site.long_list(1)? {
         List::Known(sizes) => {
-            let sum = sizes.iter().try_fold(0_i64, |sum, &size| sum.checked_add(size).filter(|_| size >= 0));
+            let sum = sizes
+                .iter()
+                .try_fold(0_i64, |sum, &size| sum.checked_add(size).filter(|_| size >= 0));
             if sizes.len() != parts || sum.and_then(|sum| shape::unify(sum, whole)).is_none() {
-                return Err(Error::invalid(format!("cannot split axis {axis} of {} into {parts} parts of {sizes:?}", Shown(x.shape))));
+                return Err(Error::invalid(format!(
+                    "cannot split axis {axis} of {} into {parts} parts of {sizes:?}",
+                    Shown(x.shape)
+                )));
             }
             sizes
         }
         List::Absent if whole != UNKNOWN => {
             let each = whole.unsigned_abs().div_ceil(parts as u64) as i64;
-            (0..parts as i64).map(|part| (whole - part.saturating_mul(each)).clamp(0, each)).collect()
+            (0..parts as i64)
+                .map(|part| (whole - part.saturating_mul(each)).clamp(0, each))
+                .collect()
         }
         _ => Dims::from_elem(UNKNOWN, parts),
     };
@@ -148,7 +190,7 @@ fn resized(dtype: DType, shape: &[i64], axis: usize, size: i64) -> Type {
     Type { dtype, shape }
 }
 
-fn split(site: &Site<'_>, layout: &Layout, outputs: &[Type]) -> Result<SmallVec<[Layout; 1]>> {
+fn split(site: &Site<'_>, layout: &Layout, outputs: &[Type]) -> Result<Layouts> {
     let (axis, mut end) = (site.axis()?, 0);
     let part = |output: &Type| {
         end += output.shape[axis];
@@ -161,7 +203,13 @@ fn concat(site: &Site<'_>) -> Result<Types> {
     let (first, axis) = (site.input(0), site.axis()?);
     let mut joined = resized(site.dtype(Takes::Any)?, first.shape, axis, 0);
     for part in site.inputs.iter().flatten() {
-        let mismatch = || Error::invalid(format!("cannot join {} and {} along axis {axis}", Shown(first.shape), Shown(part.shape)));
+        let mismatch = || {
+            Error::invalid(format!(
+                "cannot join {} and {} along axis {axis}",
+                Shown(first.shape),
+                Shown(part.shape)
+            ))
+        };
         if part.shape.len() != first.shape.len() {
             return Err(mismatch());
         }

@@ -1,0 +1,73 @@
+//! `plugbay inspect`: a model's inputs, outputs and ops, and where each op would run.
+
+use std::collections::BTreeMap;
+use std::ffi::OsString;
+use std::io::{self, Write};
+
+use plugbay::{Model, PlanOptions, RuntimeBuilder, ValueInfo};
+
+use crate::failure::Outcome;
+use crate::placement;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The path or URI of an ONNX model
+    model: OsString,
+    /// The device to plan it for
+    #[arg(long, value_name = "DEV", default_value = "cpu:0")]
+    device: String,
+}
+
+pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
+    let runtime = builder.build()?;
+    let device = runtime.device(&args.device)?;
+    let model = Model::load(&runtime, args.model.as_os_str())?;
+    let mut out = io::stdout().lock();
+
+    let opset = |(domain, version): (&str, i64)| {
+        if domain.is_empty() { format!("opset {version}") } else { format!("{domain} {version}") }
+    };
+    let producer = Some(model.producer())
+        .filter(|name| !name.is_empty())
+        .map(|name| format!("written by {name}"));
+    let facts: Vec<_> = model
+        .opsets()
+        .map(opset)
+        .chain([format!("{} nodes", model.ops().count())])
+        .chain(producer)
+        .collect();
+    writeln!(out, "{}: {}", args.model.display(), facts.join(", "))?;
+    values(&mut out, "Inputs", model.inputs())?;
+    values(&mut out, "Inputs that have defaults", model.optional_inputs())?;
+    values(&mut out, "Outputs", model.outputs())?;
+
+    match model.plan(&device, &PlanOptions::default()) {
+        Ok(plan) => {
+            let nodes = plan.nodes();
+            writeln!(out, "\nOps on {}:", device.name())?;
+            placement::summarize(&mut out, &nodes)?;
+            Ok(writeln!(
+                out,
+                "\n{} of {} nodes fall back to the CPU.",
+                placement::fallbacks(&nodes),
+                nodes.len()
+            )?)
+        }
+        Err(error) => {
+            let mut counts = BTreeMap::new();
+            model.ops().for_each(|op| *counts.entry(op).or_insert(0) += 1);
+            let width = counts.keys().map(String::len).max().unwrap_or(0);
+            writeln!(out, "\nOps:")?;
+            counts.iter().try_for_each(|(op, count)| writeln!(out, "  {op:width$}  {count:>4}"))?;
+            Err(error.context(args.model.display()).into())
+        }
+    }
+}
+
+fn values(out: &mut impl Write, title: &str, values: &[ValueInfo]) -> io::Result<()> {
+    let Some(width) = values.iter().map(|value| value.name.chars().count()).max() else {
+        return Ok(());
+    };
+    writeln!(out, "\n{title}:")?;
+    values.iter().try_for_each(|value| writeln!(out, "  {:width$}  {value}", value.name))
+}

@@ -1,0 +1,56 @@
+//! Says where a plan's nodes run.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use plugbay::{NodePlan, Route};
+use serde_json::{Value, json};
+
+/// What a node's route means for it: the kernels that it launches, or why it falls back.
+fn detail(node: &NodePlan) -> String {
+    match node.route {
+        Route::Fallback => node.reason.clone().unwrap_or_default(),
+        Route::Host => String::new(),
+        _ => node.kernels.join(", "),
+    }
+}
+
+fn table(out: &mut impl Write, rows: &[[String; 4]]) -> io::Result<()> {
+    let [a, b, c] = [0, 1, 2]
+        .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    rows.iter().try_for_each(|[first, second, third, last]| {
+        writeln!(out, "{}", format!("  {first:a$}  {second:b$}  {third:c$}  {last}").trim_end())
+    })
+}
+
+/// One line for each node.
+pub fn list(out: &mut impl Write, nodes: &[NodePlan]) -> io::Result<()> {
+    let name = |index, node: &NodePlan| {
+        if node.name.is_empty() { format!("#{index}") } else { node.name.clone() }
+    };
+    let rows = nodes.iter().enumerate().map(|(index, node)| {
+        [name(index, node), node.op.clone(), node.route.to_string(), detail(node)]
+    });
+    table(out, &rows.collect::<Vec<_>>())
+}
+
+/// One line for each op and way of running it.
+pub fn summarize(out: &mut impl Write, nodes: &[NodePlan]) -> io::Result<()> {
+    let mut counts = BTreeMap::new();
+    nodes
+        .iter()
+        .for_each(|node| *counts.entry((&node.op, node.route, detail(node))).or_insert(0) += 1);
+    let rows = counts.into_iter().map(|((op, route, detail), count)| {
+        [op.clone(), format!("{count:>4}"), route.to_string(), detail]
+    });
+    table(out, &rows.collect::<Vec<_>>())
+}
+
+pub fn fallbacks(nodes: &[NodePlan]) -> usize {
+    nodes.iter().filter(|node| node.route == Route::Fallback).count()
+}
+
+pub fn to_json(nodes: &[NodePlan]) -> Value {
+    let entry = |NodePlan { name, op, route, kernels, reason, .. }: &NodePlan| json!({ "name": name, "op": op, "route": route.to_string(), "kernels": kernels, "reason": reason });
+    nodes.iter().map(entry).collect()
+}

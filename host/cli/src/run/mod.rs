@@ -1,0 +1,171 @@
+//! `plugbay run`: loads a model, runs it on a device, and saves or summarises its outputs.
+
+mod inputs;
+mod random;
+mod summary;
+mod timeline;
+
+use std::ffi::OsString;
+use std::io::{self, Write};
+use std::num::NonZeroUsize;
+use std::time::Instant;
+
+use plugbay::{Array, Device, Model, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats};
+use serde_json::json;
+pub use timeline::Timeline;
+
+use crate::failure::Outcome;
+use crate::logging::say;
+use crate::placement;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The path or URI of an ONNX model
+    model: OsString,
+    /// A .npy or .pb file for the input NAME, or a .npz or .safetensors file of inputs by name (repeatable)
+    #[arg(long = "input", value_name = "[NAME=]URI")]
+    inputs: Vec<OsString>,
+    /// A .npz or .safetensors file, or a folder for one .npy each. Without it, outputs are summarised
+    #[arg(long, value_name = "URI")]
+    output: Option<OsString>,
+    /// The device to run on
+    #[arg(long, value_name = "DEV", default_value = "cpu:0")]
+    device: String,
+    /// Fail if any node would fall back to the CPU
+    #[arg(long)]
+    strict: bool,
+    /// List how each node ran
+    #[arg(long)]
+    explain: bool,
+    /// The threads that an op may use [default: one for each core]
+    #[arg(long, value_name = "N")]
+    threads: Option<NonZeroUsize>,
+    /// After the first run, time N more and report their median
+    #[arg(long, value_name = "N")]
+    repeat: Option<NonZeroUsize>,
+    /// Make up the inputs that are not given: floats from -1 to 1, and otherwise 0 or 1
+    #[arg(long)]
+    random_inputs: bool,
+    /// The size of a named dimension of the made-up inputs (repeatable) [default: 1]
+    #[arg(long = "dim", value_name = "NAME=N", value_parser = random::parse_dim, requires = "random_inputs")]
+    dims: Vec<(String, i64)>,
+    /// Write a timeline of ops, copies and file I/O, as JSON that Perfetto opens
+    #[arg(long, value_name = "URI")]
+    trace: Option<OsString>,
+    /// Print one JSON object, with times and the count of fallback nodes
+    #[arg(long)]
+    json: bool,
+}
+
+impl Args {
+    pub fn timeline(&self) -> Option<Timeline> {
+        self.trace.as_ref().map(|_| Timeline::new())
+    }
+}
+
+pub fn run(args: &Args, builder: RuntimeBuilder, timeline: Option<Timeline>) -> Outcome {
+    let runtime = args.threads.into_iter().fold(builder, RuntimeBuilder::threads).build()?;
+    let outcome = run_model(args, &runtime);
+    // The timeline of a run that failed is wanted most of all.
+    let written = timeline
+        .zip(args.trace.as_deref())
+        .map(|(timeline, uri)| runtime.files().write(uri, &timeline.finish()));
+    outcome?;
+    Ok(written.unwrap_or(Ok(()))?)
+}
+
+fn milliseconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
+    let start = Instant::now();
+    work().map(|result| (result, start.elapsed().as_secs_f64() * 1e3))
+}
+
+fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
+    let (files, device) = (runtime.files(), runtime.device(&args.device)?);
+    let (model, read_ms) = milliseconds(|| Model::load(runtime, args.model.as_os_str()))?;
+    if let Some(target) = args.output.as_deref() {
+        let outputs: Vec<_> =
+            model.outputs().iter().map(|output| (output.name.as_str(), output.dtype)).collect();
+        formats::check_target(files, target, &outputs)?;
+    }
+    let mut inputs = inputs::read(files, &model, &args.inputs)?;
+    if args.random_inputs {
+        random::fill(&mut inputs, &model, &args.dims)?;
+    }
+
+    let mut options = PlanOptions::default();
+    options.strict = args.strict;
+    let optional = model.optional_inputs().iter().map(|input| input.name.clone());
+    options.optional_inputs =
+        optional.filter(|name| inputs.iter().any(|(given, _)| given == name)).collect();
+    let (plan, plan_ms) = milliseconds(|| {
+        model.plan(&device, &options).map_err(|error| error.context(args.model.display()))
+    })?;
+    drop(model);
+
+    let (outputs, first_run_ms) = milliseconds(|| run_once(&plan, &device, &inputs))?;
+    let repeats = (0..args.repeat.map_or(0, usize::from))
+        .map(|_| milliseconds(|| run_once(&plan, &device, &inputs).map(drop)));
+    let mut times =
+        repeats.map(|timed| timed.map(|((), time)| time)).collect::<Result<Vec<_>>>()?;
+    times.sort_by(f64::total_cmp);
+    let median_run_ms = if times.is_empty() {
+        first_run_ms
+    } else {
+        times[(times.len() - 1) / 2].midpoint(times[times.len() / 2])
+    };
+    // Lets a device report the times of its last ops.
+    device.synchronize()?;
+
+    let nodes = plan.nodes();
+    let fallback_nodes = placement::fallbacks(&nodes);
+    if fallback_nodes > 0 {
+        let (total, device) = (nodes.len(), device.name());
+        say(format_args!(
+            "fallback: {fallback_nodes} of {total} nodes ran on the CPU, not on {device}; --explain says why"
+        ));
+    }
+    if let Some(target) = args.output.as_deref() {
+        formats::write_tensors(files, target, &outputs)?;
+    }
+
+    let (mut out, load_ms) = (io::stdout().lock(), read_ms + plan_ms);
+    if args.json {
+        let mut report = json!({
+            "device": device.name(),
+            "load_ms": load_ms,
+            "first_run_ms": first_run_ms,
+            "median_run_ms": median_run_ms,
+            "fallback_nodes": fallback_nodes,
+            "outputs": outputs.iter().map(|(name, array)| summary::to_json(name, array)).collect::<Vec<_>>(),
+        });
+        if args.explain {
+            report["nodes"] = placement::to_json(&nodes);
+        }
+        return Ok(writeln!(out, "{report:#}")?);
+    }
+    if args.explain {
+        writeln!(out, "Nodes on {}:", device.name())?;
+        placement::list(&mut out, &nodes)?;
+    }
+    if args.output.is_none() {
+        outputs.iter().try_for_each(|(name, array)| summary::print(&mut out, name, array))?;
+    }
+    if let Some(count) = args.repeat {
+        writeln!(
+            out,
+            "load {load_ms:.2} ms, first run {first_run_ms:.3} ms, median of {count} more {median_run_ms:.3} ms"
+        )?;
+    }
+    Ok(())
+}
+
+/// From the host's memory to the host's memory, so that a device's time counts in full.
+fn run_once(
+    plan: &Plan,
+    device: &Device,
+    inputs: &[(String, Array)],
+) -> Result<Vec<(String, Array)>> {
+    let tensors = inputs.iter().map(|(name, array)| Ok((name.as_str(), device.upload(array)?)));
+    let outputs = plan.run(&tensors.collect::<Result<Vec<_>>>()?)?;
+    outputs.into_iter().map(|(name, tensor)| Ok((name, tensor.to_array()?))).collect()
+}
