@@ -3,7 +3,6 @@
 use std::io::{self, Cursor, Read, Write};
 
 use bytes::Bytes;
-use zip::result::ZipError;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -64,17 +63,22 @@ fn read_member(
     bytes: &Bytes,
     room: &mut u128,
 ) -> Result<Array> {
-    let mut member = archive.by_index(index).map_err(|error| match error {
-        ZipError::Io(_) | ZipError::InvalidArchive(_) => broken(error),
-        _ => Error::unimplemented(format!(
-            "cannot be unpacked ({error}); save it with numpy.savez or numpy.savez_compressed"
-        )),
-    })?;
+    let entry = archive.by_index_data(index).map_err(broken)?;
+    let method = entry.compression();
+    if entry.encrypted()
+        || !matches!(method, CompressionMethod::Stored | CompressionMethod::Deflated)
+    {
+        return Err(Error::unimplemented(
+            "is encrypted, or compressed with something other than deflate; \
+             save it with numpy.savez or numpy.savez_compressed",
+        ));
+    }
+    let mut member = archive.by_index(index).map_err(broken)?;
     let size = member.size();
     let lie = || broken(format!("it claims {size} bytes, more than the archive can hold"));
     *room = room.checked_sub(size.into()).ok_or_else(lie)?;
 
-    if member.compression() == CompressionMethod::Stored {
+    if method == CompressionMethod::Stored {
         let start = member.data_start().ok_or_else(lie)? as usize;
         let end = start.checked_add(size as usize).filter(|&end| end <= bytes.len());
         let file = bytes.slice(start..end.ok_or_else(lie)?);

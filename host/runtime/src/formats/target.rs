@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::{folder, npy, npz, onnx, safetensors};
-use crate::fs::{EntryKind, FileWriter, Files, Uri, WriteMode};
+use crate::fs::{Capabilities, EntryKind, FileWriter, Files, Uri, WriteMode};
 use crate::{Array, Code, DType, Error, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,6 +76,11 @@ pub fn check_target(
 }
 
 fn checked_format(files: &Files, uri: &Uri, tensors: &[(&str, Option<DType>)]) -> Result<Format> {
+    if !files.capabilities(uri)?.contains(Capabilities::REPLACE) {
+        return Err(Error::unimplemented(format!(
+            "{uri}: this scheme cannot replace a file atomically; save elsewhere, then copy it"
+        )));
+    }
     let existing = match files.stat(uri) {
         Ok(entry) => Some(entry.kind),
         // A store may let someone write who cannot read.
