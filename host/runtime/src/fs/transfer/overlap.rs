@@ -3,10 +3,10 @@
 use std::iter;
 use std::sync::Arc;
 
-use crate::fs::Entry;
 use crate::fs::listing::{is_real_directory, parts};
 use crate::fs::place::Place;
 use crate::fs::uri::trim_slashes;
+use crate::fs::{Entry, EntryKind};
 use crate::{Error, Result};
 
 /// Whether two places that exist are one entry.
@@ -17,8 +17,9 @@ pub(super) fn is_same(a: &Place, a_entry: &Entry, b: &Place, b_entry: &Entry) ->
         // One plugin may serve the same store under two schemes.
         return Arc::ptr_eq(&a.plugin, &b.plugin)
             && spelt_alike
-            && !a_entry.version.is_empty()
-            && (&a_entry.version, a_entry.modified) == (&b_entry.version, b_entry.modified);
+            && a_entry.kind == EntryKind::File
+            && (a_entry.size, a_entry.modified) == (b_entry.size, b_entry.modified)
+            && a_entry.version == b_entry.version;
     }
     match a_entry.identity.is_empty() || b_entry.identity.is_empty() {
         true => spelt_alike,
