@@ -34,8 +34,10 @@ enum Command {
         uris: Vec<OsString>,
     },
     /// Copy files and directories; - is stdin or stdout
+    #[command(override_usage = "plugbay fs cp [OPTIONS] <SOURCE>... <TARGET>")]
     Cp(transfer::Cp),
     /// Move or rename files and directories
+    #[command(override_usage = "plugbay fs mv [OPTIONS] <SOURCE>... <TARGET>")]
     Mv(transfer::Operands),
     /// Remove files, links and empty directories
     Rm(Rm),

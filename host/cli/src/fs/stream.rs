@@ -10,15 +10,11 @@ use plugbay::fs::{Entry, EntryKind, Files, Uri};
 use crate::failure::Outcome;
 use crate::progress::Bar;
 
-pub fn is_dash(uri: &Uri) -> bool {
-    uri.as_bytes() == b"-"
-}
-
 /// Writes a file, or stdin, to stdout.
 pub fn to_stdout(files: &Files, source: &Uri) -> Outcome {
     // The standard library's stdout would search the data for line ends.
     let mut out = File::from(io::stdout().as_fd().try_clone_to_owned()?);
-    let (mut input, entry): (Box<dyn BufRead>, _) = if is_dash(source) {
+    let (mut input, entry): (Box<dyn BufRead>, _) = if source.as_bytes() == b"-" {
         let entry = files.stat("/dev/stdin").unwrap_or_default();
         (Box::new(BufReader::with_capacity(64 << 10, Stdin(Bar::hidden(), 0))), entry)
     } else {

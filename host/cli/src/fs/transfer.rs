@@ -6,7 +6,7 @@ use std::ffi::OsString;
 use plugbay::fs::{Capabilities, EntryKind, Files, TransferOptions, Uri};
 use plugbay::{Code, Error};
 
-use super::stream::{self, is_dash};
+use super::stream;
 use crate::failure::{Failure, Outcome, for_each};
 use crate::progress::Bar;
 
@@ -28,22 +28,32 @@ pub struct Operands {
     /// Nothing is ever asked
     #[arg(short, long, hide = true)]
     force: bool,
-    #[arg(required = true, value_name = "SOURCE")]
-    sources: Vec<OsString>,
-    /// The new name, or a directory to put the sources in
-    target: OsString,
+    /// The sources, and then the target: their new name, or a directory to put them in
+    // One list, since clap cannot tell two apart when options stand between their values.
+    #[arg(required = true, value_name = "URI")]
+    uris: Vec<OsString>,
+}
+
+impl Operands {
+    /// The sources and the target.
+    fn split(&self) -> Outcome<(&[OsString], &OsString)> {
+        match self.uris.as_slice() {
+            [sources @ .., target] if !sources.is_empty() => Ok((sources, target)),
+            _ => Err(usage("the target is missing; give SOURCE... TARGET")),
+        }
+    }
 }
 
 pub fn cp(files: &Files, Cp { recursive, operands }: &Cp) -> Outcome {
-    if operands.target == "-" {
-        return for_each(&operands.sources, |source| stream::to_stdout(files, &source.into()));
+    let (sources, target) = operands.split()?;
+    if target == "-" || target == "/dev/stdout" {
+        return for_each(sources, |source| stream::to_stdout(files, &source.into()));
     }
-    if operands.sources.iter().any(|source| source == "-") {
-        let target = Uri::from(&operands.target);
-        if operands.sources.len() > 1 || is_folder(files, &target)? {
-            return Err(usage(
-                "stdin has no name to take in a directory; write cp - DIRECTORY/NAME",
-            ));
+    if sources.iter().any(|source| source == "-") {
+        let target = Uri::from(target);
+        if sources.len() > 1 || is_folder(files, &target)? {
+            let message = "stdin has no name to take in a directory; write cp - DIRECTORY/NAME";
+            return Err(usage(message));
         }
         return stream::from_stdin(files, &target);
     }
@@ -57,7 +67,7 @@ pub fn cp(files: &Files, Cp { recursive, operands }: &Cp) -> Outcome {
 }
 
 pub fn mv(files: &Files, operands: &Operands) -> Outcome {
-    if operands.sources.iter().chain([&operands.target]).any(|uri| is_dash(&uri.into())) {
+    if operands.uris.iter().any(|uri| uri == "-") {
         return Err(usage("mv cannot use stdin or stdout; use cp, or ./- for a file of that name"));
     }
     each_pair(files, operands, |source, target, options| files.rename_with(source, target, options))
@@ -72,9 +82,10 @@ fn each_pair(
     operands: &Operands,
     transfer: impl Fn(&Uri, &Uri, TransferOptions<'_>) -> plugbay::Result<()>,
 ) -> Outcome {
-    let target = Uri::from(&operands.target);
+    let (sources, target) = operands.split()?;
+    let target = Uri::from(target);
     let into_folder = !operands.no_target_directory && is_folder(files, &target)?;
-    if operands.sources.len() > 1 && !into_folder {
+    if sources.len() > 1 && !into_folder {
         return Err(match operands.no_target_directory {
             true => usage("-T takes one source"),
             false => Error::new(
@@ -86,7 +97,7 @@ fn each_pair(
         });
     }
     let mut made = HashSet::new();
-    for_each(&operands.sources, |source| {
+    for_each(sources, |source| {
         let source = Uri::from(source);
         let target = match source.file_name() {
             // A root, `.` and `..` have no name of their own, so what they hold goes in.
