@@ -726,6 +726,11 @@ struct PlugbayOp {
     // a host-valued one has `data` if its value is known yet. Any thread, several at once; should
     // not block. Required.
     PlugbayError *(*infer)(void *state, const PlugbayCall *call);
+    // The cases that `plugbay check` holds the op's kernels to, as JSON. May be empty, which that
+    // check counts as a failure. `attributes` may be left out, and `null` is an omitted input:
+    // `[{"attributes": {"alpha": 2.0}, "inputs": [{"dtype": "float32", "shape": [2], "values":
+    // [1, 2]}], "outputs": [{"dtype": "float32", "shape": [2], "values": [2, 4]}]}]`.
+    PlugbayStr examples;
 };
 
 // =================================================================================================
@@ -1191,6 +1196,7 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayOp, host_inputs), \
     PLUGBAY_FIELD(PlugbayOp, state), \
     PLUGBAY_FIELD(PlugbayOp, infer), \
+    PLUGBAY_FIELD(PlugbayOp, examples), \
     PLUGBAY_FIELD(PlugbayLocation, struct_size), \
     PLUGBAY_FIELD(PlugbayLocation, authority), \
     PLUGBAY_FIELD(PlugbayLocation, path), \

@@ -58,6 +58,14 @@ impl<'a> OpSpec<'a> {
         self
     }
 
+    /// The cases that `plugbay check` holds the op's kernels to, as JSON in the form that
+    /// [`PlugbayOp::examples`] shows.
+    #[must_use]
+    pub fn examples(mut self, json: &'a str) -> Self {
+        self.table.examples = json.into();
+        self
+    }
+
     /// Adds an attribute, with its default.
     #[must_use]
     pub fn attribute(mut self, name: &'a str, default: Attribute<'a>) -> Self {

@@ -266,4 +266,9 @@ pub struct PlugbayOp {
     pub infer: Option<
         unsafe extern "C" fn(state: *mut c_void, call: *const PlugbayCall) -> *mut PlugbayError,
     >,
+    /// The cases that `plugbay check` holds the op's kernels to, as JSON. May be empty, which that
+    /// check counts as a failure. `attributes` may be left out, and `null` is an omitted input:
+    /// `[{"attributes": {"alpha": 2.0}, "inputs": [{"dtype": "float32", "shape": [2], "values":
+    /// [1, 2]}], "outputs": [{"dtype": "float32", "shape": [2], "values": [2, 4]}]}]`.
+    pub examples: PlugbayStr,
 }

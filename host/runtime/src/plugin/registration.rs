@@ -225,6 +225,7 @@ impl Transaction {
                 domain: table.domain.text(),
                 name: table.name.text(),
                 attributes: attributes.collect::<Result<_>>()?,
+                examples: table.examples.text(),
                 table,
             }
         };
