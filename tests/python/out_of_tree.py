@@ -1,0 +1,70 @@
+"""Builds plugin projects as their users do: from a copy outside the checkout."""
+
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+from command import RELEASE, ROOT
+
+API = ROOT / "plugin-api"
+
+
+def copy(example: str, folder: Path) -> Path:
+    """Copies `examples/EXAMPLE` into `folder`, and points a Rust one at this checkout's API."""
+    project = folder / example
+    products = shutil.ignore_patterns("target", "*.so", "*.o")
+    # New times make cargo compile the copy, whatever it last built under that name.
+    shutil.copytree(
+        ROOT / "examples" / example, project, ignore=products, copy_function=shutil.copy
+    )
+    manifest = project / "Cargo.toml"
+    if manifest.exists():
+        path = json.dumps(str(API), ensure_ascii=False)
+        manifest.write_text(manifest.read_text().replace('"../../plugin-api"', path))
+    return project
+
+
+def cargo_build(project: Path, *args: str) -> Path:
+    """Runs `cargo build --release` with the checkout's target folder, and gives the plugin."""
+    target = f"--target-dir={RELEASE.parent}"
+    output = _run(
+        project,
+        "cargo",
+        "build",
+        "--release",
+        target,
+        "--message-format=json-render-diagnostics",
+        *args,
+    )
+    (library,) = (
+        Path(message["filenames"][0])
+        for message in map(json.loads, output.splitlines())
+        if message["reason"] == "compiler-artifact" and "cdylib" in message["target"]["kind"]
+    )
+    # Beside the executable, every other test would discover it.
+    moved = Path(shutil.copy(library, project))
+    library.unlink()
+    return moved
+
+
+def make(project: Path, *args: str) -> Path:
+    """Runs `make` in a project that builds one plugin, and gives it."""
+    _run(project, "make", *args)
+    (library,) = project.glob("*.so")
+    return library
+
+
+def build(example: str, folder: Path) -> Path:
+    """Copies a Rust or C example into `folder`, builds it there, and gives the plugin."""
+    project = copy(example, folder)
+    if (project / "Cargo.toml").exists():
+        return cargo_build(project, "--locked")
+    return make(project, f"PLUGBAY_INCLUDE={API / 'include'}")
+
+
+def _run(project: Path, *command: str) -> str:
+    done = subprocess.run(command, cwd=project, capture_output=True, text=True)
+    if done.returncode != 0:
+        raise RuntimeError(f"`{' '.join(command)}` failed in {project}:\n{done.stderr}")
+    return done.stdout
