@@ -5,6 +5,7 @@ mod faults;
 mod globs;
 mod instances;
 mod local;
+mod models;
 mod own_process;
 mod pipes;
 mod reading;
