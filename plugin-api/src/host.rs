@@ -103,6 +103,25 @@ impl Host {
         }
     }
 
+    /// Cuts `items` into chunks of `length`, of which the last may be shorter, and calls `task` with
+    /// each chunk's index and the chunk, as [`parallel_for`](Self::parallel_for) does. A `length` of
+    /// 0 counts as 1.
+    pub fn parallel_chunks<T: Send>(
+        &self,
+        items: &mut [T],
+        length: usize,
+        task: impl Fn(usize, &mut [T]) + Sync,
+    ) {
+        let chunks = items.chunks_mut(length.max(1));
+        let (count, chunks) = (chunks.len(), Mutex::new(chunks.enumerate()));
+        self.parallel_for(count, |_| {
+            let next = chunks.lock().unwrap_or_else(PoisonError::into_inner).next();
+            if let Some((index, chunk)) = next {
+                task(index, chunk);
+            }
+        });
+    }
+
     /// Opens a file of any scheme for reading.
     pub fn open(&self, context: Context<'_>, uri: &[u8]) -> Result<HostFile> {
         let mut collector = EntryCollector::new();
