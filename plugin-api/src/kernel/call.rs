@@ -25,7 +25,7 @@ pub struct Node<'a, D> {
 impl<'a, D> Node<'a, D> {
     /// # Safety
     /// The host made `call` for a callback on a `D` that lasts for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn new(call: *const PlugbayCall) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
@@ -34,7 +34,7 @@ impl<'a, D> Node<'a, D> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn tensor(
         &self,
         list: *const *const PlugbayTensor,
@@ -46,7 +46,7 @@ impl<'a, D> Node<'a, D> {
     }
 
     /// The host, for its thread pool and the plugin's options.
-    #[inline]
+    #[inline(always)]
     pub fn host(&self) -> &Host {
         &self.host
     }
@@ -63,25 +63,25 @@ impl<'a, D> Node<'a, D> {
     }
 
     /// The number of inputs, counting optional ones that were left out before the last.
-    #[inline]
+    #[inline(always)]
     pub fn input_count(&self) -> usize {
         self.raw.input_count as usize
     }
 
     /// The number of outputs.
-    #[inline]
+    #[inline(always)]
     pub fn output_count(&self) -> usize {
         self.raw.output_count as usize
     }
 
     /// An input that the form requires.
-    #[inline]
+    #[inline(always)]
     pub fn input(&self, index: usize) -> Result<Input<'a, D>> {
         self.optional_input(index).ok_or_else(|| misuse("no input has that index"))
     }
 
     /// An input that may have been left out.
-    #[inline]
+    #[inline(always)]
     pub fn optional_input(&self, index: usize) -> Option<Input<'a, D>> {
         let input = Input(self.tensor(self.raw.inputs, self.raw.input_count, index)?);
         let overwritten = index < 64 && self.raw.in_place >> index & 1 != 0;
@@ -89,7 +89,7 @@ impl<'a, D> Node<'a, D> {
     }
 
     /// The type and shape of an output.
-    #[inline]
+    #[inline(always)]
     pub fn describe_output(&self, index: usize) -> Result<Tensor<'a, D>> {
         let output = self.tensor(self.raw.outputs, self.raw.output_count, index);
         output.ok_or_else(|| misuse("no output has that index"))
@@ -150,7 +150,7 @@ impl<'a, D> Node<'a, D> {
 
 impl<'a, D: Device> Node<'a, D> {
     /// The kernel's own device.
-    #[inline]
+    #[inline(always)]
     pub fn device(&self) -> &'a D {
         // SAFETY: the host binds a kernel with no native interface only to its own plugin's kind,
         // whose instances are boxed `D`s.
@@ -194,13 +194,13 @@ pub struct Call<'a, D> {
 }
 
 impl<'a, D> Call<'a, D> {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(node: Node<'a, D>) -> Self {
         Self { node, next_output: Cell::new(0), fault_taken: Cell::new(false) }
     }
 
     /// Takes an output. Each can be taken once, in rising order.
-    #[inline]
+    #[inline(always)]
     pub fn output(&self, index: usize) -> Result<Output<'a, D>> {
         if index < self.next_output.get() {
             return Err(misuse("outputs must be taken once each, in rising order"));
@@ -225,7 +225,7 @@ impl<'a, D> Call<'a, D> {
 
     /// The input, if any, whose memory output 0 is. The output then starts with that input's values,
     /// and the input has no slice of its own.
-    #[inline]
+    #[inline(always)]
     pub fn in_place(&self) -> Option<usize> {
         (self.node.raw.in_place != 0).then(|| self.node.raw.in_place.trailing_zeros() as usize)
     }
@@ -236,7 +236,7 @@ impl<'a, D> Call<'a, D> {
     }
 
     /// Memory that [`Setup::retain`] allocated.
-    #[inline]
+    #[inline(always)]
     pub fn retained(&self, index: usize) -> Result<Input<'a, D>> {
         let memory = self.node.tensor(self.node.raw.retained, self.node.raw.retained_count, index);
         memory.map(Input).ok_or_else(|| misuse("no retained memory has that index"))
@@ -253,7 +253,7 @@ impl<'a, D> Call<'a, D> {
     }
 
     /// The stream to queue work on.
-    #[inline]
+    #[inline(always)]
     pub fn stream(&self) -> Result<&'a D::Stream>
     where
         D: StreamDevice,
@@ -273,7 +273,7 @@ impl<'a, D> Deref for Setup<'a, D> {
 impl<'a, D> Deref for Call<'a, D> {
     type Target = Node<'a, D>;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Self::Target {
         &self.node
     }

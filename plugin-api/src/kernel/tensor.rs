@@ -27,7 +27,7 @@ impl<D> Copy for Tensor<'_, D> {}
 impl<'a, D> Tensor<'a, D> {
     /// # Safety
     /// `tensor` is null, or the host made it for a call on a `D` that lasts for `'a`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn new(tensor: *const PlugbayTensor) -> Option<Self> {
         // SAFETY: the caller's promise.
         let raw = (!tensor.is_null()).then(|| unsafe { Growable::read(tensor) })?;
@@ -35,46 +35,49 @@ impl<'a, D> Tensor<'a, D> {
     }
 
     /// The element type.
-    #[inline]
+    #[inline(always)]
     pub fn dtype(&self) -> DType {
         self.raw.dtype.into()
     }
 
     /// The size of each dimension. Outside `compute`, -1 is a size that is not known yet.
-    #[inline]
+    #[inline(always)]
     pub fn shape(&self) -> &'a [i64] {
         // SAFETY: the array lasts for the call.
         unsafe { raw::array(self.raw.shape, self.raw.rank) }
     }
 
     /// The step of each dimension, in elements. Empty if the tensor is only a description.
-    #[inline]
+    #[inline(always)]
     pub fn strides(&self) -> &'a [i64] {
         // SAFETY: the array lasts for the call.
         unsafe { raw::array(self.raw.strides, self.raw.rank) }
     }
 
     /// The number of elements, or 0 if a size is not known.
-    #[inline]
+    #[inline(always)]
     pub fn count(&self) -> usize {
-        self.shape().iter().fold(1, |count, &size| count.wrapping_mul(size.max(0) as usize))
+        // The early exit also keeps the compiler from vectorising so short a loop.
+        let times =
+            |count: usize, &size: &i64| (size > 0).then(|| count.wrapping_mul(size as usize));
+        self.shape().iter().try_fold(1, times).unwrap_or(0)
     }
 
     /// Whether the elements lie in row-major order with no gaps.
-    #[inline]
+    #[inline(always)]
     pub fn is_contiguous(&self) -> bool {
         self.raw.flags & raw::PLUGBAY_TENSOR_CONTIGUOUS != 0
     }
 
     /// Whether there are elements to reach: the tensor is neither empty nor only a description.
-    #[inline]
+    #[inline(always)]
     pub fn has_data(&self) -> bool {
         !self.raw.data.is_null() || self.raw.flags & raw::PLUGBAY_TENSOR_ON_DEVICE != 0
     }
 
     /// The allocation's handle and the byte offset of the element at index zero, for a native
     /// interface.
-    #[inline]
+    #[inline(always)]
     pub fn handle(&self) -> Result<(*mut c_void, u64)> {
         if self.raw.flags & raw::PLUGBAY_TENSOR_ON_DEVICE == 0 {
             return Err(misuse("the tensor has no memory on the device"));
@@ -82,7 +85,7 @@ impl<'a, D> Tensor<'a, D> {
         Ok((self.raw.handle, self.raw.offset))
     }
 
-    #[inline]
+    #[inline(always)]
     fn retyped(mut self, dtype: DType) -> Result<Self> {
         if dtype.size() != self.dtype().size() {
             return Err(wrong_type(self.dtype(), dtype));
@@ -92,7 +95,7 @@ impl<'a, D> Tensor<'a, D> {
     }
 
     /// Everything from the lowest element to the highest, and where index zero lies in that.
-    #[inline]
+    #[inline(always)]
     fn extent<T: Element>(&self) -> Result<(*mut [T], usize)> {
         if self.dtype() != T::DTYPE {
             return Err(wrong_type(self.dtype(), T::DTYPE));
@@ -115,7 +118,7 @@ impl<'a, D> Tensor<'a, D> {
         Ok((ptr::slice_from_raw_parts_mut(data.wrapping_sub(below), below + above + 1), below))
     }
 
-    #[inline]
+    #[inline(always)]
     fn dense<T: Element>(&self) -> Result<*mut [T]> {
         let (elements, _) = self.extent()?;
         if !self.is_contiguous() && !elements.is_empty() {
@@ -127,7 +130,7 @@ impl<'a, D> Tensor<'a, D> {
 
 impl<'a, D: Device> Tensor<'a, D> {
     /// Where the element at index zero lies on the kernel's own device.
-    #[inline]
+    #[inline(always)]
     pub fn at(&self) -> Result<At<'a, D>> {
         let (handle, offset) = self.handle()?;
         // SAFETY: the call is on a `D`, whose handles are its boxed `Memory`.
@@ -158,20 +161,20 @@ impl<D> Copy for Input<'_, D> {}
 
 impl<'a, D> Input<'a, D> {
     /// The same input with no host address, because an output owns that memory.
-    #[inline]
+    #[inline(always)]
     pub(super) fn overwritten(mut self) -> Self {
         self.0.raw.data = ptr::null_mut();
         self
     }
 
     /// The same bits as another type of the same size.
-    #[inline]
+    #[inline(always)]
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
         self.0.retyped(dtype).map(Self)
     }
 
     /// The elements of a contiguous tensor that has a host address.
-    #[inline]
+    #[inline(always)]
     pub fn values<T: Element>(&self) -> Result<&'a [T]> {
         // SAFETY: the memory is aligned and readable for the call, and nothing writes to it: the
         // one input that an output may overlap has had its address removed.
@@ -179,7 +182,7 @@ impl<'a, D> Input<'a, D> {
     }
 
     /// The memory that a strided tensor's elements lie in, and the position of index zero in it.
-    #[inline]
+    #[inline(always)]
     pub fn span<T: Element>(&self) -> Result<(&'a [T], usize)> {
         // SAFETY: as in `values`.
         self.0.extent().map(|(elements, origin)| (unsafe { &*elements }, origin))
@@ -191,13 +194,13 @@ pub struct Output<'a, D>(pub(super) Tensor<'a, D>);
 
 impl<'a, D> Output<'a, D> {
     /// The same bits as another type of the same size.
-    #[inline]
+    #[inline(always)]
     pub fn reinterpret(self, dtype: DType) -> Result<Self> {
         self.0.retyped(dtype).map(Self)
     }
 
     /// The elements of a contiguous tensor that has a host address.
-    #[inline]
+    #[inline(always)]
     pub fn values<T: Element>(self) -> Result<&'a mut [T]> {
         // SAFETY: the memory is aligned and writable for the call, and this is the only way to it:
         // each output is handed out once, and is used up here.
@@ -206,7 +209,7 @@ impl<'a, D> Output<'a, D> {
 
     /// The memory that a strided tensor's elements lie in, and the position of index zero in it.
     /// What lies between the elements must be left as it is.
-    #[inline]
+    #[inline(always)]
     pub fn span<T: Element>(self) -> Result<(&'a mut [T], usize)> {
         // SAFETY: as in `values`.
         self.0.extent().map(|(elements, origin)| (unsafe { &mut *elements }, origin))
@@ -216,7 +219,7 @@ impl<'a, D> Output<'a, D> {
 impl<'a, D> Deref for Input<'a, D> {
     type Target = Tensor<'a, D>;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Self::Target {
         &self.0
     }
@@ -225,7 +228,7 @@ impl<'a, D> Deref for Input<'a, D> {
 impl<'a, D> Deref for Output<'a, D> {
     type Target = Tensor<'a, D>;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &Self::Target {
         &self.0
     }

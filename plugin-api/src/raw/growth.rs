@@ -21,24 +21,34 @@ pub unsafe trait Growable: Copy {
     ///
     /// # Safety
     /// `source` is aligned, and readable for as many bytes as its `struct_size` says.
-    #[inline]
+    #[inline(always)]
     unsafe fn read(source: *const Self) -> Self {
-        // SAFETY: no more is read than `struct_size` allows, and only whole words, so that no
-        // pointer is torn.
+        // SAFETY: no more is read than `struct_size` allows.
         unsafe {
-            let size = source.cast::<u64>().read();
-            if size >= size_of::<Self>() as u64 {
+            if source.cast::<u64>().read() >= size_of::<Self>() as u64 {
                 return source.read();
             }
-            let mut value = Self::EMPTY;
-            ptr::copy_nonoverlapping(
-                source.cast::<u64>(),
-                (&raw mut value).cast(),
-                size as usize / 8,
-            );
-            value
+            // Choosing between values, not addresses, lets the compiler load only the fields used.
+            let padded = read_shorter(source);
+            (&raw const padded).read_volatile()
         }
     }
+}
+
+/// Out of line, or the compiler merges both ways of reading into one call of `memcpy`.
+///
+/// # Safety
+/// As for [`Growable::read`], and `struct_size` is less than the size of `T`.
+#[cold]
+#[inline(never)]
+unsafe fn read_shorter<T: Growable>(source: *const T) -> T {
+    let mut value = T::EMPTY;
+    // SAFETY: only whole words below `struct_size` are copied, so that no pointer is torn.
+    unsafe {
+        let words = source.cast::<u64>().read() as usize / 8;
+        ptr::copy_nonoverlapping(source.cast::<u64>(), (&raw mut value).cast(), words);
+    }
+    value
 }
 
 macro_rules! growable {
