@@ -7,8 +7,13 @@ use plugbay::{Runtime, RuntimeBuilder};
 /// A file in the target folder, such as `plugbay` or `libplugbay_plugin_cpu.so`.
 pub fn built(name: &str) -> PathBuf {
     let this = std::env::current_exe().expect("the test knows its own path");
-    let path = this.parent().and_then(Path::parent).expect("tests run from the deps folder").join(name);
-    assert!(path.exists(), "{} is missing; run `cargo build --release --workspace` first", path.display());
+    let path =
+        this.parent().and_then(Path::parent).expect("tests run from the deps folder").join(name);
+    assert!(
+        path.exists(),
+        "{} is missing; run `cargo build --release --workspace` first",
+        path.display()
+    );
     path
 }
 

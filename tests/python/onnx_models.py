@@ -66,8 +66,12 @@ def save(built: onnx.ModelProto, path: Path) -> Path:
 def reference(
     built: onnx.ModelProto | Path, inputs: Mapping[str, NDArray[Any]]
 ) -> dict[str, NDArray[Any]]:
-    """ONNX Runtime's outputs, by name."""
+    """ONNX Runtime's outputs, by name, from the nodes as they are written.
+
+    Its optimiser is off because it also fuses graphs that only resemble a layer normalisation.
+    """
     options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.log_severity_level = 3
     source = str(built) if isinstance(built, Path) else built.SerializeToString()
     session = onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])

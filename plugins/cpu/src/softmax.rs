@@ -50,6 +50,19 @@ fn greater<T: Float>(a: T, b: T) -> T {
     if b > a { b } else { a }
 }
 
+/// One term of a sum of exponentials. For a logarithm the peak's own 1 is left out: it would absorb
+/// the small terms, which are the whole of the peak's result.
+#[inline(always)]
+fn term<T: Float>(fma: Fma, x: T, peak: T, log: bool) -> T {
+    let power = x.sub(peak).decay(fma);
+    if log && x == peak { power.sub(power) } else { power }
+}
+
+/// The logarithm of a sum from which `term` left out this many peaks.
+fn log_of_sum(rest: f64, peaks: usize) -> f64 {
+    (rest + (peaks as f64 - 1.0)).ln_1p()
+}
+
 fn softmax<T: Float>(machine: &Machine, x: &[T], n: usize, inner: usize, log: bool, y: &mut [T]) {
     let slab = n * inner;
     machine.for_rows(y, slab, 6 * x.len(), &|first, y| {
@@ -75,15 +88,15 @@ fn softmax<T: Float>(machine: &Machine, x: &[T], n: usize, inner: usize, log: bo
 #[inline(always)]
 fn along_row<T: Float>(fma: Fma, x: &[T], log: bool, y: &mut [T]) {
     let peak = fold(x, T::LOWEST, |x| x, greater);
-    for (y, x) in y.iter_mut().zip(x) {
-        *y = x.sub(peak).decay(fma);
+    for (y, &x) in y.iter_mut().zip(x) {
+        *y = term(fma, x, peak, log);
     }
     let mut sum = 0.0;
     for block in y.chunks(BLOCK) {
         sum += fold(block, T::ZERO, |y| y, T::add).widen();
     }
     if log {
-        let shift = T::narrow(sum.ln());
+        let shift = T::narrow(log_of_sum(sum, x.iter().filter(|&&x| x == peak).count()));
         for (y, x) in y.iter_mut().zip(x) {
             *y = x.sub(peak).sub(shift);
         }
@@ -114,13 +127,14 @@ fn down_columns<T: Float>(
         }
     }
     for (x, y) in x.chunks(inner).zip(y.chunks_mut(inner)) {
-        for (((y, x), &peak), sum) in y.iter_mut().zip(x).zip(&*peaks).zip(&mut *sums) {
-            *y = x.sub(peak).decay(fma);
+        for (((y, &x), &peak), sum) in y.iter_mut().zip(x).zip(&*peaks).zip(&mut *sums) {
+            *y = term(fma, x, peak, log);
             *sum += y.widen();
         }
     }
-    for sum in &mut *sums {
-        *sum = if log { sum.ln() } else { sum.recip() };
+    for (column, (sum, &peak)) in sums.iter_mut().zip(&*peaks).enumerate() {
+        let ties = || x[column..].iter().step_by(inner).filter(|&&x| x == peak).count();
+        *sum = if log { log_of_sum(*sum, ties()) } else { sum.recip() };
     }
     for (x, y) in x.chunks(inner).zip(y.chunks_mut(inner)) {
         for (((y, x), &peak), &norm) in y.iter_mut().zip(x).zip(&*peaks).zip(&*sums) {

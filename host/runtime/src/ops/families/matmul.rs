@@ -138,13 +138,18 @@ fn unfuse(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
 
 fn gemm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let mut matrices: [Value; 2] = required(inputs);
-    for (matrix, flag) in matrices.iter_mut().zip(["transA", "transB"]) {
-        let ty = b.ty(*matrix)?;
-        if ty.shape.len() != 2 {
-            return Err(Error::invalid(format!("takes matrices, but was given {ty}")));
-        }
-        if op.int(flag) != 0 {
-            *matrix = b.call("Transpose", &[*matrix])?;
+    let (left, right) = (b.ty(matrices[0])?, b.ty(matrices[1])?);
+    let ranks = [left.shape.len(), right.shape.len()];
+    if ranks[0] == 0 || ranks[1] != 2 {
+        return Err(Error::invalid(format!(
+            "cannot multiply {left} by {right}: B must be a matrix"
+        )));
+    }
+    for ((matrix, flag), rank) in matrices.iter_mut().zip(["transA", "transB"]).zip(ranks) {
+        if op.int(flag) != 0 && rank > 1 {
+            let mut perm: Vec<_> = (0..rank as i64).collect();
+            perm.swap(rank - 2, rank - 1);
+            *matrix = b.call_with("Transpose", &[*matrix], &[("perm", perm.into())])?;
         }
     }
     let scaled = |b: &mut Builder<'_>, value, name| match op.float(name) {

@@ -102,7 +102,10 @@ fn squeeze(site: &Site<'_>) -> Result<Types> {
         }
         List::Absent => return Type::of_rank(x.dtype, None),
         List::Unknown(count) => {
-            return Type::of_rank(x.dtype, count.and_then(|count| x.shape.len().checked_sub(count)));
+            return Type::of_rank(
+                x.dtype,
+                count.and_then(|count| x.shape.len().checked_sub(count)),
+            );
         }
     };
     if let Some(axis) = axes.iter().find(|&&axis| shape::unify(x.shape[axis], 1).is_none()) {

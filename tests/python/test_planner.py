@@ -1,0 +1,224 @@
+"""Planning changes no result: fusion, folding, buffer reuse, decomposition and fallback."""
+
+import numpy as np
+import pytest
+
+from command import built
+from onnx_models import model, node, reference, save
+
+F32 = np.float32
+PRIMITIVES = "Copy,Add,Sub,Div,Exp,Max,ReduceMax,ReduceSum,MatMul,Gather,MaxPool"
+
+
+def queue(kernels=""):
+    options = ["--option", f"queue.kernels={kernels}"] if kernels else []
+    return ["--plugin", built("libplugbay_fixture_queue.so"), "--device", "queue", *options]
+
+
+def floats(seed, *shape):
+    return np.random.default_rng(seed).standard_normal(shape).astype(F32)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def agrees(plugbay, graph, inputs, *args):
+    """Checks a model against ONNX Runtime, and gives the route of each node."""
+    path = save(graph, plugbay.folder / "model.onnx")
+    outcome = plugbay.run(path, inputs, "--explain", *args)
+    for name, want in reference(graph, inputs).items():
+        np.testing.assert_allclose(outcome.outputs[name], want, rtol=1e-4, atol=1e-5, strict=True)
+    return [entry["route"] for entry in outcome.report["nodes"]]
+
+
+def layer_norm(axis=-1, outputs=("y",), exponent=2, width=8):
+    nodes = [
+        node("ReduceMean", "x", "mean", axes=[axis]),
+        node("Sub", "x mean", "d"),
+        node("Pow", "d exponent", "square"),
+        node("ReduceMean", "square", "variance", axes=[axis]),
+        node("Add", "variance epsilon", "padded"),
+        node("Sqrt", "padded", "deviation"),
+        node("Div", "d deviation", "unit"),
+        node("Mul", "scale unit", "scaled"),
+        node("Add", "scaled bias", "y"),
+    ]
+    weights = {"scale": floats(1, 8), "bias": floats(2, 8)}
+    weights |= {"exponent": np.array(exponent, F32), "epsilon": np.array(0.25, F32)}
+    return model(nodes, {"x": (F32, ["n", 8, width])}, outputs, weights, opset=13)
+
+
+def test_a_spelled_out_layer_norm_is_one_kernel(plugbay):
+    assert set(agrees(plugbay, layer_norm(), {"x": floats(0, 2, 8, 8)})) == {"fused"}
+
+
+@pytest.mark.parametrize(
+    "change", [{"axis": 1}, {"outputs": ("y", "d")}, {"exponent": 4}, {"width": 1}], ids=str
+)
+def test_what_only_resembles_a_layer_norm_is_left_alone(plugbay, change):
+    x = floats(0, 2, 8, change.get("width", 8))
+    assert "fused" not in agrees(plugbay, layer_norm(**change), {"x": x})
+
+
+@pytest.mark.parametrize("order", ["x gate half", "x half gate", "half gate x"])
+@pytest.mark.parametrize(("divisor", "route"), [(np.sqrt(2), "fused"), (1.41, "kernel")])
+def test_a_spelled_out_gelu_is_fused_only_with_its_own_constants(plugbay, order, divisor, route):
+    first, second, third = order.split()
+    nodes = [
+        node("Div", "x divisor", "scaled"),
+        node("Erf", "scaled", "curve"),
+        node("Add", "one curve", "gate"),
+        node("Mul", f"{first} {second}", "product"),
+        node("Mul", f"{third} product", "y"),
+    ]
+    weights = {"divisor": divisor, "one": 1, "half": 0.5}
+    weights = {name: np.array(value, F32) for name, value in weights.items()}
+    graph = model(nodes, {"x": (F32, ["n"])}, ["y"], weights)
+    assert set(agrees(plugbay, graph, {"x": floats(0, 100)})) == {route}
+
+
+@pytest.mark.parametrize(
+    ("a", "r"), [((2, 3), (2, 3, 5)), ((2, 3), (1, 3, 1)), ((1, 1), (4, 3, 5)), ((2, 0), (2, 1, 5))]
+)
+def test_a_fused_residual_broadcasts_either_way(plugbay, a, r):
+    nodes = [
+        node("MatMul", "a w", "product"),
+        node("Add", "bias product", "biased"),
+        node("Add", "biased r", "sum"),
+        node("Relu", "sum", "y"),
+    ]
+    declared = {"a": (F32, [None, None, 4]), "r": (F32, [None] * 3)}
+    weights = {"w": floats(1, 4, 5), "bias": floats(2, 5)}
+    inputs = {"a": floats(3, *a, 4), "r": floats(4, *r)}
+    assert set(agrees(plugbay, model(nodes, declared, ["y"], weights), inputs)) == {"fused"}
+
+
+def test_a_weight_that_one_kernel_packs_is_still_whole_for_another(plugbay):
+    nodes = [node("MatMul", "x w", "product"), node("Add", "product w", "y")]
+    graph = model(nodes, {"x": (F32, [6, 6])}, ["y", "product", "w"], {"w": floats(1, 6, 6)})
+    agrees(plugbay, graph, {"x": floats(0, 6, 6)})
+
+
+def test_shapes_that_depend_on_data_or_have_no_declared_rank_are_worked_out_in_the_run(plugbay):
+    nodes = [
+        node("Squeeze", "x", "squeezed"),
+        node("Relu", "squeezed", "positive"),
+        node("NonZero", "positive", "where"),
+        node("Shape", "where", "sizes"),
+        node("ConstantOfShape", "sizes", "y"),
+    ]
+    graph = model(nodes, {"x": (F32, ["a", "b", "c"])}, ["where", "y"])
+    for args in ([], queue()):
+        routes = agrees(plugbay, graph, {"x": floats(0, 4, 1, 5)}, *args)
+        assert routes[1] == ("fallback" if args else "deferred")
+    assert "Relu" in plugbay.fails("run", "model.onnx", "--random-inputs", "--strict", *queue())
+
+
+def test_a_device_with_primitives_runs_softmax_as_other_ops(plugbay):
+    graph = model([node("Softmax", "x", "y", axis=1)], {"x": (F32, ["n", 3, 4])}, ["y"])
+    inputs = {"x": floats(0, 2, 3, 4) * 50}
+    assert agrees(plugbay, graph, inputs, "--strict", *queue(PRIMITIVES)) == ["decomposed"]
+    assert agrees(plugbay, graph, inputs, *queue("Copy,Sub,Exp,Div")) == ["fallback"]
+
+
+def test_an_input_with_a_default_can_be_given_or_left(plugbay):
+    x, w = floats(0, 3), floats(1, 3)
+    graph = model([node("Sub", "x w", "y")], {"x": x, "w": w}, ["y"], {"w": w})
+    agrees(plugbay, graph, {"x": x})
+    agrees(plugbay, graph, {"x": x, "w": floats(2, 3)})
+
+
+@pytest.mark.parametrize("opset", [7, 9, 10, 12])
+def test_attributes_that_later_became_inputs_keep_their_meaning(plugbay, opset):
+    nodes = [
+        node("Unsqueeze", "x", "wide", axes=[0, 3]),
+        node("Squeeze", "wide", "narrow", axes=[3]),
+        node("Split", "narrow", "left right", axis=2, split=[1, 3]),
+        node("ReduceSum", "right", "sum", axes=[0, 2], keepdims=0),
+        node("LogSoftmax", "narrow", "flat"),
+    ]
+    outputs = ["left", "sum", "flat"]
+    if opset < 10:
+        nodes.append(node("Slice", "x", "cut", starts=[1], ends=[100], axes=[1]))
+        nodes.append(node("Clip", "cut", "clipped", max=0.25))
+        outputs.append("clipped")
+    x = floats(0, 3, 4)
+    agrees(plugbay, model(nodes, {"x": x}, outputs, opset=opset), {"x": x})
+
+
+def random_graph(seed):
+    """Ops on cubes of side 4, so that any value can feed any op. Values are shared at random."""
+    random = np.random.default_rng(seed)
+    weights = {"w": floats(seed, 4, 4) / 2, "row": floats(seed + 1, 4), "first": ints(0)}
+    weights |= {"last": ints(-1), "end": ints(-100), "picks": ints(2, -1, 0, 0)}
+    weights |= {"pairs": ints(-1, 2), "ends": ints(0, 2)}
+    nodes, cubes = [], ["x", "z"]
+    for step in range(16):
+        a, b = random.choice(cubes[-4:], 2)
+        y, t, u = (f"{letter}{step}" for letter in "ytu")
+        axis = int(random.integers(3))
+        weights[f"axis{step}"] = ints(axis)
+        unary = str(random.choice(["Relu", "Neg", "Tanh", "Sigmoid", "Abs", "Identity"]))
+        binary = str(random.choice(["Add", "Sub", "Max", "Min"]))
+        choices = [
+            [node(unary, a, y)],
+            [node(binary, f"{a} {b}", y)],
+            [node(binary, f"row {a}", y)],
+            [node("Transpose", a, y, perm=random.permutation(3).tolist())],
+            [node("Slice", f"{a} last end axis{step} last", y)],
+            [node("Softmax", a, y, axis=axis)],
+            [node("Gather", f"{a} picks", y, axis=axis)],
+            [node("MatMul", f"{a} w", t), node("Add", f"{t} {b}", y)],
+            [node("Tanh", a, t), node("MatMul", f"{t} {b}", y)],
+            [node("ReduceSum", f"{a} ends", t), node("Tanh", t, u), node("Mul", f"{b} {u}", y)],
+            [node("ReduceMean", a, t, axes=[axis]), node("Sub", f"{b} {t}", y)],
+            [node("Split", a, f"{t} {u}", axis=axis), node("Concat", f"{u} {t}", y, axis=axis)],
+            [node("Reshape", f"{a} pairs", t), node("Shape", b, u), node("Reshape", f"{t} {u}", y)],
+        ]
+        nodes += choices[random.integers(len(choices))]
+        cubes.append(y)
+    outputs = sorted({cubes[-1], *map(str, random.choice(cubes[2:], 2))})
+    return model(nodes, dict.fromkeys("xz", (F32, [None] * 3)), outputs, weights, opset=13)
+
+
+@pytest.mark.parametrize("kernels", [None, "", PRIMITIVES, "Add,Sub,Max,MatMul"])
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_graph_gives_what_onnx_runtime_does(plugbay, seed, kernels):
+    inputs = {"x": floats(seed, 4, 4, 4), "z": floats(seed + 99, 4, 4, 4)}
+    agrees(plugbay, random_graph(seed), inputs, *([] if kernels is None else queue(kernels)))
+
+
+@pytest.mark.parametrize("kernels", [None, "", PRIMITIVES])
+@pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)], ids=str)
+def test_scalars_and_empty_tensors_keep_their_rank_in_every_family(plugbay, shape, kernels):
+    x = floats(0, *shape)
+    cases = {
+        "exp": (node("Exp", "x", "exp"), np.exp(x)),
+        "add": (node("Add", "x x", "add"), x + x),
+        "less": (node("Less", "x add", "less"), x < x + x),
+        "where": (node("Where", "less x add", "where"), np.where(x < x + x, x, x + x)),
+        "cast": (node("Cast", "x", "cast", to=10), x.astype(np.float16)),
+        "sum": (node("ReduceSum", "x", "sum"), x.sum(keepdims=True)),
+        "turned": (node("Transpose", "x", "turned"), x.T),
+        "wide": (node("Unsqueeze", "x first", "wide"), x[None]),
+        "twice": (node("Concat", "wide wide", "twice", axis=0), np.stack([x, x])),
+        "picked": (node("Gather", "twice first", "picked"), x[None]),
+        "soft": (node("Softmax", "wide", "soft", axis=0), np.ones_like(x[None])),
+        "best": (node("ArgMax", "twice", "best", keepdims=0), np.zeros(shape, np.int64)),
+        "sizes": (node("Shape", "x", "sizes"), ints(*shape)),
+        "same": (node("Reshape", "x sizes", "same", allowzero=1), x),
+        "filled": (node("Expand", "sum sizes", "filled"), np.broadcast_to(x.sum(), shape)),
+        "flipped": (node("Transpose", "wide", "flipped"), x[None].T),
+        "grown": (node("MatMul", "flipped row", "grown"), x[None].T @ np.ones((1, 2), F32)),
+    }
+    if shape:
+        cases["dot"] = (node("MatMul", "add column", "dot"), x @ np.ones(shape[-1], F32))
+        cases["norm"] = (node("LayerNormalization", "x column", "norm"), x)
+        cases["found"] = (node("NonZero", "x", "found"), np.array(np.nonzero(x)))
+    weights = {"first": ints(0), "row": np.ones((1, 2), F32), "column": np.ones(shape[-1:], F32)}
+    graph = model([step for step, _ in cases.values()], {"x": x}, list(cases), weights)
+    args = [] if kernels is None else queue(kernels)
+    outputs = plugbay.run(save(graph, plugbay.folder / "model.onnx"), {"x": x}, *args).outputs
+    for name, (_, want) in cases.items():
+        np.testing.assert_allclose(outputs[name], want, rtol=1e-6, strict=True, err_msg=name)
