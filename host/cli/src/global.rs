@@ -48,6 +48,16 @@ impl Global {
         global
     }
 
+    /// The plugins that were named.
+    pub fn plugins(&self) -> &[PathBuf] {
+        &self.plugins
+    }
+
+    /// Each option's plugin, key and value.
+    pub fn options(&self) -> impl Iterator<Item = (&str, &str, &str)> {
+        self.options.iter().map(|option| (&*option.plugin, &*option.key, &*option.value))
+    }
+
     /// A runtime with these plugins and options.
     pub fn builder(&self) -> RuntimeBuilder {
         let builder = self.plugins.iter().fold(Runtime::builder(), RuntimeBuilder::plugin);

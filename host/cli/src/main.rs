@@ -1,5 +1,6 @@
 //! The `plugbay` command. Each subcommand is a module with an `Args` and a `run`.
 
+mod check;
 mod devices;
 mod failure;
 mod fs;
@@ -38,6 +39,8 @@ enum Command {
     Plugins(plugins::Args),
     /// Work with files on any scheme
     Fs(fs::Args),
+    /// Check that a plugin keeps its contracts
+    Check(check::Args),
 }
 
 fn main() -> ExitCode {
@@ -56,5 +59,6 @@ fn run(command: Command, global: &Global) -> Outcome {
         Command::Devices(args) => devices::run(&args, builder),
         Command::Plugins(args) => plugins::run(&args, builder),
         Command::Fs(args) => fs::run(&args, builder),
+        Command::Check(args) => check::run(&args, global),
     }
 }

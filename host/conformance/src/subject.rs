@@ -1,0 +1,84 @@
+//! The plugin under test, as a case sees it.
+#![allow(dead_code)]
+
+use std::ffi::OsString;
+use std::iter;
+
+use plugbay::{PluginInfo, Result, Runtime, RuntimeBuilder};
+use serde::{Deserialize, Serialize};
+
+/// What a child process needs to know of a check. Paths are `OsString`s, which serialise even when
+/// they are not UTF-8.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Settings {
+    pub plugin: OsString,
+    pub other_plugins: Vec<OsString>,
+    pub options: Vec<PluginOption>,
+    pub root: Option<Vec<u8>>,
+    pub expect: Option<OsString>,
+    pub seed: u64,
+    /// A local folder with a name of its own, which the parent removes at the end.
+    pub scratch: OsString,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct PluginOption {
+    pub plugin: String,
+    pub key: String,
+    pub value: String,
+}
+
+impl PluginOption {
+    pub fn name(&self) -> String {
+        format!("{}.{}", self.plugin, self.key)
+    }
+}
+
+impl Settings {
+    fn builder(&self) -> RuntimeBuilder {
+        let plugins = iter::once(&self.plugin).chain(&self.other_plugins);
+        let builder = plugins.fold(Runtime::builder().discover(false), RuntimeBuilder::plugin);
+        (self.options.iter())
+            .fold(builder, |builder, set| builder.option(&set.plugin, &set.key, &set.value))
+    }
+}
+
+/// The plugin under test. It exists only in child processes.
+pub(crate) struct Subject {
+    settings: Settings,
+    /// In order of precedence, so the one under test is first.
+    plugins: Vec<PluginInfo>,
+}
+
+impl Subject {
+    pub fn load(settings: Settings) -> Result<Self> {
+        Ok(Self { plugins: settings.builder().build()?.plugins(), settings })
+    }
+
+    /// A fresh runtime: the plugin under test, those named with it, and the linked-in ones.
+    pub fn runtime(&self) -> Result<Runtime> {
+        self.settings.builder().build()
+    }
+
+    pub fn plugin(&self) -> &PluginInfo {
+        &self.plugins[0]
+    }
+
+    pub fn seed(&self) -> u64 {
+        self.settings.seed
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    /// The options that are set and are no secret, as `PLUGIN.KEY`.
+    pub fn public_options(&self) -> Vec<String> {
+        let is_shown = |set: &&PluginOption| {
+            (self.plugins.iter().filter(|plugin| plugin.name == set.plugin))
+                .flat_map(|plugin| &plugin.options)
+                .any(|option| option.key == set.key && option.value.as_ref() == Some(&set.value))
+        };
+        self.settings.options.iter().filter(is_shown).map(PluginOption::name).collect()
+    }
+}

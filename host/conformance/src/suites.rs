@@ -1,0 +1,20 @@
+//! The list of suites.
+
+use plugbay::Result;
+
+use crate::{Case, Subject, Verdict};
+
+/// Every suite, in the order of the report.
+pub(crate) const SUITES: &[Suite] = &[];
+
+/// The cases for one sort of thing that a plugin can register. Each function runs in a child process.
+pub(crate) struct Suite {
+    /// What the name of each of its cases starts with, before a `/`.
+    pub name: &'static str,
+    /// The cases that apply, under the same names in every process.
+    pub cases: fn(&Subject) -> Result<Vec<Case>>,
+    /// Removes what the cases left outside their processes, however they ended.
+    pub clean_up: Option<fn(&Subject) -> Verdict>,
+    /// The report's closing lines.
+    pub advice: Option<fn(&Subject) -> Vec<String>>,
+}
