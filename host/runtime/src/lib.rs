@@ -36,6 +36,8 @@ mod tensor;
 
 pub mod formats;
 pub mod fs;
+#[doc(hidden)]
+pub mod probe;
 
 pub use device::MemoryUse;
 pub use devices::DeviceListing;

@@ -139,4 +139,8 @@ impl Runtime {
     pub fn files(&self) -> &Files {
         &self.files
     }
+
+    pub(crate) fn registry(&self) -> &Registry {
+        &self.registry
+    }
 }

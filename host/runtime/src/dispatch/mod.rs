@@ -17,6 +17,6 @@ pub(crate) use assemble::assemble;
 pub(crate) use datum::{Datum, Source};
 pub use handles::{Device, Tensor};
 pub use route::Route;
-pub(crate) use route::{has_kernel, runs_on};
+pub(crate) use route::{has_kernel, rewritten, runs_on};
 pub(crate) use routine::{Memo, Routine};
 pub(crate) use runner::Runner;

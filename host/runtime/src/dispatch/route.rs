@@ -129,7 +129,7 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
 }
 
 /// A program that computes the node, with one input for each that the node has.
-fn rewritten(
+pub(crate) fn rewritten(
     device: &Device,
     program: &Program,
     node: &Node,

@@ -118,7 +118,6 @@ pub(crate) struct CustomOp {
     /// Each attribute's name, its default (or a value of its type), and whether it is required.
     pub attributes: Vec<(String, Attribute, bool)>,
     /// Its author's cases, as JSON.
-    #[expect(dead_code, reason = "only the conformance check reads them")]
     pub examples: String,
     pub table: PlugbayOp,
 }

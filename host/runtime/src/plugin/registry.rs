@@ -293,6 +293,11 @@ impl Registry {
         self.gather(|offer| &offer.ops, |op| op.name == name && op.domain == domain)
     }
 
+    /// The kernels that the plugin with this name registered.
+    pub(crate) fn kernels_of(&self, plugin: &str) -> Vec<Arc<Kernel>> {
+        self.gather(|offer| &offer.kernels, |kernel| kernel.plugin.name == plugin)
+    }
+
     /// The kernels for an op on a kind of device: those of plugins that were named, then its
     /// owner's, then the rest. The owner's stay with a device that was open when it was shadowed.
     pub(crate) fn kernels(&self, kind: &DeviceKind, domain: &str, op: &str) -> Vec<Arc<Kernel>> {

@@ -1,0 +1,178 @@
+//! What the conformance check needs and users do not: plugins' raw tables, and what the host knows
+//! of ops. It is not part of the public API, and may change in any release.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use plugbay_api::raw::{PlugbayAttribute, PlugbayDeviceKind, PlugbayHost, PlugbayKernel};
+
+use crate::dispatch::{rewritten, runs_on};
+use crate::ops::{self, Action, Builder, Facts, Node, Op, Operand, Program, Role, Site, Type};
+use crate::{Array, Attribute, DType, Device, DeviceInfo, Result, Runtime, device, plugin};
+
+/// A registered kind of device. It keeps its plugin loaded.
+#[derive(Clone)]
+pub struct Kind(Arc<plugin::DeviceKind>);
+
+impl Kind {
+    /// The kind that has this name in a runtime.
+    pub fn find(runtime: &Runtime, name: &str) -> Option<Self> {
+        runtime.registry().device_kinds().into_iter().find(|kind| kind.name == name).map(Self)
+    }
+
+    /// Its name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// Its slots, of which the required ones are not null. Its strings are no longer valid.
+    pub fn table(&self) -> &PlugbayDeviceKind {
+        &self.0.table
+    }
+
+    /// The table that its plugin's init received.
+    pub fn host(&self) -> *const PlugbayHost {
+        self.0.plugin.host.raw()
+    }
+
+    /// Its devices, of which there is at least one; or why it has none.
+    pub fn list(&self) -> Result<Vec<DeviceInfo>> {
+        device::list(&self.0)
+    }
+}
+
+/// A registered kernel. It keeps its plugin loaded.
+#[derive(Clone)]
+pub struct Kernel(Arc<plugin::Kernel>);
+
+impl Kernel {
+    /// A plugin's kernels, in the order of `PluginInfo::kernels`.
+    pub fn all(runtime: &Runtime, plugin: &str) -> Vec<Self> {
+        runtime.registry().kernels_of(plugin).into_iter().map(Self).collect()
+    }
+
+    /// Its slots, of which `compute` is not null. Its strings and dtypes are no longer valid.
+    pub fn table(&self) -> &PlugbayKernel {
+        &self.0.table
+    }
+
+    /// The table that its plugin's init received.
+    pub fn host(&self) -> *const PlugbayHost {
+        self.0.plugin.host.raw()
+    }
+
+    /// The native interface that it names, or nothing.
+    pub fn native_interface(&self) -> &str {
+        &self.0.native_interface
+    }
+}
+
+/// One form of an op: the host's own, or a plugin's.
+#[derive(Clone)]
+pub struct Form(Arc<ops::Definition>);
+
+impl Form {
+    /// An op's forms, oldest first. An op that the host writes as others, or as a view, has none.
+    pub fn all(runtime: &Runtime, domain: &str, name: &str) -> Option<Vec<Self>> {
+        let find = |version| ops::find(runtime.registry(), domain, name, version);
+        let (mut forms, mut next) = (Vec::new(), Some(find(i64::MAX)?));
+        while let Some(form) = next.filter(|form| matches!(form.action, Action::Kernel(..))) {
+            next = find(i64::from(form.form) - 1).filter(|older| older.form < form.form);
+            forms.insert(0, Self(form));
+        }
+        Some(forms)
+    }
+
+    /// Its number.
+    pub fn number(&self) -> u32 {
+        self.0.form
+    }
+
+    /// The JSON that a plugin gave with it, if it is a custom op.
+    pub fn examples(&self) -> Option<&str> {
+        self.0.custom.as_ref().map(|op| op.examples.as_str())
+    }
+
+    /// Whether an input of the node is host-valued.
+    pub fn is_host_valued(&self, input: usize) -> bool {
+        self.0.role(input) == Role::Host
+    }
+
+    /// A value of the kind that an attribute takes.
+    pub fn attribute(&self, name: &str) -> Option<&Attribute> {
+        self.0.attributes.iter().find(|spec| spec.name == name).map(|spec| &spec.example)
+    }
+
+    /// Checks a node's attributes, and fills in the defaults.
+    pub fn with(&self, attributes: &[(impl AsRef<str>, Attribute)]) -> Result<Use> {
+        Op::new(Arc::clone(&self.0), attributes, 1).map(Use)
+    }
+}
+
+/// An op with its attributes.
+#[derive(Clone)]
+pub struct Use(Op);
+
+impl Use {
+    /// The attributes that a kernel sees. They point into `self`.
+    pub fn raw_attributes(&self) -> Vec<PlugbayAttribute> {
+        self.0.raw_attributes()
+    }
+
+    /// What the op's shape rule makes of these inputs. Sizes that it cannot tell are -1.
+    pub fn infer(&self, inputs: &[Option<Array>]) -> Result<Vec<(DType, Vec<i64>)>> {
+        self.0.definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        fn operand(array: &Array) -> Operand<'_> {
+            Operand { dtype: array.dtype(), shape: array.shape(), value: Some(array) }
+        }
+        let inputs: Vec<_> = inputs.iter().map(|input| input.as_ref().map(operand)).collect();
+        let types = (self.0.definition.infer)(&Site { op: &self.0, inputs: &inputs })?;
+        Ok(types.iter().map(|ty| (ty.dtype, ty.shape.to_vec())).collect())
+    }
+}
+
+/// The most basic kernels that a device lacks to run an op on inputs like these. None means that
+/// the op does not fall back. Nothing is launched.
+pub fn missing_kernels(
+    device: &Device,
+    name: &str,
+    inputs: &[Option<Array>],
+    attributes: &[(&str, Attribute)],
+) -> Result<BTreeSet<String>> {
+    let op = Op::new(ops::find_named(device.registry(), name)?, attributes, 1)?;
+    let fold = |op: &Op, inputs: &[Option<&Array>]| device.fold(op, inputs);
+    let mut builder = Builder::new(&fold);
+    let mut value = |index, array: &Array| match op.definition.role(index) {
+        Role::Host => builder.constant(array.clone()),
+        _ => builder.input(Facts { ty: Some(Type::of(array)), ..Facts::default() }),
+    };
+    let values: Vec<_> = (inputs.iter().enumerate())
+        .map(|(index, input)| input.as_ref().map(|array| value(index, array)))
+        .collect();
+    builder.apply(op, &values)?;
+    let (program, mut missing) = (builder.program, BTreeSet::new());
+    program.nodes.iter().try_for_each(|node| add_missing(device, &program, node, &mut missing))?;
+    Ok(missing)
+}
+
+fn add_missing(
+    device: &Device,
+    program: &Program,
+    node: &Node,
+    missing: &mut BTreeSet<String>,
+) -> Result<()> {
+    if runs_on(device, program, node)? {
+        return Ok(());
+    }
+    let definition = &node.op.definition;
+    if let Some(rewrite) = definition.decompose
+        && let Some(parts) = rewritten(device, program, node, rewrite)?
+    {
+        return parts.nodes.iter().try_for_each(|part| add_missing(device, &parts, part, missing));
+    }
+    missing.insert(match definition.action {
+        Action::Kernel(..) => node.op.to_string(),
+        _ => "plugbay.Copy".into(),
+    });
+    Ok(())
+}
