@@ -3,6 +3,7 @@
 use std::any::Any;
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::boundary::{destroy, guard, into_handle};
 use crate::host::slot;
@@ -82,11 +83,14 @@ impl Plugin {
                 (self.register)(&mut Registrar {
                     host: &Host::lent(host),
                     kept: &mut *state.cast(),
+                    number: INITS.fetch_add(1, Ordering::Relaxed),
                 })
             }
         })
     }
 }
+
+static INITS: AtomicUsize = AtomicUsize::new(1);
 
 /// The `state` of everything registered, which lives until the host destroys the plugin.
 type Kept = Vec<Arc<dyn Any + Send + Sync>>;
@@ -95,6 +99,8 @@ type Kept = Vec<Arc<dyn Any + Send + Sync>>;
 pub struct Registrar<'a> {
     pub(crate) host: &'a Host,
     kept: &'a mut Kept,
+    /// Tells this init from every other. Never 0.
+    pub(crate) number: usize,
 }
 
 impl Registrar<'_> {

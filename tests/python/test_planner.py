@@ -1,5 +1,7 @@
 """Planning changes no result: fusion, folding, buffer reuse, decomposition and fallback."""
 
+import resource
+
 import numpy as np
 import pytest
 
@@ -222,3 +224,46 @@ def test_scalars_and_empty_tensors_keep_their_rank_in_every_family(plugbay, shap
     outputs = plugbay.run(save(graph, plugbay.folder / "model.onnx"), {"x": x}, *args).outputs
     for name, (_, want) in cases.items():
         np.testing.assert_allclose(outputs[name], want, rtol=1e-6, strict=True, err_msg=name)
+
+
+def test_old_clip_and_dropout_keep_their_old_defaults_and_types(plugbay):
+    x = np.array([np.inf, -3, 2], F32)
+    nodes = [node("Clip", "x", "y", min=0.0), node("Dropout", "x", "same mask")]
+    path = save(model(nodes, {"x": x}, ["y", "mask"], opset=9), plugbay.folder / "model.onnx")
+    outputs = plugbay.run(path, {"x": x}).outputs
+    np.testing.assert_array_equal(outputs["y"], [np.finfo(F32).max, 0, 2])
+    np.testing.assert_array_equal(outputs["mask"], np.ones(3, F32), strict=True)
+
+
+def test_dropout_for_inference_needs_no_declared_rank(plugbay):
+    weights = {"ratio": np.array(0.5, F32), "training": np.array(False)}
+    graph = model([node("Dropout", "x ratio training", "y")], {"x": (F32, None)}, ["y"], weights)
+    agrees(plugbay, graph, {"x": floats(0, 2, 3)})
+
+
+def test_a_large_integer_exponent_stays_odd(plugbay):
+    inputs = {"x": np.array([-1], F32), "n": ints(2**24 + 1)}
+    agrees(plugbay, model([node("Pow", "x n", "y")], inputs, ["y"]), inputs)
+
+
+@pytest.mark.parametrize("op", ["Expand", "Reshape", "ReduceSum"])
+def test_more_sizes_than_a_tensor_can_have_are_refused_in_the_run(plugbay, op):
+    step = node(op, "x sizes", "y", **({"keepdims": 0} if op == "ReduceSum" else {}))
+    graph = model([step], {"x": (F32, [1]), "sizes": (np.int64, ["n"])}, ["y"])
+    path = save(graph, plugbay.folder / "model.onnx")
+    assert "64" in plugbay.fails("run", path, "--random-inputs", "--dim", "n=65")
+
+
+def test_folding_a_small_model_takes_bounded_memory(plugbay):
+    """Unbounded, the first chain would keep 2 GiB of steps, and the second would reach 16 GiB."""
+    nodes = [node("ConstantOfShape", "sizes", "a0"), node("Identity", "one", "b0")]
+    nodes += [node("Add", f"a{i} one", f"a{i + 1}") for i in range(32)]
+    nodes += [node("Concat", f"b{i} " * 4, f"b{i + 1}", axis=0) for i in range(16)]
+    nodes += [node("ReduceMax", "a32", "y")]
+    weights = {"sizes": ints(1 << 24), "one": np.ones(1, F32)}
+    path = save(model(nodes, {}, ["y"], weights), plugbay.folder / "model.onnx")
+
+    def cap_memory():
+        resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
+
+    assert plugbay("run", path, preexec_fn=cap_memory).stdout == "y: float32[1] = [32]\n"

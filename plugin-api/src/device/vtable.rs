@@ -58,7 +58,7 @@ impl Registrar<'_> {
         let host = self.host.0;
         // SAFETY: a registrar exists only during init, and the host copies the table.
         unsafe { Error::check(slot!(host, register_device)(host, table))? };
-        Ok(Kind::own(kind, host.addr()))
+        Ok(Kind::own(kind, self.number))
     }
 }
 

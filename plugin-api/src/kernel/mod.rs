@@ -23,7 +23,7 @@ use crate::{DType, Result, raw};
 pub struct Kind<D> {
     name: String,
     native_interface: String,
-    /// The address of the host table that the kind was registered through, or 0 if it is foreign.
+    /// The number of the init that registered the kind, or 0 if it is foreign.
     registration: usize,
     device: PhantomData<fn() -> D>,
 }

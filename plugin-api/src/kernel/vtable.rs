@@ -63,7 +63,7 @@ impl Registrar<'_> {
     ) -> Result<()> {
         let host = self.host.0;
         // A kind kept from another init could name a device of another type in this one.
-        if kind.registration != 0 && kind.registration != host.addr() {
+        if kind.registration != 0 && kind.registration != self.number {
             return Err(Error::invalid("the kind of device was registered by another init"));
         }
         let table = PlugbayKernel {

@@ -236,17 +236,24 @@ impl Queue {
 
     /// Gives all the instance's cached memory back to it, on every stream.
     pub(crate) fn release_cached(&self) -> Result<()> {
-        let queues = self.instance.queues();
-        // One stream may be holding another's memory, which reaches that one's cache only now.
-        queues.iter().try_for_each(|queue| queue.synchronize())?;
-        queues.iter().try_for_each(|queue| queue.empty_cache())?;
+        // One stream may be holding another's memory, which reaches that one's cache only now. If
+        // it is this device that fails to be waited for, emptying its caches reports that.
+        self.instance.queues().iter().for_each(|queue| _ = queue.synchronize());
+        self.siblings().try_for_each(|queue| queue.empty_cache())?;
         self.empty_cache()
     }
 
+    /// The instance's other streams.
+    fn siblings(&self) -> impl Iterator<Item = Arc<Self>> {
+        let is_sibling = |queue: &Arc<Self>| {
+            Arc::ptr_eq(&queue.instance, &self.instance) && !ptr::eq(&**queue, self)
+        };
+        self.instance.queues().into_iter().filter(is_sibling)
+    }
+
     fn accounts(&self) -> MemoryUse {
-        let others = self.instance.queues();
-        let queues =
-            others.iter().map(Arc::as_ref).filter(|queue| !ptr::eq(*queue, self)).chain([self]);
+        let others: Vec<_> = self.siblings().collect();
+        let queues = others.iter().map(Arc::as_ref).chain([self]);
         queues.fold(MemoryUse::default(), |sum, queue| {
             let cache = queue.cache.get().lock();
             MemoryUse {

@@ -4,6 +4,7 @@
 //! be clear, the kernel's results carry the fault, and so does everything computed from them.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use plugbay_api::raw::{PLUGBAY_FAULT_DIVISION, PLUGBAY_FAULT_INDEX, PLUGBAY_FAULT_VALUE};
 use smallvec::SmallVec;
@@ -15,6 +16,8 @@ use crate::{Code, Error, Result};
 
 /// One launch that may turn out to have met bad data.
 pub(crate) struct Fault {
+    /// Orders it among all launches.
+    number: u64,
     /// The op, and its device.
     what: Arc<str>,
     word: Arc<Staging>,
@@ -31,7 +34,9 @@ impl Fault {
     pub(crate) fn watch(word: &Storage, what: &Arc<str>) -> Result<Option<Arc<Self>>> {
         if word.queue.instance.has_streams() {
             let (word, read) = word.start_read(0, 4)?;
-            return Ok(Some(Arc::new(Self { what: Arc::clone(what), word, read })));
+            static LAUNCHES: AtomicU64 = AtomicU64::new(0);
+            let number = LAUNCHES.fetch_add(1, Ordering::Relaxed);
+            return Ok(Some(Arc::new(Self { number, what: Arc::clone(what), word, read })));
         }
         let mut code = [0; 4];
         word.read(0, &mut code)?;
@@ -62,18 +67,22 @@ fn interpret(code: u32) -> Result<()> {
 pub(crate) struct Faults(SmallVec<[Arc<Fault>; 1]>);
 
 impl Faults {
-    /// Adds a fault, unless it is clear or an earlier one has already spoilt the value.
-    pub(crate) fn add(&mut self, fault: &Arc<Fault>) {
-        let covered = |known: &Arc<Fault>| {
-            Arc::ptr_eq(known, fault) || known.code().is_some_and(|code| code != 0)
-        };
-        if fault.code() != Some(0) && !self.0.iter().any(covered) {
-            self.0.push(Arc::clone(fault));
-        }
+    pub(crate) fn add(&mut self, fault: Arc<Fault>) {
+        self.0.push(fault);
     }
 
+    /// Adds the faults of `other`, and forgets those that are clear, and those that come after one
+    /// that has spoilt the value. So the list is no longer than the work in flight.
     pub(super) fn extend(&mut self, other: &Self) {
-        other.0.iter().for_each(|fault| self.add(fault));
+        self.0.extend(other.0.iter().cloned());
+        self.0.retain(|fault| fault.code() != Some(0));
+        self.0.sort_by_key(|fault| fault.number);
+        self.0.dedup_by_key(|fault| fault.number);
+        if let Some(spoilt) =
+            self.0.iter().position(|fault| fault.code().is_some_and(|code| code != 0))
+        {
+            self.0.truncate(spoilt + 1);
+        }
     }
 
     /// Waits for each word, and reports the first that is set.

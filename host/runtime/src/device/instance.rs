@@ -21,7 +21,8 @@ pub(crate) struct Instance {
     pub handle: *mut c_void,
     /// `host.v1`, whose `address` is not null.
     pub(super) host_memory: Option<PlugbayHostMemory>,
-    pub(super) queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
+    /// Its own streams, and those of other instances that have copied from its memory.
+    queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
     born: Generation,
     lost: OnceLock<Error>,
 }
@@ -217,7 +218,14 @@ impl Instance {
         Ok(known.then_some(bytes))
     }
 
-    /// The instance's streams.
+    /// Notes a stream that may hold this instance's memory.
+    pub(super) fn used_by(&self, queue: &Arc<Queue>) {
+        let mut queues = self.queues.get().lock();
+        queues.retain(|known| known.strong_count() > 0 && known.as_ptr() != Arc::as_ptr(queue));
+        queues.push(Arc::downgrade(queue));
+    }
+
+    /// The streams that may hold this instance's memory.
     pub(super) fn queues(&self) -> Vec<Arc<Queue>> {
         self.queues.get().lock().iter().filter_map(Weak::upgrade).collect()
     }

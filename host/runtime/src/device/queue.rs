@@ -63,10 +63,7 @@ impl Queue {
             fences,
             epoch,
         });
-        let mut queues = instance.queues.get().lock();
-        queues.retain(|other| other.strong_count() > 0);
-        queues.push(Arc::downgrade(&queue));
-        drop(queues);
+        instance.used_by(&queue);
         Ok(queue)
     }
 
@@ -115,7 +112,8 @@ impl Queue {
 
     /// Passes the fences whose work has finished, without waiting.
     pub(super) fn collect(&self) {
-        loop {
+        // A synchronous device may be used after a fork, when this lock could be held for ever.
+        while self.instance.has_streams() {
             let Some(event) = self.fences.lock().front().and_then(|fence| fence.event.clone())
             else {
                 return;
@@ -191,9 +189,15 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        // If this fails, the device is lost or inherited. Fences and cached blocks go with the
-        // fields, after the stream, so that either way no work can still be using them.
-        let _ = self.synchronize();
+        if self.synchronize().is_err() && self.instance.ready().is_ok() {
+            // The device works but cannot be waited for, so nothing that it may be using can go.
+            return mem::forget((
+                mem::take(&mut self.fences),
+                mem::take(&mut self.cache),
+                Arc::clone(&self.instance),
+            ));
+        }
+        // Fences and cached blocks go with the fields, after the stream of a lost device has.
         if self.instance.has_streams() && self.instance.is_ours() {
             // SAFETY: the stream's work has finished, or the device is lost.
             unsafe { required!(self.instance, stream_destroy)(self.instance.handle, self.stream) }

@@ -100,8 +100,7 @@ impl Storage {
     /// Notes that a write, which depends on `faults`, has just been queued.
     pub(crate) fn note_write(&self, faults: &Faults) {
         let last = self.queue.issue();
-        let mut merged = Faults::default();
-        merged.extend(&self.faults());
+        let mut merged = self.faults();
         merged.extend(faults);
         // The old faults may own events, which must not be destroyed under the lock.
         let old = mem::replace(&mut *self.written.lock(), Written { last, faults: merged });

@@ -184,6 +184,7 @@ impl Storage {
             let error = unsafe {
                 copy(to.handle, queue.stream, handle, 0, from.handle, source, offset, length)
             };
+            from.used_by(queue);
             queue.hold(Arc::clone(self));
             // SAFETY: the plugin has just returned it.
             if unsafe { to.check_optional(Some(error))? } {

@@ -316,7 +316,7 @@ impl Assembler<'_> {
             });
         }
         let work = match way {
-            Way::Kernel(callee) => Work::Kernel(Box::new(
+            Way::Kernel(callee) => Work::Kernel(Arc::new(
                 self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?,
             )),
             Way::Deferred => Work::Deferred(node.op.clone()),

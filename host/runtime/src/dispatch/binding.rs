@@ -6,20 +6,21 @@ use std::ptr;
 use std::sync::Arc;
 
 use plugbay_api::raw::{
-    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PLUGBAY_KERNEL_STRIDED, PlugbayCall,
-    PlugbayError,
+    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PlugbayCall, PlugbayError,
 };
 use smallvec::SmallVec;
+use tracing::span::EnteredSpan;
 
+use super::arrange::arrange;
 use super::datum::Data;
-use super::launch::{Argument, Arguments, Callee, Made, Request};
-use super::{Datum, Runner, Source};
+use super::launch::{Argument, Arguments, Callee, MOST_DENSE_INPUTS, Made, Request, fits};
+use super::{Datum, Runner, Source, Tensor};
 use crate::device::{Fault, Faults, Instance};
-use crate::ops::{Action, Arrange, Feed, HostValue, Role, Site, Type};
+use crate::ops::{Action, Arrange, Site, Type, Types};
 use crate::plugin::{Generation, Kernel};
 use crate::tensor::shape::{self, Dims};
 use crate::tensor::{Layout, View};
-use crate::{Array, Code, DType, Error, Result};
+use crate::{Code, DType, Error, Result};
 
 pub(super) struct Binding {
     callee: Callee,
@@ -28,6 +29,8 @@ pub(super) struct Binding {
     /// What `create` made, if the kernel has one.
     state: Option<NodeState>,
     retained: Vec<View>,
+    /// The outputs' types, as far as they were known when the node was routed.
+    planned: Types,
     /// The constant inputs that `create` consumed.
     pub consumed: u64,
 }
@@ -64,91 +67,6 @@ impl Drop for Binding {
         if let Some(state) = self.state.take() {
             self.callee.queue.hold(state);
         }
-    }
-}
-
-/// Fills `arguments` with the inputs as the form presents them, and gives the shape that it gives
-/// output 0, if that differs. An input whose data is not to be had is described.
-#[inline]
-fn arrange<'a>(
-    callee: &Callee,
-    runner: &Runner<'_>,
-    site: &Site<'_>,
-    inputs: &[Option<Source<'a>>],
-    output: &[i64],
-    arguments: &mut Arguments<'a>,
-) -> Result<Option<Dims>> {
-    let definition = &site.op.definition;
-    let strided = callee.kernel.table.flags & PLUGBAY_KERNEL_STRIDED != 0;
-    let argument = |index: usize, feed: Option<&Feed>| -> Result<Argument<'a>> {
-        let source = match (feed, inputs.get(index).copied().flatten()) {
-            (Some(Feed::Ints(values)), _) if shape::is_known(values) => {
-                return Ok(Argument::Host(HostValue::new(&Array::vector(values.to_vec()))));
-            }
-            (Some(Feed::Ints(values)), _) => {
-                return Ok(Argument::Described(Type {
-                    dtype: DType::I64,
-                    shape: Dims::from_elem(values.len() as i64, 1),
-                }));
-            }
-            (_, None) => return Ok(Argument::Absent),
-            (_, Some(source)) => source,
-        };
-        let operand = site.input(index);
-        let host_valued = definition.role(index) == Role::Host;
-        if let Some(array) = operand.value.filter(|_| host_valued) {
-            return Ok(Argument::Host(HostValue::new(array)));
-        }
-        let (shape, settled) = match feed {
-            Some(Feed::Input { broadcast, reshape, .. }) => (
-                &reshape[..],
-                shape::is_known(reshape) && broadcast.as_ref().is_none_or(|to| shape::is_known(to)),
-            ),
-            _ => (operand.shape, true),
-        };
-        if !settled || matches!(source, Source::Described(_)) {
-            return Ok(Argument::Described(Type { dtype: operand.dtype, shape: shape.into() }));
-        }
-        let view = runner.view(source)?;
-        let view =
-            feed.map_or(Ok(None), |feed| adapt(runner, &view, feed))?.map_or(view, Cow::Owned);
-        Ok(Argument::Data(if strided { view } else { runner.contiguous(view)? }))
-    };
-    match definition.action {
-        Action::Kernel(Arrange::With(rule), _) => {
-            let arrangement = rule(site, output)?;
-            for (index, feed) in arrangement.inputs.iter().enumerate() {
-                arguments.push(argument(index, Some(feed))?);
-            }
-            Ok(Some(arrangement.output))
-        }
-        action => {
-            let broadcasts = matches!(action, Action::Kernel(Arrange::Broadcast, _));
-            for (index, input) in site.inputs.iter().enumerate() {
-                let differs =
-                    broadcasts && input.is_some_and(|input| !input.shape.iter().eq(output));
-                let feed = differs.then(|| Feed::broadcast(output.into(), output));
-                arguments.push(argument(index, feed.as_ref())?);
-            }
-            Ok(None)
-        }
-    }
-}
-
-/// The view that a feed asks for, unless that is `view` itself.
-fn adapt(runner: &Runner<'_>, view: &View, feed: &Feed) -> Result<Option<View>> {
-    let Feed::Input { permute, broadcast, reshape } = feed else { return Ok(None) };
-    let mut layout = permute.as_ref().map(|order| view.layout.permuted(order));
-    if let Some(shape) = broadcast.as_ref().filter(|shape| shape[..] != *view.shape()) {
-        shape::byte_size(view.dtype, shape)?;
-        layout = Some(layout.as_ref().unwrap_or(&view.layout).broadcast(shape));
-    }
-    let changed = layout.map(|layout| view.with_layout(layout));
-    let current = changed.as_ref().unwrap_or(view);
-    if current.shape() == &reshape[..] {
-        Ok(changed)
-    } else {
-        runner.reshape(current, reshape).map(Some)
     }
 }
 
@@ -223,7 +141,14 @@ impl Binding {
         outputs: &[Type],
     ) -> Result<Self> {
         let label = format!("{label} on {}", runner.device.name()).into();
-        let mut binding = Self { callee, label, state: None, retained: Vec::new(), consumed: 0 };
+        let mut binding = Self {
+            callee,
+            label,
+            state: None,
+            retained: Vec::new(),
+            planned: outputs.into(),
+            consumed: 0,
+        };
         let Callee { kernel, op, queue, .. } = &binding.callee;
         let Some(create) = kernel.table.create else { return Ok(binding) };
         let (mut handle, mut consumed) = (ptr::null_mut(), 0);
@@ -261,6 +186,17 @@ impl Binding {
             let first = types
                 .first()
                 .ok_or_else(|| Error::invalid("the inputs do not determine the output's shape"))?;
+            // Later nodes were bound for the planned types, whatever a plugin's rule says now.
+            if let Some(custom) = &op.definition.custom
+                && let Some((now, before)) = types
+                    .iter()
+                    .zip(&self.planned)
+                    .find(|(now, before)| !fits(now.dtype, &now.shape, before))
+            {
+                let message =
+                    format!("its shape function gave {before} while planning, and now gives {now}");
+                return Err(custom.plugin.blame(Error::new(Code::Internal, message)));
+            }
             let defines = kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0;
             if types.iter().all(|ty| ty.shape.contains(&0) && shape::is_known(&ty.shape)) {
                 return types
@@ -305,6 +241,51 @@ impl Binding {
         })
     }
 
+    /// Whether this is an elementwise kernel that needs nothing of the host but its output.
+    pub(super) fn is_elementwise(&self) -> bool {
+        let Callee { kernel, op, queue, .. } = &self.callee;
+        matches!(op.definition.action, Action::Kernel(Arrange::Broadcast, _))
+            && kernel.table.flags & (PLUGBAY_KERNEL_FAULTS | PLUGBAY_KERNEL_DEFINES_OUTPUTS) == 0
+            && self.state.is_none()
+            && !queue.instance.has_streams()
+    }
+
+    /// Whether the inputs are here, contiguous, not empty, and of one shape.
+    #[inline]
+    pub(super) fn takes_dense(&self, inputs: &[&Tensor]) -> bool {
+        let Some(first) = inputs.first().filter(|first| first.view.layout.count() > 0) else {
+            return false;
+        };
+        let suits = |view: &View| {
+            view.is_on(&self.callee.queue)
+                && view.layout.is_contiguous()
+                && view.shape().iter().eq(first.shape())
+        };
+        inputs.len() <= MOST_DENSE_INPUTS && inputs.iter().all(|input| suits(&input.view))
+    }
+
+    /// What [`run`](Self::run) comes to when the two checks above pass and the inputs have the
+    /// dtypes that the node was routed for. That leaves nothing to infer or arrange, which is most
+    /// of the cost of a small eager op.
+    #[inline]
+    pub(super) fn run_dense(&self, inputs: &[&Tensor]) -> Result<View> {
+        let (callee, table) = (&self.callee, &self.callee.kernel.table);
+        let _span = self.span();
+        let output = inputs[0].view.new_like(&callee.queue, self.planned[0].dtype)?;
+        let compute = table.compute.expect("registration checked this slot");
+        // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
+        unsafe { callee.call_dense(inputs, &output, |call| compute(table.state, call))? };
+        Ok(output)
+    }
+
+    #[inline]
+    fn span(&self) -> Option<EnteredSpan> {
+        let (op, node) = (&self.callee.op, &*self.label);
+        let wanted = tracing::span_enabled!(target: "plugbay::op", tracing::Level::TRACE);
+        wanted
+            .then(|| tracing::trace_span!(target: "plugbay::op", "op", name = %op, node).entered())
+    }
+
     fn run_defining(
         &self,
         inputs: &[Argument<'_>],
@@ -342,10 +323,8 @@ impl Binding {
         in_place: u64,
         defines: bool,
     ) -> Result<Made> {
-        let Callee { kernel, op, queue, .. } = &self.callee;
-        let _span =
-            tracing::trace_span!(target: "plugbay::op", "op", name = %op, node = &*self.label)
-                .entered();
+        let Callee { kernel, queue, .. } = &self.callee;
+        let _span = self.span();
         if let Some(state) = &self.state {
             kernel.plugin.check_use(state.born)?;
         }
@@ -398,7 +377,7 @@ impl Binding {
         if let Some(fault) =
             word.map_or(Ok(None), |word| Fault::watch(&word.storage, &self.label))?
         {
-            faults.add(&fault);
+            faults.add(fault);
         }
         views(outputs)
             .chain(made.iter().map(|made| &made.1))

@@ -1,143 +1,16 @@
 //! Running one op now. It is routed as a model's node is, and the route is cached by the op, its
 //! attributes, and its inputs' dtypes and ranks.
 
-use std::hash::Hash;
 use std::sync::Arc;
-
-use foldhash::HashMap;
-use parking_lot::RwLock;
-use smallvec::SmallVec;
 
 use super::binding::Binding;
 use super::datum::{Data, Sources};
 use super::route::find_kernel;
-use super::{Datum, Device, Routine, Runner, Source, Tensor, assemble};
+use super::route_cache::{CopyKernel, Entry, Key, short_length};
+use super::{Datum, Device, Route, Runner, Source, Tensor, assemble};
 use crate::ops::{self, Builder, Facts, Op, Operand, Role, Site, Type};
-use crate::plugin::PerProcess;
-use crate::tensor::shape::{Dims, UNKNOWN};
-use crate::{Array, Attribute, DType, Result};
-
-/// A cache with this many routes is emptied. That takes attributes that keep changing.
-const MOST_ROUTES: usize = 4096;
-
-/// One stream's cached routes. Keys start with the registry's revision, so a new plugin is seen.
-#[derive(Default)]
-pub(super) struct Routes {
-    ops: Cache<Box<[u8]>, Arc<Entry>>,
-    /// By element size and rank.
-    copies: Cache<(u64, usize, usize), Option<CopyKernel>>,
-}
-
-/// A `Copy` kernel, and the dtype to call it with.
-type CopyKernel = (Arc<Binding>, DType);
-
-struct Cache<K, V>(PerProcess<RwLock<HashMap<K, V>>>);
-
-impl<K, V> Default for Cache<K, V> {
-    fn default() -> Self {
-        Self(PerProcess::default())
-    }
-}
-
-impl<K: Hash + Eq + Send + Sync, V: Clone + Send + Sync> Cache<K, V> {
-    #[inline]
-    fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<V>
-    where
-        K: std::borrow::Borrow<Q>,
-    {
-        self.0.get().read().get(key).cloned()
-    }
-
-    fn insert(&self, key: K, value: V) -> V {
-        let mut map = self.0.get().write();
-        let evicted = (map.len() >= MOST_ROUTES).then(|| std::mem::take(&mut *map));
-        let replaced = map.insert(key, value.clone());
-        // Dropping a route can call its plugin, which must not happen under the lock.
-        drop(map);
-        drop((evicted, replaced));
-        value
-    }
-}
-
-struct Entry {
-    op: Op,
-    routine: Routine,
-    /// Why it falls back, if it does.
-    fallback: Option<String>,
-}
-
-/// A cache key. Every part states its own length, so that different calls never share one.
-#[derive(Default)]
-struct Key(SmallVec<[u8; 128]>);
-
-impl Key {
-    #[inline]
-    fn word(&mut self, value: u64) {
-        self.0.extend_from_slice(&value.to_le_bytes());
-    }
-
-    #[inline]
-    fn bytes(&mut self, bytes: &[u8]) {
-        self.word(bytes.len() as u64);
-        self.0.extend_from_slice(bytes);
-    }
-
-    #[inline]
-    fn start(
-        &mut self,
-        device: &Device,
-        tag: u8,
-        name: &str,
-        outputs: usize,
-        inputs: &[Option<Source<'_>>],
-    ) {
-        self.word(device.registry().revision() << 8 | u64::from(tag));
-        self.word((outputs as u64) << 32 | inputs.len() as u64);
-        self.bytes(name.as_bytes());
-        for input in inputs {
-            self.word(input.map(Source::operand).map_or(0, |Operand { dtype, shape, .. }| {
-                let dtype = plugbay_api::raw::PlugbayDType::from(dtype);
-                u64::from_le_bytes([
-                    dtype.code,
-                    dtype.bits,
-                    shape.len() as u8,
-                    short_length(shape) as u8,
-                    0,
-                    0,
-                    0,
-                    0,
-                ])
-            }));
-        }
-    }
-
-    fn attribute(&mut self, value: &Attribute) {
-        self.bytes(value.kind().as_bytes());
-        match value {
-            Attribute::Int(value) => self.word(*value as u64),
-            Attribute::Float(value) => self.word(value.to_bits()),
-            Attribute::String(bytes) => self.bytes(bytes),
-            Attribute::Ints(values) => self.bytes(bytemuck::cast_slice(values)),
-            Attribute::Floats(values) => self.bytes(bytemuck::cast_slice(values)),
-            Attribute::Tensor(array) => {
-                self.bytes(format!("{array:?}").as_bytes());
-                self.bytes(array.bytes());
-            }
-            // No op takes these, so no route is ever stored under them.
-            Attribute::Graph(_) | Attribute::Other(_) => {}
-        }
-    }
-}
-
-/// The length of a short vector, or else unknown. If the vector holds axes or a shape, it decides
-/// the output's rank, and so is part of the route.
-#[inline]
-fn short_length(shape: &[i64]) -> i64 {
-    match *shape {
-        [length @ 0..=64] => length,
-        _ => UNKNOWN,
-    }
-}
+use crate::tensor::shape::{Dims, MAX_RANK, UNKNOWN};
+use crate::{Array, Attribute, DType, Error, Result};
 
 impl Device {
     /// Runs an op that has one output, as ONNX's newest opset defines it. `op` is a name such as
@@ -151,9 +24,15 @@ impl Device {
         inputs: &[&Tensor],
         attributes: &[(&str, Attribute)],
     ) -> Result<Tensor> {
-        let mut outputs =
-            self.call_named(op, inputs.iter().map(|&tensor| Some(tensor)), attributes, 1)?;
-        self.finish(outputs.swap_remove(0))
+        let tensors = inputs.iter().map(|&tensor| Some(tensor));
+        let entry = self.entry(op, tensors.clone(), attributes, 1)?;
+        if let Some(binding) = entry.dense.as_ref().filter(|binding| binding.takes_dense(inputs)) {
+            return binding
+                .run_dense(inputs)
+                .map(|view| self.tensor(view))
+                .map_err(|error| error.context(op));
+        }
+        self.finish(self.run_entry(&entry, tensors)?.swap_remove(0))
     }
 
     /// As [`call`](Self::call), with `None` for an optional input that is left out, and any number
@@ -165,7 +44,9 @@ impl Device {
         attributes: &[(&str, Attribute)],
         outputs: usize,
     ) -> Result<Vec<Tensor>> {
-        let data = self.call_named(op, inputs.iter().copied(), attributes, outputs)?;
+        let tensors = inputs.iter().copied();
+        let data =
+            self.run_entry(&*self.entry(op, tensors.clone(), attributes, outputs)?, tensors)?;
         data.into_iter().take(outputs).map(|datum| self.finish(datum)).collect()
     }
 
@@ -177,42 +58,45 @@ impl Device {
         }))
     }
 
+    /// The route of a call by name.
     #[inline]
-    fn call_named<'a>(
+    fn entry<'a>(
         &self,
         name: &str,
         tensors: impl Iterator<Item = Option<&'a Tensor>> + Clone,
         attributes: &[(&str, Attribute)],
         outputs: usize,
-    ) -> Result<Data> {
-        let mut inputs = Sources::new();
-        let mut all_here = true;
-        for tensor in tensors.clone() {
-            all_here &= tensor.is_none_or(|tensor| tensor.view.is_on(self.queue()));
-            inputs.push(tensor.map(|tensor| Source::View(&tensor.view)));
-        }
+    ) -> Result<Arc<Entry>> {
+        let inputs = tensors.map(|tensor| tensor.map(|tensor| Source::View(&tensor.view)));
         let mut key = Key::default();
-        key.start(self, 0, name, outputs, &inputs);
+        key.start(self, false, name, outputs, inputs.clone());
         for (name, value) in attributes {
             key.bytes(name.as_bytes());
             key.attribute(value);
         }
-        let entry = match self.routes().ops.get(&key.0[..]) {
-            Some(entry) => entry,
-            None => {
-                let op = ops::find_named(self.registry(), name)
-                    .and_then(|found| Op::new(found, attributes, outputs));
-                self.add_route(&key, op.map_err(|error| error.context(name))?, &inputs)?
-            }
-        };
+        if let Some(entry) = self.routes().ops.get(key.words()) {
+            return Ok(entry);
+        }
+        let op = ops::find_named(self.registry(), name)
+            .and_then(|found| Op::new(found, attributes, outputs));
+        self.add_route(&key, op.map_err(|error| error.context(name))?, &inputs.collect::<Sources>())
+    }
+
+    #[inline(never)]
+    fn run_entry<'a>(
+        &self,
+        entry: &Entry,
+        tensors: impl Iterator<Item = Option<&'a Tensor>> + Clone,
+    ) -> Result<Data> {
         let runner = Runner::new(self);
-        let data = if all_here {
-            runner.follow(&entry, &inputs)
+        let data = if tensors.clone().flatten().all(|tensor| tensor.view.is_on(self.queue())) {
+            let inputs = tensors.map(|tensor| tensor.map(|tensor| Source::View(&tensor.view)));
+            runner.follow(entry, &inputs.collect::<Sources>())
         } else {
-            self.follow_from_elsewhere(&runner, &entry, tensors)
+            self.follow_from_elsewhere(&runner, entry, tensors)
         };
         if let Some(reason) = runner.fallback.take() {
-            tracing::debug!("{name} ran on the CPU: {reason}");
+            tracing::debug!("{} ran on the CPU: {reason}", entry.op);
             self.count_fallback();
         }
         data
@@ -262,8 +146,22 @@ impl Device {
         program.outputs = outputs.into_vec();
         program.prune();
         let (routine, decisions) = assemble(self, &program, false, &|_| op.to_string())?;
+        // All ranks are known here, unless a list of sizes or axes is longer than any rank.
+        if matches!(&decisions[..], [only] if only.route == Route::Deferred) {
+            return Err(Error::invalid(format!(
+                "{op}: was given more than {MAX_RANK} sizes or axes, the most that a tensor has"
+            )));
+        }
+        let dense = routine
+            .sole_step(inputs.len())
+            .and_then(|step| step.binding())
+            .filter(|binding| binding.is_elementwise())
+            .cloned();
         let fallback = decisions.into_iter().find_map(|decision| decision.reason);
-        Ok(self.routes().ops.insert(key.0[..].into(), Arc::new(Entry { op, routine, fallback })))
+        Ok(self
+            .routes()
+            .ops
+            .insert(key.words().into(), Arc::new(Entry { op, routine, dense, fallback })))
     }
 
     /// Computes an op on constants, on the CPU.
@@ -307,7 +205,7 @@ impl Runner<'_> {
     /// Routes an op for these inputs, and runs it.
     pub(super) fn apply(&self, op: &Op, inputs: &[Option<Source<'_>>]) -> Result<Data> {
         let mut key = Key::default();
-        key.start(self.device, 1, &op.definition.name, op.outputs, inputs);
+        key.start(self.device, true, &op.definition.name, op.outputs, inputs.iter().copied());
         key.bytes(op.definition.domain.as_bytes());
         // The entry keeps a custom op alive, so its address is not reused while the key is there.
         key.word(
@@ -316,7 +214,7 @@ impl Runner<'_> {
         for value in &op.attributes {
             key.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));
         }
-        let cached = self.device.routes().ops.get(&key.0[..]);
+        let cached = self.device.routes().ops.get(key.words());
         self.follow(
             &*cached.map_or_else(|| self.device.add_route(&key, op.clone(), inputs), Ok)?,
             inputs,

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use plugbay_api::device::DeviceInfo;
 
-use super::eager::Routes;
+use super::route_cache::Routes;
 use super::{Runner, Source};
 use crate::device::{Instance, Queue};
 use crate::plugin::Registry;

@@ -2,17 +2,22 @@
 
 use std::borrow::Cow;
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::ptr;
 use std::sync::Arc;
 
 use plugbay_api::raw::*;
 use smallvec::SmallVec;
 
+use super::Tensor;
 use crate::device::Queue;
 use crate::ops::{HostValue, Op, Operand, Type, stated_type};
 use crate::plugin::{Kernel, status};
 use crate::tensor::{View, shape};
 use crate::{DType, Error, Result};
+
+/// No elementwise op has more.
+pub(super) const MOST_DENSE_INPUTS: usize = 3;
 
 /// An input or output of a call.
 pub(super) enum Argument<'a> {
@@ -95,7 +100,7 @@ impl Callee {
         self.native.is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     fn describe(&self, view: &View) -> PlugbayTensor {
         let layout = &view.layout;
         let mut tensor =
@@ -125,8 +130,6 @@ impl Callee {
         made: &mut Made,
         callback: impl FnOnce(*const PlugbayCall) -> *mut PlugbayError,
     ) -> Result<()> {
-        let instance = &self.queue.instance;
-        instance.ready()?;
         let Request { inputs, outputs, retained, fault, .. } = *request;
         let mut tensors = SmallVec::<[PlugbayTensor; 8]>::new();
         for argument in inputs.iter().chain(outputs) {
@@ -144,8 +147,55 @@ impl Callee {
         for tensor in &tensors {
             pointers.push(if tensor.struct_size == 0 { ptr::null() } else { tensor });
         }
-        let (input_pointers, rest) = pointers.split_at(inputs.len());
-        let (output_pointers, rest) = rest.split_at(outputs.len());
+        let (inputs, rest) = pointers.split_at(inputs.len());
+        let (outputs, rest) = rest.split_at(outputs.len());
+        // SAFETY: the caller's promise.
+        unsafe { self.invoke(request, [inputs, outputs, rest], made, callback) }
+    }
+
+    /// As [`call`](Self::call), for a `compute` that has only device tensors and one output.
+    ///
+    /// # Safety
+    /// As for `call`.
+    #[inline]
+    pub(super) unsafe fn call_dense(
+        &self,
+        inputs: &[&Tensor],
+        output: &View,
+        callback: impl FnOnce(*const PlugbayCall) -> *mut PlugbayError,
+    ) -> Result<()> {
+        let mut tensors = [const { MaybeUninit::uninit() }; MOST_DENSE_INPUTS];
+        let mut pointers = [ptr::null(); MOST_DENSE_INPUTS];
+        for ((tensor, pointer), input) in tensors.iter_mut().zip(&mut pointers).zip(inputs) {
+            *pointer = tensor.write(self.describe(&input.view));
+        }
+        let (output, request) =
+            (self.describe(output), Request { works: true, ..Request::default() });
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.invoke(
+                &request,
+                [&pointers[..inputs.len()], &[&raw const output], &[]],
+                &mut Made::new(),
+                callback,
+            )
+        }
+    }
+
+    /// `rest` is the request's retained memory, and then its fault word.
+    ///
+    /// # Safety
+    /// As for [`call`](Self::call), and the pointers are null or valid.
+    #[inline(always)]
+    unsafe fn invoke(
+        &self,
+        request: &Request<'_>,
+        [inputs, outputs, rest]: [&[*const PlugbayTensor]; 3],
+        made: &mut Made,
+        callback: impl FnOnce(*const PlugbayCall) -> *mut PlugbayError,
+    ) -> Result<()> {
+        let (instance, retained) = (&self.queue.instance, request.retained);
+        instance.ready()?;
         let call = PlugbayCall {
             struct_size: PlugbayCall::EMPTY.struct_size,
             host: self.kernel.plugin.host.raw(),
@@ -153,8 +203,8 @@ impl Callee {
             stream: if request.works { self.queue.stream } else { ptr::null_mut() },
             native: self.native.unwrap_or(ptr::null()),
             attributes: self.attributes.as_ptr(),
-            inputs: input_pointers.as_ptr(),
-            outputs: output_pointers.as_ptr(),
+            inputs: inputs.as_ptr(),
+            outputs: outputs.as_ptr(),
             retained: rest.as_ptr(),
             attribute_count: self.attributes.len() as u32,
             input_count: inputs.len() as u32,
@@ -165,7 +215,7 @@ impl Callee {
             allocate: request.works.then_some(allocate),
             define_output: request.defines.then_some(define_output),
         };
-        let frame = Frame { call, callee: self, outputs, made };
+        let frame = Frame { call, callee: self, outputs: request.outputs, made };
         let run = || callback((&raw const frame).cast());
         if self.waits && request.works {
             self.queue.synchronize()?;
@@ -244,7 +294,8 @@ unsafe extern "C" fn define_output(
     })
 }
 
-fn fits(dtype: DType, sizes: &[i64], expected: &Type) -> bool {
+/// Whether a type is one of those that `expected` stands for.
+pub(super) fn fits(dtype: DType, sizes: &[i64], expected: &Type) -> bool {
     dtype == expected.dtype
         && sizes.len() == expected.shape.len()
         && sizes

@@ -3,6 +3,7 @@
 //! `route` decides how a node will run on a device. `assemble` turns a program into a [`Routine`]
 //! of bound kernels, views and copies. The planner does that for a model, and `eager` for one op.
 
+mod arrange;
 mod assemble;
 mod binding;
 mod datum;
@@ -10,6 +11,7 @@ mod eager;
 mod handles;
 mod launch;
 mod route;
+mod route_cache;
 mod routine;
 mod runner;
 

@@ -31,7 +31,7 @@ pub(super) enum Ref {
 }
 
 pub(super) enum Work {
-    Kernel(Box<Binding>),
+    Kernel(Arc<Binding>),
     Builtin(Op),
     /// Routed at each run, as an eager call is.
     Deferred(Op),
@@ -51,6 +51,10 @@ pub(super) struct Step {
 }
 
 impl Step {
+    pub(super) fn binding(&self) -> Option<&Arc<Binding>> {
+        if let Work::Kernel(binding) = &self.work { Some(binding) } else { None }
+    }
+
     fn slots_read(&self) -> impl Iterator<Item = usize> {
         self.inputs
             .iter()

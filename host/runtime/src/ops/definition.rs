@@ -30,8 +30,9 @@ pub(crate) struct Definition {
     pub attributes: Vec<AttributeSpec>,
     /// Checks the attributes, and fills in those whose defaults depend on others.
     pub complete: Option<fn(&mut Op) -> Result<()>>,
-    /// Applied before the opset `form`, where the op meant something else. Types may be unknown.
-    pub upgrade: Option<Rewrite>,
+    /// Applied to a model's node before this opset, where the op meant something else.
+    /// Types may be unknown.
+    pub upgrade: Option<(i64, Rewrite)>,
     /// Applied first, on every device, to the uses that the form does not cover.
     pub lower: Option<Rewrite>,
     /// Applied for a device that has no kernel.
@@ -40,6 +41,8 @@ pub(crate) struct Definition {
     pub action: Action,
     /// The form fixes the outputs' element type, so kernels need not list it.
     pub fixed_output: bool,
+    /// `lower` needs no types, so it is applied even where they are unknown.
+    pub untyped: bool,
     pub pure: bool,
     pub custom: Option<Arc<CustomOp>>,
 }
@@ -68,7 +71,7 @@ pub(crate) enum Action {
 #[derive(Clone, Copy)]
 pub(crate) enum Arrange {
     AsIs,
-    /// Each input is broadcast to the output's shape.
+    /// The op is elementwise: each input is broadcast to the output's shape.
     Broadcast,
     /// From the site and its output's shape. Ranks must not depend on sizes.
     With(fn(&Site<'_>, &[i64]) -> Result<Arrangement>),
@@ -194,6 +197,7 @@ impl Definition {
             infer,
             action,
             fixed_output: false,
+            untyped: false,
             pure: true,
             custom: None,
         }
@@ -235,6 +239,10 @@ impl Definition {
         Self { outputs, ..self }
     }
 
+    pub(super) fn untyped(self) -> Self {
+        Self { untyped: true, ..self }
+    }
+
     pub(super) fn fixed_output(self) -> Self {
         Self { fixed_output: true, ..self }
     }
@@ -243,8 +251,8 @@ impl Definition {
         Self { complete: Some(complete), ..self }
     }
 
-    pub(super) fn upgrade(self, rewrite: Rewrite) -> Self {
-        Self { upgrade: Some(rewrite), ..self }
+    pub(super) fn upgrade(self, before: i64, rewrite: Rewrite) -> Self {
+        Self { upgrade: Some((before, rewrite)), ..self }
     }
 
     pub(super) fn lower(self, rewrite: Rewrite) -> Self {

@@ -1,5 +1,7 @@
 //! A typed graph of ops in their newest meaning, and the builder that rewrites are written with.
 
+use std::collections::HashMap;
+
 use smallvec::{SmallVec, smallvec};
 
 use super::{Action, Op, Operand, Site, Type, catalog};
@@ -7,8 +9,11 @@ use crate::ir::dtype_to_onnx;
 use crate::tensor::shape;
 use crate::{Array, Attribute, Code, DType, Error, Result};
 
-/// Folding leaves a result this large alone, unless its inputs were about as large.
-const LARGE: usize = 64 << 20;
+/// Folded constants may take this many bytes at a time, plus [`GROWTH`] times those that the program
+/// was given. Past that, ops are left for the run.
+const ALLOWANCE: usize = 256 << 20;
+/// Enough to widen every weight from 16 bits, and to transpose it.
+const GROWTH: usize = 4;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Value(pub usize);
@@ -89,14 +94,25 @@ pub(crate) struct Builder<'a> {
     /// What the nodes added next stand for.
     pub origins: SmallVec<[usize; 1]>,
     fold: Folder<'a>,
+    /// The bytes that folding may still take.
+    budget: usize,
+    /// The folded constants that no node reads, and their sizes.
+    unread: HashMap<Value, usize>,
 }
 
 impl<'a> Builder<'a> {
     pub(crate) fn new(fold: Folder<'a>) -> Self {
-        Self { program: Program::default(), origins: SmallVec::new(), fold }
+        Self {
+            program: Program::default(),
+            origins: SmallVec::new(),
+            fold,
+            budget: ALLOWANCE,
+            unread: HashMap::new(),
+        }
     }
 
     fn value(&mut self, facts: Facts) -> Value {
+        self.budget += facts.constant.as_ref().map_or(0, |array| GROWTH * array.bytes().len());
         self.program.values.push(facts);
         Value(self.program.values.len() - 1)
     }
@@ -112,12 +128,30 @@ impl<'a> Builder<'a> {
         self.value(Facts { ty: Some(Type::of(&array)), constant: Some(array), from_shapes: true })
     }
 
+    fn folded(&mut self, array: Array) -> Value {
+        let (size, budget) = (array.bytes().len(), self.budget);
+        let value = self.constant(array);
+        self.budget = budget.saturating_sub(size);
+        self.unread.insert(value, size);
+        value
+    }
+
+    /// Says that no op added from now on uses `value`. If it was only a step in folding, it is freed.
+    pub(crate) fn release(&mut self, value: Value) {
+        if let Some(size) = self.unread.remove(&value) {
+            self.program.values[value.0].constant = None;
+            self.budget += size;
+        }
+    }
+
     /// Adds an op, and gives at least as many outputs as it asks for.
     pub(crate) fn apply(&mut self, op: Op, inputs: &[Option<Value>]) -> Result<Values> {
         let definition = &op.definition;
         let inputs = &inputs[..inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)];
         definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
-        if let Some(lower) = definition.lower.filter(|_| self.program.operands(inputs).is_some())
+        if let Some(lower) = definition
+            .lower
+            .filter(|_| definition.untyped || self.program.operands(inputs).is_some())
             && let Some(outputs) = lower(self, &op, inputs)?
         {
             return Ok(outputs);
@@ -127,12 +161,13 @@ impl<'a> Builder<'a> {
             let site = Site { op: &op, inputs: &operands };
             types = (definition.infer)(&site)?;
             if let Some(arrays) = self.try_fold(&site, &types)? {
-                return Ok(arrays.into_iter().map(|array| self.constant(array)).collect());
+                return Ok(arrays.into_iter().map(|array| self.folded(array)).collect());
             }
         }
         let from_shapes = matches!(definition.action, Action::Describe(_))
             || definition.pure
                 && inputs.iter().flatten().all(|&input| self.program.facts(input).from_shapes);
+        inputs.iter().flatten().for_each(|input| _ = self.unread.remove(input));
         let mut types = types.into_iter();
         let outputs: Values = (0..op.outputs)
             .map(|_| self.value(Facts { ty: types.next(), constant: None, from_shapes }))
@@ -154,7 +189,7 @@ impl<'a> Builder<'a> {
                 .iter()
                 .map(|&size| if size == shape::UNKNOWN { 1 } else { size })
                 .collect();
-            bytes = shape::byte_size(ty.dtype, &known)?.max(bytes);
+            bytes = shape::byte_size(ty.dtype, &known)?.saturating_add(bytes);
         }
         if let Action::Describe(describe) = site.op.definition.action {
             return Ok(describe(site)?.map(|array| vec![array]));
@@ -167,9 +202,8 @@ impl<'a> Builder<'a> {
         else {
             return Ok(None);
         };
-        if bytes
-            > LARGE.max(4 * arrays.iter().flatten().map(|array| array.bytes().len()).sum::<usize>())
-        {
+        // Shapes and axes are always folded, since ranks depend on them.
+        if bytes > self.budget.max(8 * shape::MAX_RANK) {
             return Ok(None);
         }
         match (self.fold)(site.op, &arrays) {

@@ -47,6 +47,18 @@ pub(super) fn import(module: &Module, inputs: &[ValueInfo], device: &Device) -> 
             .copied()
             .ok_or_else(|| Error::invalid(format!("nothing defines the value {name:?}")))
     };
+    let mut reads: HashMap<&str, usize> = HashMap::new();
+    let read = graph
+        .nodes
+        .iter()
+        .flat_map(|node| &node.inputs)
+        .chain(graph.outputs.iter().map(|output| &output.name));
+    read.for_each(|name| *reads.entry(name).or_default() += 1);
+    // How many reads of each value are still to come, under any of its names.
+    let mut awaited: HashMap<Value, usize> = HashMap::new();
+    for (name, value) in &values {
+        awaited.insert(*value, reads.get(name).copied().unwrap_or(0));
+    }
     for (index, (node, (definition, version))) in graph.nodes.iter().zip(definitions).enumerate() {
         builder.origins = smallvec![index];
         let inputs = node
@@ -56,7 +68,19 @@ pub(super) fn import(module: &Module, inputs: &[ValueInfo], device: &Device) -> 
         let outputs = (inputs.collect::<Result<_>>())
             .and_then(|inputs| add(&mut builder, node, definition, version, inputs))
             .map_err(|error| error.context(label(node, index)))?;
-        values.extend(node.outputs.iter().map(String::as_str).zip(outputs));
+        for (name, &value) in node.outputs.iter().zip(&outputs).filter(|(name, _)| !name.is_empty())
+        {
+            *awaited.entry(value).or_default() += reads.get(name.as_str()).copied().unwrap_or(0);
+            values.insert(name, value);
+        }
+        let used: Values =
+            node.inputs.iter().filter_map(|name| values.get(name.as_str()).copied()).collect();
+        used.iter().for_each(|value| *awaited.entry(*value).or_default() -= 1);
+        let spent = used
+            .iter()
+            .chain(&outputs)
+            .filter(|value| awaited.get(value).is_none_or(|&left| left == 0));
+        spent.for_each(|&value| builder.release(value));
     }
     let mut program = builder.program;
     program.outputs =
@@ -148,7 +172,7 @@ fn add(
     let named = node.outputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1);
     let outputs = if node.op == "Split" { node.outputs.len() } else { named };
     let op = Op::new(Arc::clone(&definition), &attributes, outputs)?;
-    if let Some(upgrade) = definition.upgrade.filter(|_| version < definition.form.into()) {
+    if let Some((_, upgrade)) = definition.upgrade.filter(|&(before, _)| version < before) {
         definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
         if let Some(outputs) = upgrade(builder, &op, &inputs)? {
             return Ok(outputs);

@@ -241,6 +241,9 @@ impl Transaction {
                 "the op {name:?} must have a name, and from 1 to 65536 outputs"
             )));
         }
+        if table.required_inputs.saturating_add(table.optional_inputs) > 1 << 16 {
+            return Err(Error::invalid(format!("the op {name} may have at most 65536 inputs")));
+        }
         table.form = table.form.max(1);
         offer.ops.push(Arc::new(op));
         Ok(())

@@ -78,8 +78,11 @@ impl Layout {
     }
 
     /// The same layout in a storage that holds only its span.
+    #[inline]
     pub(crate) fn rebased(&self) -> Self {
-        Self { offset: self.offset - self.span().start, ..self.clone() }
+        let offset = if self.contiguous { 0 } else { self.offset - self.span().start };
+        let (shape, strides) = (Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        Self { shape, strides, offset, contiguous: self.contiguous }
     }
 
     /// Dimension `i` of the result is dimension `order[i]` of this, and `order` names each once.

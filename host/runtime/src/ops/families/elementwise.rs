@@ -19,7 +19,7 @@ fn unary(name: &str, form: u32, infer: Infer) -> Definition {
         form,
         [data("X")],
         infer,
-        Action::Kernel(Arrange::AsIs, "X → Y, of one shape."),
+        Action::Kernel(Arrange::Broadcast, "X → Y, of one shape."),
     )
 }
 
@@ -147,7 +147,7 @@ pub(super) fn ops() -> Vec<Definition> {
             [data("input")],
             |site| Type::one(dtype_from_onnx(site.op.int("to"))?, site.input(0).shape),
             Action::Kernel(
-                Arrange::AsIs,
+                Arrange::Broadcast,
                 "X → Y, of one shape and different dtypes. The kernel lists both.",
             ),
         ))
@@ -188,7 +188,15 @@ pub(super) fn ops() -> Vec<Definition> {
                 }
                 gives(Ok(x))
             },
-        ),
+        )
+        .upgrade(11, |b, op, inputs| {
+            // The attributes' defaults were the largest finite numbers, so infinities were clipped.
+            let mut bound = |index, default| {
+                optional(inputs, index).or_else(|| Some(b.constant(Array::scalar(default))))
+            };
+            let inputs = [inputs[0], bound(1, f32::MIN), bound(2, f32::MAX)];
+            b.apply(op.clone(), &inputs).map(Some)
+        }),
     ];
     floats.chain(arithmetic).chain(logic).chain(rest).collect()
 }
@@ -197,8 +205,15 @@ pub(super) fn ops() -> Vec<Definition> {
 fn mixed_power(b: &mut Builder<'_>, _: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let [x, y] = required(inputs);
     let (base, exponent) = (b.dtype(x)?, b.dtype(y)?);
+    // Rounding a large integer exponent could make an odd one even.
+    let small =
+        |array: &Array| array.to_f64().iter().all(|value| value.abs() <= f64::from(1 << 24));
+    let may_round = exponent.is_integer()
+        && exponent.size() > 2
+        && !b.program.facts(y).constant.as_ref().is_some_and(small);
     let common = match (base.is_float(), exponent.is_float()) {
         _ if base == exponent || base == DType::BOOL => return Ok(None),
+        (true, _) if may_round => DType::F64,
         (true, _) if base.size() < 4 => DType::F32,
         (true, _) => base,
         (false, true) => DType::F64,

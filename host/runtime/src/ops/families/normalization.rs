@@ -21,7 +21,7 @@ pub(super) fn ops() -> Vec<Definition> {
             Presence::Optional,
             0,
         ))
-        .upgrade(flattening_softmax)
+        .upgrade(13, flattening_softmax)
         .lower(|b, op, inputs| match op.get("axis") {
             None => gives(b.call_with(
                 &op.definition.name,

@@ -14,7 +14,18 @@ pub(super) fn ops() -> Vec<Definition> {
         Definition::composite("Identity", [data("input")], |_, _, inputs| {
             gives(Ok(required::<1>(inputs)[0]))
         }),
-        Definition::composite("Dropout", dropout_inputs, dropout).outputs(2).attribute("seed", 0),
+        Definition::composite("Dropout", dropout_inputs, dropout)
+            .untyped()
+            .outputs(2)
+            .attribute("seed", 0)
+            .upgrade(10, |b, op, inputs| {
+                // The mask had the input's type.
+                let mut outputs = b.apply(op.clone(), inputs)?;
+                if let [x, mask] = &mut outputs[..] {
+                    *mask = b.call("CastLike", &[*mask, *x])?;
+                }
+                Ok(Some(outputs))
+            }),
         Definition::new("Reshape", 14, [data("data"), host("shape")], reshape, Action::Reshape)
             .attribute("allowzero", 0),
         Definition::new("Flatten", 11, [data("input")], flatten, Action::Reshape)
