@@ -267,7 +267,7 @@ impl Binding {
     /// What [`run`](Self::run) comes to when the two checks above pass and the inputs have the
     /// dtypes that the node was routed for. That leaves nothing to infer or arrange, which is most
     /// of the cost of a small eager op.
-    #[inline]
+    #[inline(always)]
     pub(super) fn run_dense(&self, inputs: &[&Tensor]) -> Result<View> {
         let (callee, table) = (&self.callee, &self.callee.kernel.table);
         let _span = self.span();

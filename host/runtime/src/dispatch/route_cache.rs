@@ -68,6 +68,9 @@ impl<K: Hash + Eq + Send + Sync, V: Clone + Send + Sync> Cache<K, V> {
     }
 }
 
+/// Marks a length, which tells the first part after the inputs from one more input.
+const LONG: u64 = 1 << 63;
+
 /// Every part states its own length, so that different calls never share a key.
 #[derive(Default)]
 pub(super) struct Key(SmallVec<[u64; 24]>);
@@ -85,7 +88,12 @@ impl Key {
 
     #[inline(always)]
     pub(super) fn bytes(&mut self, bytes: &[u8]) {
-        self.word(bytes.len() as u64);
+        self.word(LONG | bytes.len() as u64);
+        self.packed(bytes);
+    }
+
+    #[inline(always)]
+    fn packed(&mut self, bytes: &[u8]) {
         for chunk in bytes.chunks(8) {
             self.word(chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)));
         }
@@ -101,8 +109,14 @@ impl Key {
         outputs: usize,
         inputs: impl Iterator<Item = Option<Source<'a>>>,
     ) {
-        self.word(device.registry().revision() << 1 | u64::from(positional));
-        self.bytes(name.as_bytes());
+        // No op has a name this long or this many outputs, so no route has a count that was capped.
+        let [length, outputs] = [name.len(), outputs].map(|count| count.min(0xf_ffff) as u64);
+        self.word(
+            (device.registry().revision() << 1 | u64::from(positional)) << 40
+                | length << 20
+                | outputs,
+        );
+        self.packed(name.as_bytes());
         for input in inputs {
             self.word(input.map(Source::operand).map_or(0, |Operand { dtype, shape, .. }| {
                 let PlugbayDType { code, bits, .. } = dtype.into();
@@ -110,8 +124,6 @@ impl Key {
                 u32::from_le_bytes([code, bits, rank, length]).into()
             }));
         }
-        // Its top bit ends the inputs.
-        self.word(1 << 63 | outputs as u64);
     }
 
     pub(super) fn attribute(&mut self, value: &Attribute) {

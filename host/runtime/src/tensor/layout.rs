@@ -78,7 +78,7 @@ impl Layout {
     }
 
     /// The same layout in a storage that holds only its span.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn rebased(&self) -> Self {
         let offset = if self.contiguous { 0 } else { self.offset - self.span().start };
         let (shape, strides) = (Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));

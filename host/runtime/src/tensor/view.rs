@@ -25,7 +25,7 @@ impl View {
     }
 
     /// Allocates a tensor with the shape of this contiguous one.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new_like(&self, queue: &Arc<Queue>, dtype: DType) -> Result<Self> {
         let storage = Storage::new(queue, shape::byte_size(dtype, self.shape())?)?;
         Ok(Self { dtype, layout: self.layout.rebased(), storage })
