@@ -1,1 +1,18 @@
 //! Loading plugins, and the devices that they bring.
+
+mod rig;
+
+mod concurrency;
+mod custom_ops;
+mod discovery;
+mod faults;
+mod fork;
+mod header;
+mod lifetime;
+mod loading;
+mod memory;
+mod options;
+mod panics;
+mod routing;
+mod streams;
+mod tables;
