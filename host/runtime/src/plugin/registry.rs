@@ -151,19 +151,26 @@ impl Registry {
         position: usize,
         options: &Options,
     ) -> Result<String> {
-        let image = library::map(path)?;
+        let image = Arc::new(library::map(path)?);
         let record = |outcome| Record { source, position, path: Some(path.into()), outcome };
-        let twin = self.records.load().iter().find_map(|earlier| match &earlier.outcome {
-            Outcome::Loaded(offer, Some(bytes)) if bytes[..] == image[..] => {
-                Some((Arc::clone(earlier), Arc::clone(offer)))
-            }
-            _ => None,
-        });
-        let Some((twin, offer)) = twin else {
+        let find_twin = || {
+            self.records.load().iter().find_map(|earlier| match &earlier.outcome {
+                Outcome::Loaded(offer, Some(bytes)) if bytes[..] == image[..] => {
+                    Some((Arc::clone(earlier), Arc::clone(offer)))
+                }
+                _ => None,
+            })
+        };
+        let Some((twin, offer)) = find_twin() else {
             // SAFETY: a plugin is native code that the user chose to trust.
             let offer = unsafe { self.initialise(library::open(path, &image)?, options)? };
             let name = offer.plugin.name.clone();
-            self.add(record(Outcome::Loaded(offer, Some(Arc::new(image)))))?;
+            let added = self.add(record(Outcome::Loaded(offer, Some(Arc::clone(&image)))));
+            if added.is_err() && find_twin().is_some() {
+                // Another thread has just loaded the same bytes.
+                return self.load_file(path, source, position, options);
+            }
+            added?;
             tracing::debug!("loaded plugin {name} from {}", path.display());
             return Ok(name);
         };
