@@ -216,7 +216,7 @@ struct PlugbayField {
 
 // The plugin's instances and handles work in a forked child, even if another thread was inside
 // the plugin at the fork. Without this flag the child never calls or destroys what it inherited,
-// and opens new instances.
+// and opens new instances. So it does for a device with streams, whatever the plugin declares.
 #define PLUGBAY_PLUGIN_FORK_SAFE 1
 
 // Who a plugin is. Its first three fields stay the same in every major version.
