@@ -1,0 +1,94 @@
+"""examples/opencl, on the first OpenCL device. In CI that is PoCL's."""
+
+import json
+
+import numpy as np
+import pytest
+
+import out_of_tree
+from command import Plugbay, built
+from minilm import SENTENCES
+from onnx_models import model, node, reference, save
+
+
+@pytest.fixture(scope="module")
+def library(tmp_path_factory):
+    return out_of_tree.build("opencl", tmp_path_factory.mktemp("opencl"))
+
+
+@pytest.fixture(scope="module")
+def on_opencl(library, unavailable):
+    """The arguments that put all of a run on the device."""
+    with pytest.MonkeyPatch.context() as patch:
+        # Each test has a new home folder, where PoCL would compile everything again.
+        patch.setenv("POCL_CACHE_DIR", str(library.parent / "pocl"))
+        devices = Plugbay(built("plugbay"), library.parent).json("devices", "--plugin", library)
+        first = next(device for device in devices if device["kind"] == "opencl")
+        if "error" in first:
+            unavailable(first["error"])
+        yield "--plugin", library, "--device", "opencl", "--strict"
+
+
+def test_minilm_runs_with_no_fallback_and_agrees_with_onnx_runtime(plugbay, on_opencl, minilm):
+    inputs = minilm.inputs(SENTENCES)
+    outcome = plugbay.run(minilm.model, inputs, *on_opencl)
+    assert (outcome.report["device"], outcome.report["fallback_nodes"]) == ("opencl:0", 0)
+    got = outcome.outputs["last_hidden_state"]
+    want = reference(minilm.model, inputs)["last_hidden_state"]
+    print(f"largest error over {got.shape}: {np.abs(got - want).max():.1e}")
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-4, strict=True)
+
+
+@pytest.fixture
+def lookup(tmp_path):
+    """A model that doubles some rows of a table that has three."""
+    nodes = [node("Gather", "table rows", "picked"), node("Add", "picked picked", "y")]
+    inputs = {"table": (np.float32, [3, 2]), "rows": (np.int64, ["n"])}
+    table = np.arange(6, dtype=np.float32).reshape(3, 2)
+    return save(model(nodes, inputs, ["y"]), tmp_path / "lookup.onnx"), table
+
+
+def test_a_negative_index_counts_from_the_end(plugbay, on_opencl, lookup):
+    (path, table), rows = lookup, np.array([-1, 0, -3])
+    outcome = plugbay.run(path, {"table": table, "rows": rows}, *on_opencl)
+    np.testing.assert_array_equal(outcome.outputs["y"], 2 * table[rows])
+
+
+@pytest.mark.parametrize("row", [3, -4, 2**62])
+def test_an_index_out_of_range_is_reported_through_the_fault_word(plugbay, on_opencl, lookup, row):
+    path, table = lookup
+    np.savez(plugbay.folder / "in.npz", table=table, rows=np.array([0, row]))
+    message = plugbay.fails("run", path, "--input", "in.npz", "--output", "out.npz", *on_opencl)
+    assert "Gather" in message and "out of range" in message
+    assert not (plugbay.folder / "out.npz").exists()
+
+
+def test_a_trace_has_the_devices_own_times(plugbay, on_opencl, lookup):
+    path, table = lookup
+    plugbay.run(path, {"table": table, "rows": np.array([1])}, "--trace", "t.json", *on_opencl)
+    events = json.loads((plugbay.folder / "t.json").read_text())["traceEvents"]
+    timed = [event for event in events if event.get("cat") == "device" and event["dur"] > 0]
+    assert {"Gather", "Add"} <= {event["name"].split()[0] for event in timed}
+
+
+def test_what_the_layout_cannot_hold_falls_back_to_the_cpu(plugbay, on_opencl, tmp_path):
+    x = np.arange(512, dtype=np.float32).reshape([2] * 9)
+    path = save(model([node("Sqrt", "x", "y")], {"x": x}, ["y"]), tmp_path / "deep.onnx")
+    outcome = plugbay.run(path, {"x": x}, *(arg for arg in on_opencl if arg != "--strict"))
+    assert outcome.report["fallback_nodes"] == 1
+    np.testing.assert_array_equal(outcome.outputs["y"], np.sqrt(x))
+
+
+def test_without_the_library_there_is_no_device_and_a_reason(plugbay, library, lookup, monkeypatch):
+    (plugbay.folder / "libOpenCL.so.1").touch()
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(plugbay.folder))
+    assert "libOpenCL.so.1 cannot be loaded" in plugbay("devices", "--plugin", library).stdout
+    message = plugbay.fails("inspect", lookup[0], "--plugin", library, "--device", "opencl")
+    assert "libOpenCL.so.1 cannot be loaded" in message
+
+
+def test_without_a_driver_there_is_no_device_and_a_reason(plugbay, on_opencl, lookup, monkeypatch):
+    (plugbay.folder / "vendors").mkdir()
+    monkeypatch.setenv("OCL_ICD_VENDORS", str(plugbay.folder / "vendors"))
+    message = plugbay.fails("run", lookup[0], "--random-inputs", *on_opencl)
+    assert "no OpenCL driver is installed" in message and "pocl-opencl-icd" in message
