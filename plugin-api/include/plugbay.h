@@ -439,7 +439,8 @@ struct PlugbayDeviceKind {
     // Makes a stream, which the host owns until `stream_destroy`. May block. If null, the device
     // is synchronous.
     PlugbayError *(*stream_create)(void *device, void **stream);
-    // Destroys a stream whose work has finished, or whose device is lost. May block.
+    // Destroys a stream whose work has finished, or whose device is lost. Once it returns, no work
+    // of the stream may touch any memory. May block.
     void (*stream_destroy)(void *device, void *stream);
     // Makes work queued on `stream` from now on wait for an event of the same instance. The host
     // may destroy the event as soon as this returns. Should not block.
@@ -507,8 +508,8 @@ struct PlugbayHostMemory {
 // work must copy the shape and strides that it needs.
 //
 // With neither `PLUGBAY_TENSOR_ON_DEVICE` nor `data`, it is only a description, or is empty.
-// Arguments may share a handle. An output overlaps no other argument, except as
-// `PlugbayCall.in_place` says.
+// Arguments may share a handle. No other argument or call uses any memory between an output's
+// lowest and highest elements, except as `PlugbayCall.in_place` says.
 struct PlugbayTensor {
     // `sizeof(PlugbayTensor)`.
     uint64_t struct_size;

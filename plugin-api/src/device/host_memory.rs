@@ -71,7 +71,7 @@ impl Device for HostDevice {
         Ok(HostMemory { address, owned: Some((start, layout)) })
     }
 
-    fn extension(&self, name: &str) -> Option<Extension<'_>> {
+    fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
         static TABLE: PlugbayHostMemory =
             PlugbayHostMemory { address: Some(address), adopt: Some(adopt), ..Growable::EMPTY };
         // SAFETY: the table is the one that `host.v1` stands for.

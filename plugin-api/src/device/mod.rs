@@ -68,7 +68,7 @@ pub trait Device: Sized + Send + Sync + 'static {
     }
 
     /// A native interface or other extension, by its versioned name.
-    fn extension(&self, name: &str) -> Option<Extension<'_>> {
+    fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
         None
     }
 
@@ -200,10 +200,11 @@ impl Pinned {
     }
 }
 
-/// A C table that a device publishes under a name.
-pub struct Extension<'a>(*const c_void, PhantomData<&'a ()>);
+/// A C table that a device `D` publishes under a name. Its functions take that type's handles, so a
+/// device that wraps another cannot pass the inner one's table on.
+pub struct Extension<'a, D>(*const c_void, PhantomData<&'a D>);
 
-impl<'a> Extension<'a> {
+impl<'a, D> Extension<'a, D> {
     /// # Safety
     /// `table` has the layout that its name stands for, keeps that name's contract, and stays as it
     /// is until the device is dropped. Its functions get the device as a pointer to the [`Device`],

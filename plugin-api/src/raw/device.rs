@@ -144,7 +144,8 @@ pub struct PlugbayDeviceKind {
     pub stream_create: Option<
         unsafe extern "C" fn(device: *mut c_void, stream: *mut *mut c_void) -> *mut PlugbayError,
     >,
-    /// Destroys a stream whose work has finished, or whose device is lost. May block.
+    /// Destroys a stream whose work has finished, or whose device is lost. Once it returns, no work
+    /// of the stream may touch any memory. May block.
     pub stream_destroy: Option<unsafe extern "C" fn(device: *mut c_void, stream: *mut c_void)>,
     /// Makes work queued on `stream` from now on wait for an event of the same instance. The host
     /// may destroy the event as soon as this returns. Should not block.

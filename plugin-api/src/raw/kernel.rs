@@ -13,8 +13,8 @@ pub const PLUGBAY_TENSOR_CONTIGUOUS: u32 = 2;
 /// work must copy the shape and strides that it needs.
 ///
 /// With neither `PLUGBAY_TENSOR_ON_DEVICE` nor `data`, it is only a description, or is empty.
-/// Arguments may share a handle. An output overlaps no other argument, except as
-/// `PlugbayCall.in_place` says.
+/// Arguments may share a handle. No other argument or call uses any memory between an output's
+/// lowest and highest elements, except as `PlugbayCall.in_place` says.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]

@@ -55,7 +55,7 @@ impl Device for Brittle {
     fn free_memory(&self) -> Result<u64> {
         trip("free_memory").map(|()| 0)
     }
-    fn extension(&self, name: &str) -> Option<Extension<'_>> {
+    fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
         trip("extension").unwrap();
         // SAFETY: this interface's table is one number.
         (name == "brittle.v1").then(|| unsafe { Extension::new(&0u64) })
