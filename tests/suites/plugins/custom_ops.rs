@@ -46,7 +46,12 @@ fn register(registrar: &mut Registrar) -> Result<()> {
         Ok(())
     })?;
 
-    // A shape function with a bug.
+    // Shape functions with bugs.
+    registrar.op(OpSpec::new("com.example", "Fickle", 1, 1), |node| {
+        let shape = node.input(0)?.shape();
+        node.define_output(0, if shape == [-1] { DType::F32 } else { DType::U8 }, shape)
+    })?;
+    registrar.kernel(&cpu, kernel("Fickle"), |_| Ok(()))?;
     registrar.op(OpSpec::new("com.example", "Shapeless", 1, 1), |_| Ok(()))?;
     registrar.kernel(&cpu, kernel("Shapeless"), |_| Ok(()))
 }
@@ -136,4 +141,13 @@ fn an_op_that_was_unknown_works_once_its_plugin_is_loaded() {
     failure(repeat(), &["com.example", "Repeat"]);
     link(&runtime);
     assert_eq!(floats(&repeat().unwrap()), [3.0, 3.0]);
+}
+
+#[test]
+fn a_shape_function_may_not_change_its_answer_after_planning() {
+    let queue = Queue::new(&[]);
+    link(&queue.runtime);
+    let cpu = queue.device("cpu");
+    let outcome = cpu.call("com.example.Fickle", &[&vector(&cpu, &[1.0])], &[]);
+    failure(outcome, &["plugin example", "float32[?]", "uint8[1]"]);
 }

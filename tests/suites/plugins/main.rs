@@ -14,5 +14,6 @@ mod memory;
 mod options;
 mod panics;
 mod routing;
+mod shared_memory;
 mod streams;
 mod tables;

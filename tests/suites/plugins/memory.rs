@@ -98,3 +98,12 @@ fn scalars_and_empty_tensors_keep_their_rank_and_cause_no_empty_call() {
     }
     assert_eq!(queue.journal.count("launch"), 1);
 }
+
+#[test]
+fn memory_that_an_idle_peer_copied_from_can_be_used_again() {
+    let queue = Queue::new(&[("memory", &(4 * MIB).to_string()), ("delay_us", "5000")]);
+    let (first, second) = (queue.device("queue:0"), queue.device("queue:1"));
+    let copy = take(&first, 3).unwrap().to(&second).unwrap();
+    take(&first, 3).unwrap();
+    assert_eq!(copy.to_array().unwrap().bytes()[3 * MIB - 1], 7);
+}

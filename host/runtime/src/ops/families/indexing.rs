@@ -35,7 +35,13 @@ pub(super) fn ops() -> Vec<Definition> {
             "NonZero",
             9,
             [data("X")],
-            |site| Type::one(DType::I64, &[site.input(0).shape.len() as i64, UNKNOWN][..]),
+            |site| {
+                let sizes = site.input(0).shape;
+                Type::one(
+                    DType::I64,
+                    &[sizes.len() as i64, if sizes.contains(&0) { 0 } else { UNKNOWN }][..],
+                )
+            },
             Action::Kernel(Arrange::AsIs, non_zero),
         )
         .fixed_output()
