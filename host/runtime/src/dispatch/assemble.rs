@@ -9,9 +9,8 @@ use smallvec::SmallVec;
 
 use super::binding::Binding;
 use super::launch::Callee;
-use super::route::{Way, find_way, unroutable};
+use super::route::{Way, choose};
 use super::routine::{Place, Ref, Step, Work};
-use super::runner::not_strict;
 use super::{Datum, Device, Route, Routine, Runner};
 use crate::ops::{Action, Node, Program, Role, Type};
 use crate::tensor::View;
@@ -64,10 +63,12 @@ struct Assembler<'a> {
 /// names a node in errors. Under `strict`, any fallback is an error.
 pub(crate) fn assemble(
     device: &Device,
-    program: &Program,
+    mut program: Program,
     strict: bool,
     label: &dyn Fn(&Node) -> String,
 ) -> Result<(Routine, Vec<Decision>)> {
+    // Routing comes first, so that a refusal comes before any weight is moved.
+    let plans = choose(device, &program, strict, label)?;
     let (steps, constants, moved, uploaded, no_label, origins, kernels) = Default::default();
     let slots =
         vec![Slot { place: Place::Device, stable: true, fixed: false }; program.inputs.len()];
@@ -84,36 +85,16 @@ pub(crate) fn assemble(
         kernels,
     };
 
-    // Route everything first, so that a refusal comes before any weight is moved.
-    let mut plans = Vec::new();
-    for node in &program.nodes {
-        let choice = find_way(device, program, node).and_then(|found| match found {
-            Ok(way) => Ok((way, None)),
-            Err(reason) => match find_way(device.cpu(), program, node)? {
-                Ok(way) => Ok((way, Some(reason))),
-                Err(on_cpu) => Err(unroutable(device, &reason, &on_cpu)),
-            },
-        });
-        plans.push(choice.map_err(|error| error.context(label(node)))?);
-    }
-    let mut refused =
-        program.nodes.iter().zip(&plans).filter_map(|(node, plan)| Some((node, plan.1.as_ref()?)));
-    if let Some((node, reason)) = refused.next().filter(|_| strict) {
-        let mut others: Vec<_> = refused.map(|(node, _)| node.op.to_string()).collect();
-        let count = others.len();
-        others.sort();
-        others.dedup();
-        let rest = if count == 0 {
-            String::new()
-        } else {
-            format!("\n  so would {count} more, of these ops: {}", others.join(", "))
-        };
-        return Err(not_strict(&format!("{reason}{rest}")).context(label(node)));
-    }
-
-    let mut items = bind(program, (0..program.inputs.len()).map(Item::Slot));
+    let mut items = bind(&program, (0..program.inputs.len()).map(Item::Slot));
     let mut decisions = Vec::new();
-    for (node, (way, reason)) in program.nodes.iter().zip(plans) {
+    let nodes = std::mem::take(&mut program.nodes);
+    let mut reads = vec![0_usize; program.values.len()];
+    nodes
+        .iter()
+        .flat_map(|node| node.inputs.iter().flatten())
+        .chain(&program.outputs)
+        .for_each(|value| reads[value.0] += 1);
+    for (node, (way, reason)) in nodes.iter().zip(plans) {
         (assembler.label, assembler.origins) = (label(node).into(), node.origins.clone());
         let route = match way {
             _ if reason.is_some() => Route::Fallback,
@@ -126,8 +107,15 @@ pub(crate) fn assemble(
         };
         let place = if reason.is_some() { Place::Host } else { Place::Device };
         assembler
-            .add(program, node, way, place, &mut items)
+            .add(&program, node, way, place, &mut items)
             .map_err(|error| error.context(&assembler.label))?;
+        // A weight that a kernel has repacked goes now, so that the two copies never add up.
+        for value in node.inputs.iter().flatten() {
+            reads[value.0] -= 1;
+            if reads[value.0] == 0 {
+                (items[value.0], program.values[value.0].constant) = (None, None);
+            }
+        }
         let kernels = std::mem::take(&mut assembler.kernels);
         decisions.push(Decision { origins: node.origins.clone(), route, kernels, reason });
     }

@@ -145,7 +145,7 @@ impl Device {
         let mut program = builder.program;
         program.outputs = outputs.into_vec();
         program.prune();
-        let (routine, decisions) = assemble(self, &program, false, &|_| op.to_string())?;
+        let (routine, decisions) = assemble(self, program, false, &|_| op.to_string())?;
         // All ranks are known here, unless a list of sizes or axes is longer than any rank.
         if matches!(&decisions[..], [only] if only.route == Route::Deferred) {
             return Err(Error::invalid(format!(

@@ -6,6 +6,7 @@ use plugbay_api::raw::{PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_STRIDED};
 
 use super::binding::ask;
 use super::launch::Callee;
+use super::runner::not_strict;
 use super::{Device, Runner};
 use crate::ops::{Action, Builder, Node, Op, Program, Rewrite, Role, Site, Type, Value, Values};
 use crate::plugin::Kernel;
@@ -69,7 +70,7 @@ pub(crate) fn runs_on(device: &Device, program: &Program, node: &Node) -> Result
     Ok(find_way(device, program, node)?.is_ok())
 }
 
-pub(super) fn find_way(device: &Device, program: &Program, node: &Node) -> Found<Way> {
+fn find_way(device: &Device, program: &Program, node: &Node) -> Found<Way> {
     search(device, program, node, 0)
 }
 
@@ -232,8 +233,43 @@ fn mismatch(device: &Device, kernel: &Kernel, op: &Op, dtypes: &[DType]) -> Opti
 }
 
 /// The error for a node that neither the device nor the CPU can run.
-pub(super) fn unroutable(device: &Device, on_device: &str, on_cpu: &str) -> Error {
+fn unroutable(device: &Device, on_device: &str, on_cpu: &str) -> Error {
     let reasons =
         if device.is_cpu() { on_cpu.into() } else { format!("{on_device}, and {on_cpu}") };
     Error::unimplemented(format!("cannot run: {reasons}; load a plugin that has such a kernel"))
+}
+
+/// A way for each node and, if that way is on the CPU, why. Under `strict`, that is an error.
+pub(super) fn choose(
+    device: &Device,
+    program: &Program,
+    strict: bool,
+    label: &dyn Fn(&Node) -> String,
+) -> Result<Vec<(Way, Option<String>)>> {
+    let mut plans = Vec::new();
+    for node in &program.nodes {
+        let choice = find_way(device, program, node).and_then(|found| match found {
+            Ok(way) => Ok((way, None)),
+            Err(reason) => match find_way(device.cpu(), program, node)? {
+                Ok(way) => Ok((way, Some(reason))),
+                Err(on_cpu) => Err(unroutable(device, &reason, &on_cpu)),
+            },
+        });
+        plans.push(choice.map_err(|error| error.context(label(node)))?);
+    }
+    let mut refused =
+        program.nodes.iter().zip(&plans).filter_map(|(node, plan)| Some((node, plan.1.as_ref()?)));
+    if let Some((node, reason)) = refused.next().filter(|_| strict) {
+        let mut others: Vec<_> = refused.map(|(node, _)| node.op.to_string()).collect();
+        let count = others.len();
+        others.sort();
+        others.dedup();
+        let rest = if count == 0 {
+            String::new()
+        } else {
+            format!("\n  so would {count} more, of these ops: {}", others.join(", "))
+        };
+        return Err(not_strict(&format!("{reason}{rest}")).context(label(node)));
+    }
+    Ok(plans)
 }

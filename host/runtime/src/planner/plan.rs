@@ -67,7 +67,7 @@ impl Plan {
                 .first()
                 .map_or_else(|| node.op.to_string(), |&index| label(&sources[index], index))
         };
-        let (routine, decisions) = assemble(device, &program, strict, &name)?;
+        let (routine, decisions) = assemble(device, program, strict, &name)?;
 
         let mut nodes: Vec<_> = (sources.iter())
             .map(|node| {
