@@ -109,3 +109,16 @@ def test_devices_lists_each_one_with_its_plugin(plugbay, queue):
     assert listed == [("cpu:0", "cpu"), ("queue:0", "queue"), ("queue:1", "queue")]
     lines = plugbay("devices", *queue).stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["cpu:0", "queue:0", "queue:1"]
+
+
+def test_more_threads_than_a_process_can_have_are_refused(plugbay):
+    assert "at most 1024" in plugbay.fails("run", "m.onnx", "--random-inputs", "--threads", 10**5)
+
+
+def test_inputs_that_disagree_on_a_named_size_are_named_when_the_run_fails(plugbay, tmp_path):
+    declared = dict.fromkeys("ab", (np.float32, ["n"]))
+    path = save(model([node("Add", "a b", "y")], declared, ["y"]), tmp_path / "sum.onnx")
+    np.savez(tmp_path / "in.npz", a=X[0], b=X[0, :2])
+    assert 'n is 3 in "a" but 2 in "b"' in plugbay.fails("run", path, "--input", "in.npz")
+    outputs = plugbay.run(path, {"a": X[0], "b": X[0, :1]}).outputs
+    np.testing.assert_array_equal(outputs["y"], [2, -1, 4])

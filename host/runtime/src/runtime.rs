@@ -11,7 +11,7 @@ use plugbay_api::raw::PlugbayInit;
 use crate::devices::Devices;
 use crate::fs::Files;
 use crate::plugin::{self, Options, Registry};
-use crate::{Device, DeviceListing, PluginInfo, PluginSource, Result};
+use crate::{Device, DeviceListing, Error, PluginInfo, PluginSource, Result};
 
 /// A set of loaded plugins. Two runtimes share nothing. Clones share everything, and what a runtime
 /// has made keeps working after it is dropped.
@@ -47,7 +47,7 @@ impl RuntimeBuilder {
         self
     }
 
-    /// How many threads an op may use, the caller's included. By default, one for each core.
+    /// How many threads an op may use, the caller's included, up to 1024. By default, one for each core.
     pub fn threads(self, threads: NonZeroUsize) -> Self {
         Self { threads: Some(threads), ..self }
     }
@@ -65,6 +65,11 @@ impl RuntimeBuilder {
 
     /// Loads the plugins. No device or filesystem is opened yet.
     pub fn build(self) -> Result<Runtime> {
+        if let Some(threads) = self.threads.filter(|threads| threads.get() > MOST_THREADS) {
+            return Err(Error::invalid(format!(
+                "{threads} threads are too many; ask for at most {MOST_THREADS}"
+            )));
+        }
         let threads = self.threads.or_else(|| thread::available_parallelism().ok());
         let registry = Arc::new(Registry::new(threads.unwrap_or(NonZeroUsize::MIN), self.options));
         for path in &self.plugins {
@@ -82,6 +87,9 @@ impl RuntimeBuilder {
         Ok(Runtime { devices, files: Files::new(Arc::clone(&registry)), registry })
     }
 }
+
+/// Many more would exhaust the process's memory mappings, which aborts it.
+const MOST_THREADS: usize = 1024;
 
 const LINKED: &[PlugbayInit] = &[
     #[cfg(feature = "linked-plugins")]

@@ -5,6 +5,7 @@
 
 mod fuse;
 mod import;
+mod inputs;
 mod plan;
 mod shape_cache;
 

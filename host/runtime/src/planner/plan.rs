@@ -4,11 +4,12 @@ use std::sync::OnceLock;
 
 use super::fuse::fuse;
 use super::import::{import, label};
+use super::inputs::{explain, match_inputs};
 use super::shape_cache::ShapeCache;
 use crate::dispatch::{Datum, Routine, assemble};
 use crate::ir::Module;
 use crate::ops::{Node, qualified_name};
-use crate::{Device, Dim, Error, Result, Route, Tensor, ValueInfo, spelling};
+use crate::{Device, Result, Route, Tensor, ValueInfo};
 
 /// How to plan a model.
 #[derive(Clone, Debug, Default)]
@@ -135,7 +136,7 @@ impl Plan {
     /// outputs are on that device, in the model's order, and may still be being computed.
     pub fn run(&self, inputs: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
         let _span = tracing::trace_span!(target: "plugbay::run", "run", name = "run").entered();
-        let tensors = self.match_inputs(inputs)?;
+        let tensors = match_inputs(&self.inputs, inputs)?;
         let shapes: Vec<_> =
             tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
         let data = tensors
@@ -147,7 +148,8 @@ impl Plan {
             data.into_iter(),
             self.shapes.get(&shapes).as_deref(),
             self.strict,
-        )?;
+        );
+        let outcome = outcome.map_err(|error| explain(error, &self.inputs, &tensors))?;
         if let Some(memo) = outcome.memo {
             self.shapes.insert(shapes, memo);
         }
@@ -162,58 +164,4 @@ impl Plan {
             .map(|(name, datum)| Ok((name.clone(), self.device.finish(datum)?)))
             .collect()
     }
-
-    /// The given tensors in the order of the plan's inputs, checked against what the model declares.
-    fn match_inputs<'a>(&self, given: &'a [(&str, Tensor)]) -> Result<Vec<&'a Tensor>> {
-        for (index, (name, _)) in given.iter().enumerate() {
-            if self.inputs.iter().all(|input| input.name != *name) {
-                let hint =
-                    spelling::suggest(name, "inputs", self.inputs.iter().map(|input| &input.name));
-                return Err(Error::invalid(format!("the model has no input {name:?}; {hint}")));
-            }
-            if given[..index].iter().any(|(earlier, _)| earlier == name) {
-                return Err(Error::invalid(format!("the input {name:?} is given twice")));
-            }
-        }
-        let find = |input: &ValueInfo| {
-            given.iter().find(|(name, _)| *name == input.name).map(|(_, tensor)| tensor)
-        };
-        let missing: Vec<_> = self
-            .inputs
-            .iter()
-            .filter(|input| find(input).is_none())
-            .map(|input| format!("{:?} ({input})", input.name))
-            .collect();
-        if !missing.is_empty() {
-            let names: Vec<_> = given.iter().map(|(name, _)| *name).collect();
-            let given = if names.is_empty() { "none".into() } else { names.join(", ") };
-            return Err(Error::invalid(format!(
-                "missing input: the model needs {}; the inputs given are: {given}",
-                missing.join(", ")
-            )));
-        }
-        self.inputs
-            .iter()
-            .filter_map(|input| Some((input, find(input)?)))
-            .map(|(input, tensor)| check(input, tensor).map(|()| tensor))
-            .collect()
-    }
-}
-
-fn check(input: &ValueInfo, tensor: &Tensor) -> Result<()> {
-    let (dtype, shape) = (tensor.dtype(), tensor.shape());
-    let differs =
-        |(dim, size): (&Dim, &i64)| matches!(dim, Dim::Fixed(fixed @ 0..) if fixed != size);
-    let remedy = match (input.dtype, &input.shape) {
-        (_, Some(dims)) if dims.len() != shape.len() => {
-            format!("it needs rank {}, not {}", dims.len(), shape.len())
-        }
-        (_, Some(dims)) if dims.iter().zip(shape).any(differs) => "a fixed size differs".into(),
-        (Some(expected), _) if expected != dtype => format!("convert it to {expected}"),
-        _ => return Ok(()),
-    };
-    Err(Error::invalid(format!(
-        "the input {:?} must be {input}, but is {dtype}{shape:?}; {remedy}",
-        input.name
-    )))
 }
