@@ -37,6 +37,15 @@ impl Drop for Memory {
     }
 }
 
+pub struct Queue(pub CommandQueue);
+
+impl Drop for Queue {
+    /// After an error there may be work left, which must not outlive the memory that it uses.
+    fn drop(&mut self) {
+        let _ = self.0.finish();
+    }
+}
+
 impl Device for OpenCl {
     type Memory = Memory;
 
@@ -76,15 +85,16 @@ impl Device for OpenCl {
 }
 
 impl StreamDevice for OpenCl {
-    type Stream = CommandQueue;
+    type Stream = Queue;
     type Event = Event;
 
-    fn stream(&self) -> Result<CommandQueue> {
-        CommandQueue::create_default(&self.context, CL_QUEUE_PROFILING_ENABLE).map_err(failure)
+    fn stream(&self) -> Result<Queue> {
+        let queue = CommandQueue::create_default(&self.context, CL_QUEUE_PROFILING_ENABLE);
+        queue.map(Queue).map_err(failure)
     }
 
     // The copies use the C functions, as opencl3's methods want a `&mut` to a buffer that is shared.
-    fn write(&self, queue: &CommandQueue, target: At<'_, Self>, source: HostRange) -> Result<()> {
+    fn write(&self, Queue(queue): &Queue, target: At<'_, Self>, source: HostRange) -> Result<()> {
         let (buffer, offset) = (target.memory.buffer.get(), target.offset as usize);
         let (address, length) = (source.as_ptr().cast(), source.as_ptr().len());
         let (queue, mode, after) = (queue.get(), CL_NON_BLOCKING, ptr::null());
@@ -94,7 +104,7 @@ impl StreamDevice for OpenCl {
         })
     }
 
-    fn read(&self, queue: &CommandQueue, source: At<'_, Self>, target: HostRange) -> Result<()> {
+    fn read(&self, Queue(queue): &Queue, source: At<'_, Self>, target: HostRange) -> Result<()> {
         let (buffer, offset) = (source.memory.buffer.get(), source.offset as usize);
         let (address, length) = (target.as_ptr().cast(), target.as_ptr().len());
         let (queue, mode, after) = (queue.get(), CL_NON_BLOCKING, ptr::null());
@@ -106,7 +116,7 @@ impl StreamDevice for OpenCl {
 
     fn copy(
         &self,
-        queue: &CommandQueue,
+        Queue(queue): &Queue,
         target: At<'_, Self>,
         peer: &Self,
         source: At<'_, Self>,
@@ -122,7 +132,7 @@ impl StreamDevice for OpenCl {
         queued(unsafe { cl::enqueue_copy_buffer(queue, from, to, start, offset, length, 0, after) })
     }
 
-    fn record(&self, queue: &CommandQueue, _timed: bool) -> Result<Event> {
+    fn record(&self, Queue(queue): &Queue, _timed: bool) -> Result<Event> {
         // SAFETY: the list of events is empty.
         let marker = unsafe { queue.enqueue_marker_with_wait_list(&[]) }.map_err(failure)?;
         // A driver may hold work back until it is flushed, and polling would then never end.
@@ -141,7 +151,7 @@ impl StreamDevice for OpenCl {
         event.wait().map_err(failure)
     }
 
-    fn stream_wait(&self, queue: &CommandQueue, event: &Event) -> Result<()> {
+    fn stream_wait(&self, Queue(queue): &Queue, event: &Event) -> Result<()> {
         // SAFETY: the event is alive, and the driver keeps it so for as long as the barrier needs.
         unsafe { queue.enqueue_barrier_with_wait_list(&[event.get()]) }.map(drop).map_err(failure)
     }

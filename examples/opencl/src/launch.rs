@@ -48,7 +48,7 @@ impl Function {
         tensors: &[Tensor<'_, OpenCl>],
         sizes: [i64; N],
     ) -> Result<()> {
-        let (queue, kernel) = (call.stream()?, self.0.lock().unwrap());
+        let (queue, kernel) = (&call.stream()?.0, self.0.lock().unwrap());
         let mut index = 1;
         // SAFETY: the driver checks each argument's size, and copies it. The host keeps the
         // buffers alive until the work is done, and the caller vouches for the rest.
