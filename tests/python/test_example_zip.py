@@ -138,6 +138,7 @@ def test_archives_as_other_tools_write_them_are_read(read, monkeypatch):
     archives = {
         "streamed": streamed.getvalue(),
         "self-extracting": b"#!/bin/sh\nexit\n" + pack({"d/a": content}),
+        "padded": pack({"d/a": content}) + bytes(512),
         "backslashes": pack({windows: content}),
         "dotted": pack({"./d//a": content}),
         "absolute": pack({"/d/a": content}),
@@ -167,6 +168,7 @@ BROKEN = {
     "empty": (b"", "not a zip archive"),
     "html": (b"<html>Not found</html>" * 9, "not a zip archive"),
     "cut": (DEFLATED[:-30], "cut short"),
+    "cut-after-inner": (pack({"x.npz": STORED, "a": text(900)}, ZIP_STORED)[:-500], "cut short"),
     "directory": (patched(DEFLATED, 0, b"XX"), "corrupt"),
     "header": (b"XX" + DEFLATED[2:], "header is missing"),
     "offset": (patched(DEFLATED, 42, struct.pack("<I", 1 << 30)), "corrupt"),

@@ -48,6 +48,11 @@ impl Index {
                 host.log(Level::Warning, &format!("left out {name:?}, whose path holds `..`"));
             }
         }
+        // If a download was cut short, what was found may be an archive stored in the real one.
+        let starts_file = records.values().any(|record| record.header_offset == 0);
+        if !starts_file && archive.end_offset() < size {
+            return Err(explain(ErrorKind::MissingEndOfCentralDirectory.into()));
+        }
         Ok(Self { records, version: file.entry().version.clone() })
     }
 
