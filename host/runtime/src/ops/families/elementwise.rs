@@ -62,23 +62,64 @@ fn or_equal(b: &mut Builder<'_>, strict: &str, inputs: &[Option<Value>]) -> Resu
     gives(b.call("Or", &either))
 }
 
+/// `-name(-x, ..)`. Only for floats: the least integer is its own negation.
+fn mirrored(b: &mut Builder<'_>, name: &str, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    if !b.dtype(required::<1>(inputs)[0])?.is_float() {
+        return Ok(None);
+    }
+    let negated: Result<Vec<_>> = inputs.iter().flatten().map(|&x| b.call("Neg", &[x])).collect();
+    let result = b.call(name, &negated?)?;
+    gives(b.call("Neg", &[result]))
+}
+
+/// Not, And, Or or Xor, as a choice by the first input.
+fn selected_logic(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    let [if_true, if_false] = match optional(inputs, 1) {
+        None => [b.number(x, 0.0)?, b.number(x, 1.0)?],
+        Some(y) if op.is("And") => [y, b.number(x, 0.0)?],
+        Some(y) if op.is("Or") => [b.number(x, 1.0)?, y],
+        Some(y) => [b.call("Not", &[y])?, y],
+    };
+    gives(b.call("Where", &[x, if_true, if_false]))
+}
+
+/// Zero and NaN are their own sign.
+fn sign(b: &mut Builder<'_>, _: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    let (negative, positive) = (b.with_number("Less", x, 0.0)?, number_first(b, "Less", 0.0, x)?);
+    let (minus_one, one) = (b.number(x, -1.0)?, b.number(x, 1.0)?);
+    let otherwise = b.call("Where", &[negative, minus_one, x])?;
+    gives(b.call("Where", &[positive, one, otherwise]))
+}
+
 /// Cast's attributes for the 8-bit floats, which no dtype here is.
 fn with_float8_attributes(definition: Definition) -> Definition {
     definition.attribute("saturate", 1).attribute("round_mode", "up")
 }
 
 pub(super) fn ops() -> Vec<Definition> {
-    let floats =
-        [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Erf", 9), ("Tanh", 6), ("Floor", 6), ("Ceil", 6)];
+    let floats = [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Erf", 9), ("Tanh", 6), ("Floor", 6)];
     let floats = floats
         .into_iter()
         .chain([("Round", 11), ("Sin", 7), ("Cos", 7)])
         .map(|(name, form)| unary(name, form, FLOATS));
-    let arithmetic = ["Add", "Sub", "Mul", "Div"].map(|name| binary(name, 7, NUMBERS));
-    let logic = ["And", "Or", "Xor"].map(|name| binary(name, 7, BOOLS));
+    let arithmetic = ["Add", "Mul", "Div"].map(|name| binary(name, 7, NUMBERS));
+    let logic = ["And", "Or", "Xor"].map(|name| binary(name, 7, BOOLS).decompose(selected_logic));
     let rest = [
-        unary("Not", 1, BOOLS),
-        unary("Sign", 9, NUMBERS),
+        // Integers wrap, so this is exact for them too.
+        binary("Sub", 7, NUMBERS).decompose(|b, _, inputs| {
+            let [x, y] = required(inputs);
+            let negated = b.call("Neg", &[y])?;
+            gives(b.call("Add", &[x, negated]))
+        }),
+        unary("Ceil", 6, FLOATS).decompose(|b, _, inputs| mirrored(b, "Floor", inputs)),
+        unary("Not", 1, BOOLS).decompose(selected_logic),
+        unary("Sign", 9, NUMBERS).decompose(sign),
         unary("Neg", 6, NUMBERS)
             .decompose(|b, _, inputs| gives(b.with_number("Mul", required::<1>(inputs)[0], -1.0))),
         unary("Relu", 6, NUMBERS)
@@ -115,7 +156,7 @@ pub(super) fn ops() -> Vec<Definition> {
                 _ => Ok(None),
             }
         }),
-        extremum("Min"),
+        extremum("Min").decompose(|b, _, inputs| mirrored(b, "Max", inputs)),
         extremum("Max"),
         comparison("Equal", 7, |site| {
             site.dtype(Takes::Any).and_then(|_| Type::one(DType::BOOL, site.broadcast()?))

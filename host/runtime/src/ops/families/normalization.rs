@@ -83,12 +83,29 @@ fn spelled_softmax(
     let largest = b.call("ReduceMax", &[x, axes])?;
     let shifted = b.call("Sub", &[x, largest])?;
     let power = b.call("Exp", &[shifted])?;
-    let sum = b.call("ReduceSum", &[power, axes])?;
     if op.is("Softmax") {
+        let sum = b.call("ReduceSum", &[power, axes])?;
         return gives(b.call("Div", &[power, sum]));
     }
-    let logarithm = b.call("Log", &[sum])?;
+    // The largest power is 1, and adding the others to it could round them away. `peaks` is 1 there
+    // and vanishes wherever a power is small, so the two sums give the excess over 1 in full.
+    let steep = b.with_number("Mul", shifted, 64.0)?;
+    let peaks = b.call("Exp", &[steep])?;
+    let rest = b.call("Sub", &[power, peaks])?;
+    let (peaks, rest) = (b.call("ReduceSum", &[peaks, axes])?, b.call("ReduceSum", &[rest, axes])?);
+    let other_peaks = b.with_number("Sub", peaks, 1.0)?;
+    let excess = b.call("Add", &[other_peaks, rest])?;
+    let logarithm = log_of_one_plus(b, excess)?;
     gives(b.call("Sub", &[shifted, logarithm]))
+}
+
+/// `log(1 + x)`, corrected to first order for what the sum rounds away.
+fn log_of_one_plus(b: &mut Builder<'_>, x: Value) -> Result<Value> {
+    let sum = b.with_number("Add", x, 1.0)?;
+    let kept = b.with_number("Sub", sum, 1.0)?;
+    let lost = b.call("Sub", &[x, kept])?;
+    let terms = [b.call("Log", &[sum])?, b.call("Div", &[lost, sum])?];
+    b.call("Add", &terms)
 }
 
 fn infer_layer_norm(site: &Site<'_>) -> Result<Types> {

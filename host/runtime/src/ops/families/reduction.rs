@@ -32,9 +32,9 @@ pub(super) fn ops() -> Vec<Definition> {
         reduce("ReduceProd", 18, |site| infer(site, Takes::Numbers)),
         reduce("ReduceMean", 18, |site| infer(site, Takes::Numbers)).decompose(mean),
         reduce("ReduceMax", 18, |site| infer(site, Takes::Any)),
-        reduce("ReduceMin", 18, |site| infer(site, Takes::Any)),
+        reduce("ReduceMin", 18, |site| infer(site, Takes::Any)).decompose(least),
         position("ArgMax"),
-        position("ArgMin"),
+        position("ArgMin").decompose(least),
     ]
 }
 
@@ -103,6 +103,24 @@ fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
         [Feed::Input { permute: Some(order), broadcast: None, reshape: sizes[..].into() }],
         &[sizes[0], 1],
     )
+}
+
+/// ReduceMin or ArgMin, from the greatest of the negated values. Only for floats: the least integer
+/// is its own negation.
+fn least(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    if !b.dtype(x)?.is_float() {
+        return Ok(None);
+    }
+    let negated: Vec<_> = [b.call("Neg", &[x])?].into_iter().chain(optional(inputs, 1)).collect();
+    let same = |name| (name, op.int(name).into());
+    if op.is("ArgMin") {
+        let attributes = ["axis", "keepdims", "select_last_index"].map(same);
+        return gives(b.call_with("ArgMax", &negated, &attributes));
+    }
+    let attributes = ["keepdims", "noop_with_empty_axes"].map(same);
+    let greatest = b.call_with("ReduceMax", &negated, &attributes)?;
+    gives(b.call("Neg", &[greatest]))
 }
 
 fn mean(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
