@@ -6,7 +6,9 @@ mod failure;
 mod fs;
 mod global;
 mod inspect;
+mod install;
 mod logging;
+mod new;
 mod placement;
 mod plugins;
 mod progress;
@@ -39,8 +41,17 @@ enum Command {
     Plugins(plugins::Args),
     /// Work with files on any scheme
     Fs(fs::Args),
+    /// Start a plugin: write a project that builds as it is
+    New(new::Args),
     /// Check that a plugin keeps its contracts
     Check(check::Args),
+    /// Copy a plugin into your plugin folder, if it loads
+    Install(install::Args),
+    /// Remove a plugin from your plugin folder
+    Uninstall(install::uninstall::Args),
+    /// The child process in which install and uninstall load plugins
+    #[command(hide = true)]
+    Probe(install::probe::Args),
 }
 
 fn main() -> ExitCode {
@@ -59,6 +70,10 @@ fn run(command: Command, global: &Global) -> Outcome {
         Command::Devices(args) => devices::run(&args, builder),
         Command::Plugins(args) => plugins::run(&args, builder),
         Command::Fs(args) => fs::run(&args, builder),
+        Command::New(args) => new::run(&args),
         Command::Check(args) => check::run(&args, global),
+        Command::Install(args) => install::run(&args),
+        Command::Uninstall(args) => install::uninstall::run(&args),
+        Command::Probe(args) => install::probe::run(&args),
     }
 }

@@ -110,6 +110,12 @@ impl Runtime {
         RuntimeBuilder { plugins, options, threads: None, discover: true, linked_plugins: true }
     }
 
+    /// The user's plugin folder, `$XDG_DATA_HOME/plugbay/plugins`, by default under
+    /// `~/.local/share`. It need not exist. `None` if the user has no home folder.
+    pub fn user_plugin_folder() -> Option<PathBuf> {
+        plugin::user_folder()
+    }
+
     /// Adds a plugin, with options as keys and values, and returns its name. It goes ahead of any
     /// that was discovered, but open devices, open files and plans keep what they have. On failure
     /// nothing changes. A library is never unloaded, so a rebuilt one needs a new path.

@@ -38,7 +38,7 @@ pub(crate) fn discover(registry: &Registry) {
 }
 
 /// `$XDG_DATA_HOME/plugbay/plugins`, by default under `~/.local/share`.
-fn user_folder() -> Option<PathBuf> {
+pub(crate) fn user_folder() -> Option<PathBuf> {
     let absolute = |folder: &PathBuf| folder.is_absolute();
     let data = env::var_os("XDG_DATA_HOME").map(PathBuf::from).filter(absolute);
     let data =

@@ -12,7 +12,7 @@ mod registry;
 mod report;
 
 pub use cancellation::Cancellation;
-pub(crate) use discovery::discover;
+pub(crate) use discovery::{discover, user_folder};
 pub(crate) use fork::{Generation, PerProcess};
 pub(crate) use host_table::{HostTable, OpenUri, ReadAt, status};
 pub(crate) use offer::{CustomOp, DeviceKind, Kernel, Options, Plugin, Scheme};
