@@ -6,6 +6,7 @@ import pytest
 
 pytest.register_assert_rewrite("command")
 
+import out_of_tree  # noqa: E402
 from command import Plugbay, built  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 
@@ -42,3 +43,9 @@ def minilm(unavailable):
         return fetch()
     except Exception as error:  # The hub's client has no one base class for its failures.
         unavailable(f"{REPOSITORY} could not be downloaded from huggingface.co: {error}")
+
+
+@pytest.fixture(scope="session")
+def c_device(tmp_path_factory):
+    """The plugin of examples/c-device, whose device is `toy:0`."""
+    return out_of_tree.build("c-device", tmp_path_factory.mktemp("c-device"))

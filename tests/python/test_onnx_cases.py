@@ -67,13 +67,15 @@ def test_the_suite_has_cases_for_the_documented_ops():
     assert all(any(re.fullmatch(name, case.name) for case in CASES) for name in REFUSED)
 
 
-@pytest.mark.parametrize("device", ["cpu", "queue"])
+@pytest.mark.parametrize("device", ["cpu", "queue", "toy"])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_a_node_case_gives_its_expected_outputs(plugbay, tmp_path, case, device):
-    """On the queue device, each case is a mix of its kernels, decompositions and fallback."""
+def test_a_node_case_gives_its_expected_outputs(plugbay, tmp_path, c_device, case, device):
+    """On the other devices, each case is a mix of their kernels, decompositions and fallback."""
     graph, (inputs, expected) = case.model.graph, case.data_sets[0]
     onnx.save(case.model, tmp_path / "model.onnx")
     args = ["run", "model.onnx", "--output", "out.safetensors", "--device", device]
+    if device == "toy":
+        args += ["--plugin", c_device]
     if device == "queue":
         args += ["--plugin", built("libplugbay_fixture_queue.so")]
         args += ["--option", f"queue.kernels={PRIMITIVES}", "--option", "queue.delay_us=20"]
