@@ -14,6 +14,8 @@
 
 mod case;
 mod check;
+mod device;
+mod kernel;
 mod process;
 mod report;
 mod rerun;

@@ -2,10 +2,13 @@
 
 use plugbay::Result;
 
-use crate::{Case, Subject, Verdict};
+use crate::{Case, Subject, Verdict, device, kernel};
 
 /// Every suite, in the order of the report.
-pub(crate) const SUITES: &[Suite] = &[];
+pub(crate) const SUITES: &[Suite] = &[
+    Suite { name: "device", cases: device::cases, clean_up: None, advice: None },
+    Suite { name: "kernel", cases: kernel::cases, clean_up: None, advice: Some(kernel::advice) },
+];
 
 /// The cases for one sort of thing that a plugin can register. Each function runs in a child process.
 pub(crate) struct Suite {

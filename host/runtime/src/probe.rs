@@ -119,6 +119,11 @@ impl Use {
         self.0.raw_attributes()
     }
 
+    /// Whether a kernel sees this attribute.
+    pub fn shows(&self, name: &str) -> bool {
+        self.0.definition.attributes.iter().any(|spec| spec.shown && spec.name == name)
+    }
+
     /// What the op's shape rule makes of these inputs. Sizes that it cannot tell are -1.
     pub fn infer(&self, inputs: &[Option<Array>]) -> Result<Vec<(DType, Vec<i64>)>> {
         self.0.definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;

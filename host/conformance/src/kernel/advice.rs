@@ -1,0 +1,97 @@
+//! What would help a device most: the ops that still fall back, and the kernels that they lack.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+
+use plugbay::{Array, DType, Device, Result, probe};
+
+use super::forms::Family;
+use super::problem::{Maker, Set};
+use super::reference::node_inputs;
+use crate::Subject;
+
+/// What nearly every model spends its time in, and so comes first whatever else needs it.
+const FIRST: [&str; 3] = ["plugbay.Copy", "MatMul", "Add"];
+/// What the layers of transformers and other common models are written in, and so comes next.
+const NEXT: &[&str] = &[
+    "Mul",
+    "Sub",
+    "Div",
+    "Max",
+    "Exp",
+    "Sqrt",
+    "Erf",
+    "Tanh",
+    "ReduceSum",
+    "ReduceMax",
+    "Gather",
+    "Cast",
+    "Where",
+];
+/// How many kernels to name.
+const NAMED: usize = 10;
+
+pub(crate) fn advice(subject: &Subject) -> Vec<String> {
+    // A device that cannot be opened or asked has already failed a case, or been skipped.
+    let advise = |kind: &String| {
+        let device = subject.runtime()?.device(kind)?;
+        gaps(&device).map(|(ops, gaps)| lines(device.name(), ops, &gaps))
+    };
+    subject.plugin().device_kinds.iter().flat_map(advise).flatten().collect()
+}
+
+/// The ops that fall back, each with the most basic kernels that it lacks.
+type Gaps = BTreeMap<&'static str, BTreeSet<String>>;
+
+/// Tries each op on `float32`, or on `bool` if it takes only that, and says how many it tried.
+fn gaps(device: &Device) -> Result<(usize, Gaps)> {
+    let mut all = Gaps::new();
+    for family in Family::all() {
+        let dtype = if (family.takes)(DType::F32) { DType::F32 } else { DType::BOOL };
+        let problems = family.problems(Set::Ordinary, &Maker::new(dtype, 0), &[DType::I64]);
+        // Of the usual shapes, the one that the device does best with.
+        let missing = problems.iter().take(8).map(|problem| {
+            let inputs = node_inputs(family.op, problem);
+            probe::missing_kernels(device, family.op, &inputs, &problem.named_attributes())
+        });
+        let missing = missing.collect::<Result<Vec<_>>>()?.into_iter().min_by_key(BTreeSet::len);
+        all.insert(family.op, missing.unwrap_or_default());
+    }
+    let matrix = [Some(Array::new(&[2, 2], [0.0_f32; 4])?)];
+    let views = probe::missing_kernels(device, "Transpose", &matrix, &[])?;
+    // Users meet Copy as the ops that need it, and never meet the fused product.
+    all.retain(|op, _| !op.starts_with("plugbay."));
+    all.extend(["Concat", "Expand", "Slice", "Split", "Transpose"].map(|op| (op, views.clone())));
+    let ops = all.len();
+    all.retain(|_, missing| !missing.is_empty());
+    Ok((ops, all))
+}
+
+fn lines(device: &str, ops: usize, gaps: &Gaps) -> Vec<String> {
+    if gaps.is_empty() {
+        return vec![format!("{device} runs all {ops} ops with no fallback, on float32.")];
+    }
+    let mut needed_by: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
+    for (op, missing) in gaps {
+        missing.iter().for_each(|kernel| needed_by.entry(kernel).or_default().push(op));
+    }
+    let mut ranked: Vec<_> = needed_by.into_iter().collect();
+    ranked.sort_by_key(|(kernel, ops)| {
+        let place = FIRST.iter().position(|first| first == kernel).unwrap_or(FIRST.len());
+        (place, !NEXT.contains(kernel), Reverse(ops.len()))
+    });
+    let falling: Vec<_> = gaps.keys().copied().collect();
+    let mut lines = vec![
+        format!(
+            "On float32, {} of {ops} ops fall back from {device} to the CPU: {}.",
+            gaps.len(),
+            falling.join(", ")
+        ),
+        "The kernels that would help most:".into(),
+    ];
+    lines.extend(ranked.iter().take(NAMED).map(|(kernel, ops)| match ops[..] {
+        [op] if op == *kernel => format!("  {kernel}"),
+        _ => format!("  {kernel}, needed by {}", ops.join(", ")),
+    }));
+    lines
+}

@@ -1,0 +1,140 @@
+//! Problems for the ops that take, give or compute indices.
+
+use plugbay::{Array, DType};
+use plugbay_api::raw::PLUGBAY_FAULT_INDEX;
+
+use super::{edges, keep, pick};
+use crate::kernel::elements::{self, from_integers, is_signed};
+use crate::kernel::problem::{Maker, Problem, Set};
+
+pub(super) fn gather(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let positions = maker.of(DType::I64);
+    let problem = |data: Array, indices| Problem::new([data, indices]).attribute("axis", 1);
+    let sound = |&(shape, count): &([i64; 3], i64)| {
+        problem(maker.ordinary(&shape), positions.between(&[count], 0.0, shape[1] as f64))
+    };
+    match set {
+        Set::Ordinary => [
+            ([1, 1, 1], 1),
+            ([1, 9, 1], 4),
+            ([1, 50, 8], 17),
+            ([3, 5, 1], 66),
+            ([2, 7, 3], 5),
+            ([4, 3, 67], 2),
+            ([1, 300, 2], 259),
+            ([1, 4, 385], 3),
+        ]
+        .iter()
+        .map(sound)
+        .collect(),
+        Set::Large => [([1, 70_001, 1], 70_001), ([2, 90, 130], 301)].iter().map(sound).collect(),
+        Set::Edges => {
+            let values =
+                if maker.dtype == DType::BOOL { maker.bits(&[9]) } else { edges(maker.dtype) };
+            let n = values.shape()[0];
+            let every = from_integers(DType::I64, &[2 * n], (-n).into()..);
+            vec![problem(pick(&values, &[2, n, 3], 0..), every)]
+        }
+        Set::Bad => {
+            let fault = Some(PLUGBAY_FAULT_INDEX);
+            // 2^32 + 1 is in range once it is cut to 32 bits.
+            let indices = [5, -6, 1000, (1 << 32) + 1, i64::MAX, i64::MIN].into_iter().enumerate();
+            let spoilt = indices.map(|(turn, index)| {
+                let mut values = vec![0; 70];
+                values[turn % 2 * 69] = index;
+                let flaw = format!("an index is {index}");
+                sound(&([2, 5, 3], 70)).spoilt(1, Array::vector(values), fault, &flaw)
+            });
+            let nothing = maker.ordinary(&[2, 0, 3]);
+            let empty =
+                sound(&([2, 1, 3], 2)).spoilt(0, nothing, fault, "there is nothing to index");
+            spoilt.chain([empty]).collect()
+        }
+        Set::Empty => Vec::new(),
+    }
+}
+
+/// X's shape; the kernel's shape, strides and dilations; the pads; and whether to round up.
+type Pooling = (&'static [i64], [&'static [i64]; 3], &'static [i64], bool);
+
+const POOLINGS: &[Pooling] = &[
+    (&[1, 1, 1], [&[1], &[1], &[1]], &[0, 0], false),
+    (&[2, 3, 37], [&[3], &[2], &[1]], &[1, 0], false),
+    (&[1, 2, 20], [&[3], &[1], &[3]], &[2, 1], false),
+    (&[1, 1, 4, 4], [&[2, 2], &[2, 2], &[1, 1]], &[0, 0, 0, 0], false),
+    (&[2, 3, 9, 35], [&[3, 3], &[2, 2], &[1, 1]], &[1, 1, 1, 1], false),
+    (&[1, 2, 7, 10], [&[2, 3], &[1, 2], &[1, 1]], &[0, 2, 1, 0], false),
+    (&[1, 2, 6, 8], [&[3, 3], &[2, 2], &[1, 1]], &[0, 0, 0, 0], true),
+    (&[1, 2, 9, 8], [&[2, 2], &[1, 3], &[3, 2]], &[1, 0, 0, 1], false),
+    (&[3, 5, 6, 7], [&[6, 7], &[1, 1], &[1, 1]], &[0, 0, 0, 0], false),
+    (&[1, 2, 4, 5, 6], [&[2, 3, 2], &[2, 1, 3], &[1, 1, 1]], &[1, 0, 1, 0, 1, 1], true),
+];
+
+pub(super) fn max_pool(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let problem = |x: Array, &(_, [window, strides, dilations], pads, ceil): &Pooling| {
+        (Problem::new([x, Array::vector(pads)]).host_valued(0b10))
+            .attribute("kernel_shape", window.to_vec())
+            .attribute("strides", strides.to_vec())
+            .attribute("dilations", dilations.to_vec())
+            .attribute("pads", pads.to_vec())
+            .attribute("ceil_mode", i64::from(ceil))
+    };
+    let padded = &POOLINGS[4];
+    match set {
+        Set::Ordinary => POOLINGS.iter().map(|how| problem(maker.ordinary(how.0), how)).collect(),
+        Set::Large => vec![problem(maker.ordinary(&[2, 5, 113, 131]), padded)],
+        Set::Edges => {
+            // ONNX does not say where NaN ranks. Padding must lose even to the lowest values.
+            let exact = |x: f64| maker.dtype.is_float() || x.abs() < 1e15;
+            let ranked = keep(&edges(maker.dtype), |x| !x.is_nan() && exact(x));
+            let low = keep(&ranked, |x| x.is_finite() && (x < 0.0 || !is_signed(maker.dtype)));
+            [ranked, low].map(|values| problem(pick(&values, padded.0, 0..), padded)).into()
+        }
+        _ => Vec::new(),
+    }
+}
+
+pub(super) fn non_zero(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let shapes: &[&[i64]] = match set {
+        Set::Ordinary => &[&[1], &[9], &[259], &[1031], &[5, 7], &[3, 1, 19], &[2, 3, 2, 4, 3]],
+        Set::Large => &[&[3, 47_017]],
+        Set::Empty => &[&[0], &[3, 0, 2]],
+        Set::Edges => {
+            let inputs =
+                [edges(maker.dtype), maker.cycle(&[4, 5], &[0.0]), maker.cycle(&[70], &[1.0])];
+            return inputs.map(|x| Problem::new([x])).into();
+        }
+        Set::Bad => &[],
+    };
+    shapes.iter().map(|shape| Problem::new([maker.among(shape, &[0.0, 0.0, 1.0, -2.0])])).collect()
+}
+
+pub(super) fn range(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let dtype = maker.dtype;
+    let mut steps = match set {
+        Set::Ordinary => vec![
+            (0.0, 1.0, 1.0),
+            (0.0, 1.0, 17.0),
+            (3.0, 2.0, 9.0),
+            (1.0, 1.0, 65.0),
+            (5.0, 7.0, 8.0),
+        ],
+        Set::Large if dtype.size() >= 4 => vec![(0.0, 1.0, 70_001.0)],
+        Set::Edges if dtype.is_float() => vec![(0.5, 0.25, 33.0), (1.0, -0.125, 20.0)],
+        Set::Edges => {
+            // The end of the type's range, and a start that a float would round.
+            let most = (*elements::range(dtype).end()).min(i64::MAX.into());
+            let scalars = [most - 9, most, 3].map(|value| from_integers(dtype, &[], [value]));
+            return vec![Problem::new(scalars).host_valued(0b111)];
+        }
+        _ => Vec::new(),
+    };
+    if set == Set::Ordinary && is_signed(dtype) {
+        steps.extend([(10.0, -3.0, 7.0), (-20.0, 4.0, 11.0)]);
+    }
+    let problem = |(start, delta, count): (f64, f64, f64)| {
+        let scalars = [start, start + delta * count, delta].map(|value| maker.cycle(&[], &[value]));
+        Problem::new(scalars).host_valued(0b111)
+    };
+    steps.into_iter().map(problem).collect()
+}

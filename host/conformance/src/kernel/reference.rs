@@ -1,0 +1,114 @@
+//! Right answers, from the linked-in cpu plugin in a runtime that holds no other.
+//!
+//! Floats are computed in `float64`, so that a narrower kernel is compared with the true value and
+//! not with another rounding of it.
+
+use plugbay::{Array, Attribute, Code, DType, Device, Result, Runtime};
+
+use super::elements::{convert, from_floats};
+use super::problem::Problem;
+use super::tolerance::{self, Tolerance};
+
+/// What one output must be.
+#[derive(Clone)]
+pub(super) struct Answer {
+    pub dtype: DType,
+    /// In `dtype` or, if that is a float, perhaps in `float64`.
+    pub values: Array,
+    pub tolerance: Tolerance,
+    /// The shape as the host knows it before the call, with -1 for sizes that depend on the data.
+    pub described: Vec<i64>,
+}
+
+pub(super) struct Reference(Device);
+
+/// The inputs of the node that reaches a kernel as this problem.
+pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
+    let mut inputs = problem.inputs.clone();
+    if op.starts_with("Reduce") {
+        inputs.push(Some(Array::vector([1_i64])));
+    } else if op == "MaxPool" {
+        inputs.truncate(1);
+    }
+    inputs
+}
+
+/// The problem with its inputs of one dtype changed to another.
+fn retyped(problem: &Problem, from: DType, to: DType) -> Problem {
+    let change =
+        |array: &Array| if array.dtype() == from { convert(array, to) } else { array.clone() };
+    let inputs = problem.inputs.iter().map(|input| input.as_ref().map(change)).collect();
+    Problem { inputs, ..problem.clone() }
+}
+
+impl Reference {
+    pub fn new() -> Result<Self> {
+        Runtime::builder().discover(false).build()?.device("cpu:0").map(Self)
+    }
+
+    fn call(&self, op: &str, problem: &Problem) -> Result<Array> {
+        let upload = |input: &Option<Array>| input.as_ref().map(|x| self.0.upload(x)).transpose();
+        let inputs = node_inputs(op, problem).iter().map(upload).collect::<Result<Vec<_>>>()?;
+        let inputs: Vec<_> = inputs.iter().map(Option::as_ref).collect();
+        self.0.call_many(op, &inputs, &problem.named_attributes(), 1)?[0].to_array()
+    }
+
+    /// `dtype` is the one that the problem was made in.
+    pub fn solve(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Answer> {
+        let (values, result, tolerance) = if op == "plugbay.Copy" {
+            (problem.input(0).clone(), dtype, Tolerance::Bits)
+        } else if let Some(to) = problem.result {
+            self.cast(problem, to)?
+        } else if dtype.is_float() {
+            let wide = retyped(problem, dtype, DType::F64);
+            let values = self.call(op, &wide)?;
+            if values.dtype() == DType::F64 {
+                let tolerance =
+                    tolerance::of(op, dtype, &wide, &values, &|| self.sizes(op, &wide))?;
+                (values, dtype, tolerance)
+            } else {
+                (values.clone(), values.dtype(), Tolerance::Bits)
+            }
+        } else {
+            let values = self.integers(op, dtype, problem)?;
+            (values.clone(), values.dtype(), Tolerance::Bits)
+        };
+        let mut described = values.shape().to_vec();
+        if op == "NonZero" {
+            described[1] = -1;
+        }
+        Ok(Answer { dtype: result, values, tolerance, described })
+    }
+
+    fn cast(&self, problem: &Problem, to: DType) -> Result<(Array, DType, Tolerance)> {
+        if !to.is_float() {
+            return Ok((self.call("Cast", problem)?, to, Tolerance::Bits));
+        }
+        let exact = convert(problem.input(0), DType::F64);
+        let tolerance = tolerance::rounding(to, &exact);
+        Ok((exact, to, tolerance))
+    }
+
+    /// If the cpu has no kernel for the type, a wider one gives the same low bits.
+    fn integers(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Array> {
+        match self.call(op, problem) {
+            Err(error) if error.code() == Code::Unimplemented || op == "Range" => {
+                let wide = if op == "MaxPool" { DType::F64 } else { DType::I64 };
+                Ok(convert(&self.call(op, &retyped(problem, dtype, wide))?, dtype))
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// What a sum would be if none of its terms cancelled, which is what its error grows with.
+    fn sizes(&self, op: &str, problem: &Problem) -> Result<Vec<f64>> {
+        let size =
+            |x: &Array| from_floats(DType::F64, x.shape(), x.to_f64().into_iter().map(f64::abs));
+        let mut problem = problem.clone();
+        problem.inputs.iter_mut().flatten().for_each(|input| *input = size(input));
+        for (_, value) in problem.attributes.iter_mut().filter(|(name, _)| name == "activation") {
+            *value = Attribute::from("none");
+        }
+        Ok(self.call(op, &problem)?.to_f64())
+    }
+}
