@@ -206,3 +206,13 @@ fn a_cancelled_move_keeps_the_source_and_leaves_no_target() {
     refused(moved, Code::Cancelled, "cancelled");
     assert_eq!((store.keys().len(), scratch.names().len()), (2, 0));
 }
+
+#[test]
+fn a_move_that_copies_does_not_write_through_a_link() {
+    let ((files, store), scratch) = (with_store(cloud(), &["new"]), Scratch::with(&["blob"]));
+    std::os::unix::fs::symlink("blob", scratch.at("link")).unwrap();
+    let before = fs::read(scratch.at("blob")).unwrap();
+    refused(files.rename("mem://b/new", scratch.at("link")), FailedPrecondition, "is a link");
+    assert_eq!(fs::read(scratch.at("blob")).unwrap(), before);
+    assert_eq!(store.keys(), ["new"]);
+}

@@ -7,7 +7,7 @@ mod transfer;
 use std::ffi::OsString;
 
 use clap::Subcommand;
-use plugbay::fs::{EntryKind, Files};
+use plugbay::fs::{EntryKind, Files, Uri};
 use plugbay::{Code, Error, RuntimeBuilder};
 
 use crate::failure::{Outcome, for_each};
@@ -89,7 +89,12 @@ fn remove(files: &Files, args: &Rm, uri: &OsString) -> Outcome {
     else {
         return Ok(());
     };
-    let is_directory = || files.stat(uri).is_ok_and(|entry| entry.kind == EntryKind::Directory);
+    // With a trailing slash a link is described as its directory, which -r would not empty.
+    let uri = Uri::from(uri);
+    let is_directory = || {
+        (files.stat(uri.parent().join(uri.file_name())))
+            .is_ok_and(|entry| entry.kind == EntryKind::Directory && !entry.is_link)
+    };
     match error.code() {
         Code::NotFound if args.force => Ok(()),
         Code::FailedPrecondition if !args.recursive && is_directory() => {

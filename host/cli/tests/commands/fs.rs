@@ -63,6 +63,8 @@ fn refusals_give_the_remedy() {
     let shell = Shell::after(TREE);
     shell.fails("plugbay fs cp d new", 1, "d: is a directory; use -r");
     shell.fails("plugbay fs rm d", 1, "directory not empty; use -r");
+    let said = shell.fails("ln -s d link; plugbay fs rm link/", 1, "not a directory");
+    assert!(!said.contains("-r"), "{said}");
     shell.fails("plugbay fs mkdir x/y", 1, "use -p");
     shell.fails("plugbay fs cp - d", 2, "cp - DIRECTORY/NAME");
     shell.fails("plugbay fs cp a d/b new", 1, "new: is not a directory");

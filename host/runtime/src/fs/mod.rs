@@ -91,6 +91,13 @@ impl Files {
         Ok(self.place(uri)?.find()?.is_some())
     }
 
+    /// Whether both lead to one entry that exists, however they are spelt.
+    pub fn is_same(&self, a: impl Into<Uri>, b: impl Into<Uri>) -> Result<bool> {
+        let (a, b) = (self.place(a)?, self.place(b)?);
+        let Some(a_entry) = a.find()? else { return Ok(false) };
+        Ok(b.find()?.is_some_and(|b_entry| transfer::is_same(&a, &a_entry, &b, &b_entry)))
+    }
+
     /// Opens a file for reading.
     pub fn open(&self, uri: impl Into<Uri>) -> Result<FileReader> {
         FileReader::open(self.place(uri)?)

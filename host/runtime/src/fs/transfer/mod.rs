@@ -3,6 +3,7 @@
 mod overlap;
 mod progress;
 
+pub(super) use overlap::is_same;
 use progress::Meter;
 pub use progress::{Progress, TransferOptions};
 
@@ -51,8 +52,14 @@ pub(super) fn rename(source: &Place, target: &Place, options: TransferOptions<'_
             source.error(Code::FailedPrecondition, format!("{why}, so it cannot move there"))
         );
     }
-    if old.is_some_and(|old| old.kind == EntryKind::Other && !old.is_link) {
-        let message = "a move cannot replace a device or a pipe; copy to it instead";
+    // A copy would write through these, where a move must take their place.
+    if let Some(old) = old.filter(|old| old.is_link || old.kind == EntryKind::Other) {
+        let message = match old.is_link {
+            true => {
+                "is a link, which a move from another mount or scheme cannot replace; remove it first"
+            }
+            false => "a move cannot replace a device or a pipe; copy to it instead",
+        };
         return Err(target.error(Code::FailedPrecondition, message));
     }
     copy_file(source, entry, target, &mut Meter::new(options, [entry]))?;
@@ -110,7 +117,7 @@ fn check_pair(
 ) -> Result<()> {
     let is_directory = entry.kind == EntryKind::Directory;
     let (code, why) = match old {
-        Some(old) if overlap::is_same(source, entry, target, old) => {
+        Some(old) if is_same(source, entry, target, old) => {
             (Code::InvalidArgument, "they are the same entry")
         }
         Some(old) if is_directory == (old.kind == EntryKind::Directory) => return Ok(()),

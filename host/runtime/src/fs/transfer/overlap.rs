@@ -10,7 +10,7 @@ use crate::fs::{Entry, EntryKind};
 use crate::{Error, Result};
 
 /// Whether two places that exist are one entry.
-pub(super) fn is_same(a: &Place, a_entry: &Entry, b: &Place, b_entry: &Entry) -> bool {
+pub(in crate::fs) fn is_same(a: &Place, a_entry: &Entry, b: &Place, b_entry: &Entry) -> bool {
     let spelt_alike = a.authority == b.authority && names(a) == names(b);
     let (a, b) = (&a.instance.scheme, &b.instance.scheme);
     if !Arc::ptr_eq(a, b) {
