@@ -219,6 +219,7 @@ def test_arrays_that_no_tensor_can_hold_are_named(refusal, kind, array, what, re
         (zipped({"photo.jpg": b""}), "no .npy in it"),
         (zipped({"x.npy": encode("npy", sample("f4"))}, zipfile.ZIP_BZIP2), "numpy.savez"),
         (b"1.0,2.0,3.0\n4.0,5.0,6.0\n", 'text that starts "1.0,2.0,3.0"'),
+        (b"1.0,2.0,3.0\n", "save the numbers with numpy.save"),
         (b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "PNG image"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

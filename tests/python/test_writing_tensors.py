@@ -109,15 +109,6 @@ def test_a_saved_npz_passes_the_zip_checks(plugbay, saving, tmp_path):
         assert archive.testzip() is None
 
 
-@pytest.mark.parametrize("target", ["data.npz", "data.safetensors"])
-def test_an_output_can_replace_the_input_that_it_is_read_from(plugbay, saving, tmp_path, target):
-    array = sample("f4", (100_000,))
-    plugbay(*saving({"x": array}), target)
-    models.save(models.identity({"x": array}), tmp_path / "model.onnx")
-    plugbay("run", "model.onnx", "--input", target, "--output", target)
-    assert_all_same(load(tmp_path / target), {"x_out": array})
-
-
 @pytest.mark.parametrize(
     ("target", "arrays", "words"),
     [

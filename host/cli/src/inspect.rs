@@ -30,10 +30,11 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
     let producer = Some(model.producer())
         .filter(|name| !name.is_empty())
         .map(|name| format!("written by {name}"));
+    let count = model.ops().count();
     let facts: Vec<_> = model
         .opsets()
         .map(opset)
-        .chain([format!("{} nodes", model.ops().count())])
+        .chain([format!("{count} node{}", if count == 1 { "" } else { "s" })])
         .chain(producer)
         .collect();
     writeln!(out, "{}: {}", args.model.display(), facts.join(", "))?;

@@ -15,6 +15,7 @@ pub struct Model(Arc<Loaded>);
 
 struct Loaded {
     module: Module,
+    weight_files: Vec<Uri>,
     required: Vec<ValueInfo>,
     optional: Vec<ValueInfo>,
 }
@@ -23,11 +24,11 @@ impl Model {
     /// Reads a model, and any external weights beside it, from any scheme.
     pub fn load(runtime: &Runtime, uri: impl Into<Uri>) -> Result<Self> {
         let _span = tracing::trace_span!(target: "plugbay::plan", "load", name = "load").entered();
-        let module = formats::onnx::load(runtime.files(), &uri.into())?;
+        let (module, weight_files) = formats::onnx::load(runtime.files(), &uri.into())?;
         let defaults: HashSet<_> = module.graph.initializers.iter().map(|(name, _)| name).collect();
         let (optional, required) =
             module.graph.inputs.iter().cloned().partition(|input| defaults.contains(&input.name));
-        Ok(Self(Arc::new(Loaded { module, required, optional })))
+        Ok(Self(Arc::new(Loaded { module, weight_files, required, optional })))
     }
 
     /// The inputs that every run must give.
@@ -43,6 +44,11 @@ impl Model {
     /// What the model declares of its outputs.
     pub fn outputs(&self) -> &[ValueInfo] {
         &self.0.module.graph.outputs
+    }
+
+    /// The files beside the model that hold its external weights.
+    pub fn weight_files(&self) -> &[Uri] {
+        &self.0.weight_files
     }
 
     /// The tool that wrote the model. May be empty.
@@ -62,7 +68,7 @@ impl Model {
 
     /// Prepares the model for a device, once for inputs of every shape.
     pub fn plan(&self, device: &Device, options: &PlanOptions) -> Result<Plan> {
-        let Loaded { module, required, optional } = &*self.0;
+        let Loaded { module, required, optional, .. } = &*self.0;
         if let Some(name) = options
             .optional_inputs
             .iter()

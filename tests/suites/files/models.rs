@@ -5,7 +5,7 @@ use plugbay::fs::Capabilities;
 use plugbay::{Array, Code, Error, Model, PlanOptions};
 
 use crate::doubles::{cloud, link, with_store};
-use crate::scratch::refused;
+use crate::scratch::{Scratch, local, refused};
 
 /// A protobuf field that holds fewer than 128 bytes.
 fn field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
@@ -60,6 +60,18 @@ fn tensors_go_to_a_store_and_come_back() {
         assert_eq!(read_tensors(&files, uri).unwrap(), tensors());
     }
     assert_eq!(store.keys(), ["new/t.npz", "new/t.safetensors"]);
+}
+
+#[test]
+fn tensors_can_be_saved_over_the_file_that_they_are_mapped_from() {
+    let (files, scratch) = (local(), Scratch::with(&[]));
+    let array = Array::vector(Vec::from_iter(0..100_000_i32));
+    for path in [scratch.at("t.npz"), scratch.at("t.safetensors")] {
+        write_tensors(&files, &path, &[("old".into(), array.clone())]).unwrap();
+        let (_, mapped) = read_tensors(&files, &path).unwrap().remove(0);
+        write_tensors(&files, &path, &[("new".into(), mapped)]).unwrap();
+        assert!(read_tensors(&files, &path).unwrap() == [("new".into(), array.clone())]);
+    }
 }
 
 #[test]

@@ -9,28 +9,33 @@ use plugbay::{Array, Error, Model, Result, formats};
 /// What NumPy calls an array that is saved with no name.
 const NUMPY_DEFAULT: &str = "arr_0";
 
-/// The plan checks the names, so one that the model lacks is passed on.
-pub fn read(files: &Files, model: &Model, arguments: &[OsString]) -> Result<Vec<(String, Array)>> {
+/// A file, and the input that it was given for.
+pub type Source = (Option<String>, Uri);
+
+/// What each argument names. `-` is stdin.
+pub fn locate(files: &Files, model: &Model, arguments: &[OsString]) -> Vec<Source> {
+    (arguments.iter().map(|argument| split(files, model, argument)))
+        .map(|(name, uri)| (name, if uri.as_bytes() == b"-" { "/dev/stdin".into() } else { uri }))
+        .collect()
+}
+
+/// The plan checks the names, so one that the model lacks is passed on unless the remedy is plain.
+pub fn read(files: &Files, model: &Model, sources: &[Source]) -> Result<Vec<(String, Array)>> {
+    let is_input = |name: &str| {
+        model.inputs().iter().chain(model.optional_inputs()).any(|input| input.name == name)
+    };
     let mut inputs = Vec::new();
-    for argument in arguments {
-        let (name, uri) = split(files, model, argument);
-        let mut tensors = formats::read_tensors(files, &uri)?;
-        let held = || tensors.iter().map(|(name, _)| name.as_str()).collect::<Vec<_>>().join(", ");
-        match (name, &tensors[..], model.inputs()) {
-            (Some(name), [_], _) => tensors[0].0 = name,
-            (Some(name), ..) if tensors.iter().any(|(own, _)| *own == name) => {
-                tensors.retain(|(own, _)| *own == name)
-            }
-            (Some(name), ..) => {
-                return Err(Error::invalid(format!(
-                    "{uri}: has no tensor named {name:?}; it holds: {}",
-                    held()
-                )));
-            }
-            (None, [(own, _)], [only]) if own.is_empty() || own == NUMPY_DEFAULT => {
+    for (name, uri) in sources {
+        if let Some(name) = name {
+            inputs.push((name.clone(), formats::read_tensor(files, uri, name)?));
+            continue;
+        }
+        let mut tensors = formats::read_tensors(files, uri)?;
+        match (&tensors[..], model.inputs()) {
+            ([(own, _)], [only]) if own.is_empty() || own == NUMPY_DEFAULT => {
                 tensors[0].0 = only.name.clone()
             }
-            (None, [(own, _)], needed) if own.is_empty() => {
+            ([(own, _)], needed) if own.is_empty() => {
                 let names: Vec<_> = needed.iter().map(|input| input.name.as_str()).collect();
                 return Err(Error::invalid(format!(
                     "{uri}: holds a tensor with no name, and the model has {} inputs ({}); give it as --input NAME={uri}",
@@ -38,7 +43,15 @@ pub fn read(files: &Files, model: &Model, arguments: &[OsString]) -> Result<Vec<
                     names.join(", ")
                 )));
             }
-            (None, ..) => {}
+            (held, [only]) if held.len() == 1 || held.iter().any(|(own, _)| *own == only.name) => {
+                if let Some((other, _)) = held.iter().find(|(own, _)| !is_input(own)) {
+                    let name = &only.name;
+                    return Err(Error::invalid(format!(
+                        "{uri}: holds {other:?}, but the model's input is {name:?}; give it as --input {name}={uri}"
+                    )));
+                }
+            }
+            _ => {}
         }
         inputs.append(&mut tensors);
     }
@@ -47,7 +60,7 @@ pub fn read(files: &Files, model: &Model, arguments: &[OsString]) -> Result<Vec<
 
 /// Splits `[NAME=]URI`. Names and URIs can both hold `=`, so the model's names are tried first, and
 /// then the whole as a file.
-fn split(files: &Files, model: &Model, argument: &OsStr) -> (Option<String>, Uri) {
+fn split(files: &Files, model: &Model, argument: &OsStr) -> Source {
     let text = argument.as_bytes();
     let at = |length: usize| {
         (Some(String::from_utf8_lossy(&text[..length]).into()), text[length + 1..].to_vec().into())

@@ -3,6 +3,7 @@
 mod inputs;
 mod random;
 mod summary;
+mod targets;
 mod timeline;
 
 use std::ffi::OsString;
@@ -10,11 +11,12 @@ use std::io::{self, Write};
 use std::num::NonZeroUsize;
 use std::time::Instant;
 
+use plugbay::fs::Uri;
 use plugbay::{Array, Device, Model, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats};
 use serde_json::json;
 pub use timeline::Timeline;
 
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 use crate::logging::say;
 use crate::placement;
 
@@ -22,7 +24,7 @@ use crate::placement;
 pub struct Args {
     /// The path or URI of an ONNX model
     model: OsString,
-    /// A .npy or .pb file for the input NAME, or a .npz or .safetensors file of inputs by name (repeatable)
+    /// A .npy or .pb file for the input NAME, or a .npz or .safetensors file of inputs by name; - is stdin (repeatable)
     #[arg(long = "input", value_name = "[NAME=]URI")]
     inputs: Vec<OsString>,
     /// A .npz or .safetensors file, or a folder for one .npy each. Without it, outputs are summarised
@@ -64,12 +66,20 @@ impl Args {
 }
 
 pub fn run(args: &Args, builder: RuntimeBuilder, timeline: Option<Timeline>) -> Outcome {
+    let [output, trace] = [&args.output, &args.trace].map(|uri| uri.as_ref().map(Uri::from));
+    if output.iter().chain(&trace).any(|uri| uri.as_bytes() == b"-") {
+        let message =
+            "--output and --trace cannot write to -; name a file, or ./- for one of that name";
+        return Err(Failure::Usage(message.into()));
+    }
     let runtime = args.threads.into_iter().fold(builder, RuntimeBuilder::threads).build()?;
+    let files = runtime.files();
+    trace.iter().try_for_each(|uri| targets::check_trace(files, uri))?;
     let outcome = run_model(args, &runtime);
     // The timeline of a run that failed is wanted most of all.
-    let written = timeline
-        .zip(args.trace.as_deref())
-        .map(|(timeline, uri)| runtime.files().write(uri, &timeline.finish()));
+    let written = timeline.zip(trace).map(|(timeline, uri)| {
+        targets::write_trace(files, &uri, output.as_ref(), &timeline.finish())
+    });
     outcome?;
     Ok(written.unwrap_or(Ok(()))?)
 }
@@ -82,12 +92,11 @@ fn milliseconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     let (files, device) = (runtime.files(), runtime.device(&args.device)?);
     let (model, read_ms) = milliseconds(|| Model::load(runtime, args.model.as_os_str()))?;
+    let sources = inputs::locate(files, &model, &args.inputs);
     if let Some(target) = args.output.as_deref() {
-        let outputs: Vec<_> =
-            model.outputs().iter().map(|output| (output.name.as_str(), output.dtype)).collect();
-        formats::check_target(files, target, &outputs)?;
+        targets::check_output(files, &target.into(), (&model, &Uri::from(&args.model)), &sources)?;
     }
-    let mut inputs = inputs::read(files, &model, &args.inputs)?;
+    let mut inputs = inputs::read(files, &model, &sources)?;
     if args.random_inputs {
         random::fill(&mut inputs, &model, &args.dims)?;
     }

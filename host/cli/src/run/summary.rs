@@ -8,6 +8,8 @@ use serde_json::{Value, json};
 /// An output with no more values than this is printed whole.
 const WHOLE: usize = 16;
 const HEAD: usize = 6;
+/// An `f64` holds every integer below this.
+const EXACT: f64 = (1u64 << f64::MANTISSA_DIGITS) as f64;
 
 pub fn print(out: &mut impl Write, name: &str, array: &Array) -> io::Result<()> {
     let count = array.bytes().len() / array.dtype().size();
@@ -18,7 +20,11 @@ pub fn print(out: &mut impl Write, name: &str, array: &Array) -> io::Result<()> 
     }
     let Statistics { min, max, mean, nans } = Statistics::of(array);
     let nans = if nans > 0 { format!(", {nans} NaN") } else { String::new() };
-    writeln!(out, ", ...]\n  min {}, max {}, mean {}{nans}", short(min), short(max), short(mean))
+    let [min, max] = [min, max].map(|bound| match array.dtype().is_float() {
+        false if bound.abs() < EXACT => bound.to_string(),
+        _ => short(bound),
+    });
+    writeln!(out, ", ...]\n  min {min}, max {max}, mean {}{nans}", short(mean))
 }
 
 pub fn to_json(name: &str, array: &Array) -> Value {

@@ -18,6 +18,9 @@ use tracing_subscriber::{Layer, Registry};
 
 use crate::logging::ExtraLayer;
 
+/// How the file begins.
+pub const START: &str = "{\"traceEvents\":";
+
 #[derive(Clone)]
 pub struct Timeline {
     start: Instant,
@@ -71,8 +74,7 @@ impl Timeline {
             .map(|(name, id)| json!({ "ph": "M", "name": "thread_name", "pid": 1, "tid": id, "args": { "name": name } }))
             .chain([json!({ "ph": "M", "name": "process_name", "pid": 1, "args": { "name": "plugbay" } })]);
         let names: Vec<_> = names.map(|event| event.to_string()).collect();
-        format!("{{\"traceEvents\":[\n{}{}\n]}}\n", collected.events, names.join(",\n"))
-            .into_bytes()
+        format!("{START}[\n{}{}\n]}}\n", collected.events, names.join(",\n")).into_bytes()
     }
 
     fn collected(&self) -> MutexGuard<'_, Collected> {

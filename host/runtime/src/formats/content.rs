@@ -1,5 +1,6 @@
 //! Tells what a file really is from its bytes, and says so when it is not what was wanted.
 
+use super::TENSOR_FILE;
 use super::onnx::outline::{Message, Outline};
 use crate::Error;
 
@@ -149,7 +150,10 @@ impl Content {
             Self::Xml => ("an XML document, such as a server's error", "download it again"),
             Self::Text(start) => {
                 text = format!("text that starts {start:?}");
-                (&*text, "check the path, or download it again")
+                match wanted == TENSOR_FILE {
+                    true => (&*text, "check the path, or save the numbers with numpy.save"),
+                    false => (&*text, "check the path, or download it again"),
+                }
             }
             Self::Foreign(what, remedy) => (*what, *remedy),
             Self::Unknown => ("data of an unknown format", "check the path, or download it again"),

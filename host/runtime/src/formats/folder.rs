@@ -10,18 +10,29 @@ use crate::{Array, Result};
 /// Leaves room, in the usual 255 bytes, for a number and the extension.
 const MAX_STEM: usize = 200;
 
-/// Writes every file before it commits any, so that a failure to write changes none.
+/// Each writer holds a descriptor, and a process often may have only 1,024.
+const MOST_OPEN: usize = 256;
+
+/// Writes [`MOST_OPEN`] files before it commits any, so that a failure to write changes none of them.
 pub(super) fn write(files: &Files, folder: &Uri, tensors: &[(String, Array)]) -> Result<()> {
     files.create_dir_all(folder)?;
-    let names = file_names(tensors.iter().map(|(name, _)| name.as_str()));
-    let mut writers = Vec::with_capacity(tensors.len());
-    for (name, (_, array)) in names.iter().zip(tensors) {
-        let mut writer = files.create(folder.join(name.as_bytes()), WriteMode::Replace)?;
-        npy::write(&mut writer, array)?;
-        writer.flush()?;
-        writers.push(writer);
+    let uris = uris(folder, tensors.iter().map(|(name, _)| name.as_str()));
+    for (uris, tensors) in uris.chunks(MOST_OPEN).zip(tensors.chunks(MOST_OPEN)) {
+        let mut writers = Vec::with_capacity(tensors.len());
+        for (uri, (_, array)) in uris.iter().zip(tensors) {
+            let mut writer = files.create(uri, WriteMode::Replace)?;
+            npy::write(&mut writer, array)?;
+            writer.flush()?;
+            writers.push(writer);
+        }
+        writers.into_iter().try_for_each(|writer| writer.commit())?;
     }
-    writers.into_iter().try_for_each(|writer| writer.commit())
+    Ok(())
+}
+
+/// Where tensors of these names go.
+pub(super) fn uris<'a>(folder: &Uri, names: impl Iterator<Item = &'a str>) -> Vec<Uri> {
+    file_names(names).iter().map(|name| folder.join(name.as_bytes())).collect()
 }
 
 /// A file name for each tensor, distinct even on a disk that ignores case. One that cannot be the

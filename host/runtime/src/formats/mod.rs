@@ -17,7 +17,7 @@ pub use target::{check_target, write_tensors};
 
 use self::content::Content;
 use crate::fs::{EntryKind, Files, Uri};
-use crate::{Array, Code, Error, Result};
+use crate::{Array, Code, Error, Result, spelling};
 
 const TENSOR_FILE: &str = "a tensor file (.npy, .npz, .safetensors or .pb)";
 
@@ -26,16 +26,38 @@ const TENSOR_FILE: &str = "a tensor file (.npy, .npz, .safetensors or .pb)";
 /// A `.npy` gives one tensor with an empty name, and a `.pb` one with its own, which may be empty.
 /// Data that is stored plainly is not copied: the arrays keep the file's mapping alive.
 pub fn read_tensors(files: &Files, uri: impl Into<Uri>) -> Result<Vec<(String, Array)>> {
+    read(files, &uri.into(), None)
+}
+
+/// Reads the tensor called `name` or, from a file that holds only one, that one whatever its name.
+/// The file's other tensors are not examined, so they may be strings or anything else.
+pub fn read_tensor(files: &Files, uri: impl Into<Uri>, name: &str) -> Result<Array> {
     let uri = uri.into();
-    let bytes = map(files, &uri, TENSOR_FILE)?;
+    let (_, array) = (read(files, &uri, Some(name))?.pop())
+        .ok_or_else(|| Error::invalid("holds no tensors").context(&uri))?;
+    Ok(array)
+}
+
+fn read(files: &Files, uri: &Uri, only: Option<&str>) -> Result<Vec<(String, Array)>> {
+    let bytes = map(files, uri, TENSOR_FILE)?;
     match Content::of(&bytes) {
         Content::Npy => npy::read(&bytes).map(|array| vec![(String::new(), array)]),
-        Content::Zip => npz::read(&bytes),
-        Content::Safetensors => safetensors::read(&bytes),
-        Content::OnnxTensor => onnx::read_tensor(files, &uri, &bytes).map(|tensor| vec![tensor]),
+        Content::Zip => npz::read(&bytes, only),
+        Content::Safetensors => safetensors::read(&bytes, only),
+        Content::OnnxTensor => onnx::read_tensor(files, uri, &bytes).map(|tensor| vec![tensor]),
         other => Err(other.in_place_of(TENSOR_FILE)),
     }
-    .map_err(|error| error.context(&uri))
+    .map_err(|error| error.context(uri))
+}
+
+/// A file's named entries: all of them, or `only` the one that [`read_tensor`] asks for.
+fn select<N: AsRef<str>, T>(mut entries: Vec<(N, T)>, only: Option<&str>) -> Result<Vec<(N, T)>> {
+    let Some(name) = only.filter(|_| entries.len() > 1) else { return Ok(entries) };
+    if let Some(position) = entries.iter().position(|(own, _)| own.as_ref() == name) {
+        return Ok(vec![entries.swap_remove(position)]);
+    }
+    let hint = spelling::suggest(name, "tensors", entries.iter().map(|(own, _)| own.as_ref()));
+    Err(Error::invalid(format!("has no tensor named {name:?}; {hint}")))
 }
 
 /// Maps a file that should be what `wanted` describes. Errors name the URI.

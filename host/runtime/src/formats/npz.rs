@@ -7,7 +7,7 @@ use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::content::Content;
-use super::{TENSOR_FILE, damaged, elements, npy};
+use super::{TENSOR_FILE, damaged, elements, npy, select};
 use crate::{Array, Code, Error, Result};
 
 const FORMAT: &str = ".npz file";
@@ -20,7 +20,7 @@ const ALIGNMENT: u16 = 64;
 
 type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
 
-pub(super) fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Array)>> {
     let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(|error| {
         let message = format!(
             "is a .npz or zip archive that is cut off or damaged ({error}); download or save it again"
@@ -35,13 +35,13 @@ pub(super) fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
         .map_err(broken)?;
     // The members share this, so that many cannot each inflate the same bytes.
     let mut room = bytes.len() as u128 * MAX_EXPANSION;
-    let mut tensors = Vec::new();
-    for (index, member) in members.iter().enumerate() {
+    let arrays = (members.iter().enumerate())
         // macOS adds a file of attributes for each one that it archives.
-        let Some(name) = member.strip_suffix(".npy").filter(|_| !member.starts_with("__MACOSX/"))
-        else {
-            continue;
-        };
+        .filter(|(_, member)| !member.starts_with("__MACOSX/"))
+        .filter_map(|(index, member)| Some((member.strip_suffix(".npy")?, index)));
+    let mut tensors = Vec::new();
+    for (name, index) in select(arrays.collect(), only)? {
+        let member = &members[index];
         let array = read_member(&mut archive, index, bytes, &mut room);
         tensors.push((name.into(), array.map_err(|error| error.context(format!("{member:?}")))?));
     }

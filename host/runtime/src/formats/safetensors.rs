@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde_json::Value;
 
-use super::{cut_off, damaged, elements};
+use super::{cut_off, damaged, elements, select};
 use crate::tensor::shape;
 use crate::{Array, DType, Error, Result};
 
@@ -39,7 +39,7 @@ const DTYPES: [(DType, Dtype); 13] = [
 
 /// Gives the tensors in the order of their data. Each is checked before the library checks the
 /// whole, because its errors do not say which tensor is wrong.
-pub(super) fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
+pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Array)>> {
     let Some((&length, rest)) = bytes.split_first_chunk() else {
         return Err(cut_off("a .safetensors header", 8, bytes.len()));
     };
@@ -61,13 +61,17 @@ pub(super) fn read(bytes: &Bytes) -> Result<Vec<(String, Array)>> {
         places.push((name, info));
     }
     places.sort_by_key(|(_, info)| info.data_offsets);
-    let tensors = (places.iter())
+    let tensors = select(places.iter().map(|(name, info)| (name, info)).collect(), only)?
+        .into_iter()
         .map(|(name, info)| Ok((name.clone(), tensor(name, info, &data)?)))
         .collect::<Result<_>>()?;
     let used = Metadata::new(None, places).map_err(|error| damaged(FORMAT, error))?.data_len();
-    match data.len() - used {
-        0 => Ok(tensors),
-        extra => Err(damaged(FORMAT, format!("{extra} bytes at its end belong to no tensor"))),
+    match data.len().checked_sub(used) {
+        None => Err(cut_off("its data", used as u64, data.len())),
+        Some(0) => Ok(tensors),
+        Some(extra) => {
+            Err(damaged(FORMAT, format!("{extra} bytes at its end belong to no tensor")))
+        }
     }
 }
 

@@ -65,14 +65,18 @@ fn replace(
     writer.commit()
 }
 
-/// Gives the error that [`write_tensors`] would for tensors with these names and, where known,
-/// these types, so that a long run need not end in it. Nothing is written.
+/// The files that [`write_tensors`] would write for tensors with these names and, where known,
+/// these types; or its error, so that a long run need not end in it. Nothing is written.
 pub fn check_target(
     files: &Files,
     uri: impl Into<Uri>,
     tensors: &[(&str, Option<DType>)],
-) -> Result<()> {
-    checked_format(files, &uri.into(), tensors).map(drop)
+) -> Result<Vec<Uri>> {
+    let uri = uri.into();
+    Ok(match checked_format(files, &uri, tensors)? {
+        Format::Folder => folder::uris(&uri, tensors.iter().map(|&(name, _)| name)),
+        _ => vec![uri],
+    })
 }
 
 fn checked_format(files: &Files, uri: &Uri, tensors: &[(&str, Option<DType>)]) -> Result<Format> {

@@ -17,12 +17,19 @@ const WANTED: &str = "the model's weights";
 pub(super) struct WeightFiles<'a> {
     files: &'a Files,
     model: &'a Uri,
-    mapped: HashMap<Vec<u8>, Bytes>,
+    mapped: HashMap<Uri, Bytes>,
 }
 
 impl<'a> WeightFiles<'a> {
     pub(super) fn new(files: &'a Files, model: &'a Uri) -> Self {
         Self { files, model, mapped: HashMap::new() }
+    }
+
+    /// The files that have been read, in order of name.
+    pub(super) fn uris(&self) -> Vec<Uri> {
+        let mut uris: Vec<_> = self.mapped.keys().cloned().collect();
+        uris.sort_unstable();
+        uris
     }
 
     /// The `size` bytes that a tensor's `external_data` points to.
@@ -46,7 +53,7 @@ impl<'a> WeightFiles<'a> {
         }
         let location = value("location").map_or(&[][..], |location| location);
         let uri = names(location)?.iter().fold(self.model.parent(), |uri, name| uri.join(name));
-        let file = match self.mapped.entry(uri.as_bytes().to_vec()) {
+        let file = match self.mapped.entry(uri.clone()) {
             Entry::Occupied(entry) => entry.into_mut(),
             Entry::Vacant(entry) => entry.insert(open(self.files, &uri)?),
         };

@@ -17,7 +17,7 @@ const MAX_DEPTH: usize = 32;
 
 /// Reads the graphs of one model.
 pub(super) struct GraphReader<'a> {
-    tensors: TensorReader<'a>,
+    pub tensors: TensorReader<'a>,
     /// The domain of every node so far.
     pub domains: BTreeSet<String>,
 }

@@ -32,13 +32,13 @@ const OLDEST_OPSET: i64 = 7;
 /// The largest message that protobuf's own libraries read.
 const MAX_MESSAGE: usize = i32::MAX as usize;
 
-/// Reads a model, and maps the files of any weights that it keeps beside it.
-pub(crate) fn load(files: &Files, uri: &Uri) -> Result<Module> {
+/// Reads a model, and maps and names the files of any weights that it keeps beside it.
+pub(crate) fn load(files: &Files, uri: &Uri) -> Result<(Module, Vec<Uri>)> {
     let bytes = super::map(files, uri, WANTED)?;
     module(files, uri, &bytes).map_err(|error| error.context(uri))
 }
 
-fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<Module> {
+fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(Module, Vec<Uri>)> {
     let (graph, model) = match proto::Model::decode(bytes.clone()) {
         Ok(mut model) => (model.graph.take(), model),
         Err(error) => return Err(not_a_model(bytes, error)),
@@ -49,7 +49,8 @@ fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<Module> {
     let [name, version] =
         [&model.producer_name, &model.producer_version].map(|text| String::from_utf8_lossy(text));
     let producer = format!("{name} {version}").trim().into();
-    Ok(Module { graph, opsets: opsets(model, reader.domains)?, producer })
+    let opsets = opsets(model, reader.domains)?;
+    Ok((Module { graph, opsets, producer }, reader.tensors.weights.uris()))
 }
 
 fn not_a_model(bytes: &[u8], cause: impl std::fmt::Display) -> Error {

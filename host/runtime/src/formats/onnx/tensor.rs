@@ -11,7 +11,7 @@ use crate::{Array, Code, DType, Error, Result, ir};
 
 /// Reads the tensors of one file.
 pub(super) struct TensorReader<'a> {
-    weights: WeightFiles<'a>,
+    pub weights: WeightFiles<'a>,
     /// How many more bytes sparse tensors may expand to. A few bytes of file can claim any shape.
     sparse_room: usize,
 }

@@ -31,7 +31,7 @@ fn raw_and_packed_weights_are_slices_of_the_file() {
     packed.float_data.push("abcdefgh".into());
     let file =
         encoded(proto::Graph { initializer: vec![raw, packed], ..Default::default() }, "raw");
-    let weights = module(runtime().files(), &"m.onnx".into(), &file).unwrap().graph.initializers;
+    let weights = module(runtime().files(), &"m.onnx".into(), &file).unwrap().0.graph.initializers;
     for ((_, array), expected) in weights.iter().zip(["12345678", "abcdefgh"]) {
         assert_eq!(array.bytes(), expected);
         assert!(file.as_ptr_range().contains(&array.bytes().as_ptr()));
@@ -53,7 +53,7 @@ fn weights_in_one_file_share_one_mapping() {
     let (runtime, folder) = (runtime(), tempfile::tempdir().unwrap());
     runtime.files().write(folder.path().join("w.bin"), b"12345678abcdefgh").unwrap();
     let uri = folder.path().join("m.onnx").into();
-    let weights = module(runtime.files(), &uri, &file).unwrap().graph.initializers;
+    let weights = module(runtime.files(), &uri, &file).unwrap().0.graph.initializers;
     assert_eq!(weights[1].1.bytes(), "abcdefgh");
     assert_eq!(weights[0].1.bytes().as_ptr_range().end, weights[1].1.bytes().as_ptr());
 }
@@ -66,7 +66,7 @@ fn order(nodes: &str) -> String {
         proto::Node { input, output: vec![output.into()], ..Default::default() }
     };
     let graph = proto::Graph { node: nodes.split(' ').map(node).collect(), ..Default::default() };
-    let module = module(runtime().files(), &"m.onnx".into(), &encoded(graph, "a")).unwrap();
+    let (module, _) = module(runtime().files(), &"m.onnx".into(), &encoded(graph, "a")).unwrap();
     module.graph.nodes.iter().map(|node| &*node.outputs[0]).collect()
 }
 
