@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from command import RELEASE, ROOT
+from command import RELEASE, ROOT, Plugbay
 
 API = ROOT / "plugin-api"
 
@@ -61,6 +61,15 @@ def build(example: str, folder: Path) -> Path:
     if (project / "Cargo.toml").exists():
         return cargo_build(project, "--locked")
     return make(project, f"PLUGBAY_INCLUDE={API / 'include'}")
+
+
+def passed_cases(plugbay: Plugbay, library: Path, *args: object) -> list[str]:
+    """Runs `plugbay check`, in which no case may fail, and names the cases that passed."""
+    done = plugbay.attempt("check", library, "--json", *args)
+    cases = json.loads(done.stdout)["cases"] if done.stdout else []
+    failed = [case for case in cases if case["status"] == "failed"]
+    assert done.returncode == 0 and not failed, done.stderr + json.dumps(failed, indent=2)
+    return [case["name"] for case in cases if case["status"] == "passed"]
 
 
 def _run(project: Path, *command: str) -> str:

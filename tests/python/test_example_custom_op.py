@@ -81,3 +81,7 @@ def test_a_wrong_node_is_refused_by_its_cause(plugbay, library, b, attributes, c
     np.savez(plugbay.folder / "in.npz", a=np.zeros((2, 3), np.float32), b=given)
     message = plugbay.fails("run", path, "--plugin", library, "--input", "in.npz")
     assert "Distance" in message and complaint in message
+
+
+def test_it_passes_the_check(plugbay, library):
+    assert any("Distance" in name for name in out_of_tree.passed_cases(plugbay, library))

@@ -79,6 +79,19 @@ def test_what_the_layout_cannot_hold_falls_back_to_the_cpu(plugbay, on_opencl, t
     np.testing.assert_array_equal(outcome.outputs["y"], np.sqrt(x))
 
 
+def test_running_out_of_memory_is_an_error_at_the_allocation(plugbay, on_opencl, monkeypatch):
+    monkeypatch.setenv("POCL_MEMORY_LIMIT", "1")
+    devices = plugbay.json("devices", *on_opencl[:2])
+    if next(d for d in devices if d["kind"] == "opencl")["total_memory"] > 1 << 30:
+        pytest.skip("only PoCL's memory can be limited to 1 GiB")
+    # Five results of 240 MiB, each a different number of copies of one row.
+    x, outputs = np.zeros((1, 1 << 17), np.int64), [f"y{i}" for i in range(5)]
+    picks = {f"picks{i}": np.zeros(240 + i, np.int64) for i in range(5)}
+    nodes = [node("Gather", f"x {rows}", y) for rows, y in zip(picks, outputs, strict=True)]
+    path = save(model(nodes, {"x": x}, outputs, picks), plugbay.folder / "large.onnx")
+    assert "bytes are left" in plugbay.fails("run", path, "--random-inputs", *on_opencl)
+
+
 def test_without_the_library_there_is_no_device_and_a_reason(plugbay, library, lookup, monkeypatch):
     (plugbay.folder / "libOpenCL.so.1").touch()
     monkeypatch.setenv("LD_LIBRARY_PATH", str(plugbay.folder))
@@ -92,3 +105,8 @@ def test_without_a_driver_there_is_no_device_and_a_reason(plugbay, on_opencl, lo
     monkeypatch.setenv("OCL_ICD_VENDORS", str(plugbay.folder / "vendors"))
     message = plugbay.fails("run", lookup[0], "--random-inputs", *on_opencl)
     assert "no OpenCL driver is installed" in message and "pocl-opencl-icd" in message
+
+
+def test_it_passes_the_check(plugbay, library, on_opencl):
+    passed = out_of_tree.passed_cases(plugbay, library)
+    assert {name.split("/")[0] for name in passed} >= {"device", "kernel"}
