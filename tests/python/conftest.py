@@ -1,12 +1,14 @@
 """The fixtures that the suites share, and the `--full` option."""
 
+import functools
 import os
 
 import pytest
 
-pytest.register_assert_rewrite("command")
+pytest.register_assert_rewrite("command", "store_double")
 
 import out_of_tree  # noqa: E402
+import store_double  # noqa: E402
 from command import Plugbay, built  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 
@@ -49,3 +51,9 @@ def minilm(unavailable):
 def c_device(tmp_path_factory):
     """The plugin of examples/c-device, whose device is `toy:0`."""
     return out_of_tree.build("c-device", tmp_path_factory.mktemp("c-device"))
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """Builds the double of an object store, with a planted fault if one is named."""
+    return functools.partial(store_double.build, tmp_path_factory.mktemp("store"))

@@ -1,5 +1,4 @@
 //! A case, and the ways that it can end.
-#![allow(dead_code)]
 
 use std::fmt::Display;
 

@@ -15,6 +15,7 @@
 mod case;
 mod check;
 mod device;
+mod filesystem;
 mod kernel;
 mod process;
 mod report;

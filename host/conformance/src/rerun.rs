@@ -2,6 +2,8 @@
 
 use std::os::unix::ffi::OsStrExt;
 
+use plugbay::fs::Uri;
+
 use crate::Check;
 use crate::subject::PluginOption;
 
@@ -42,7 +44,7 @@ impl Rerun<'_> {
                 );
             }
         }
-        settings.root.iter().for_each(|root| add("root", quote(root)));
+        settings.root.iter().for_each(|root| add("root", root_word(root)));
         settings.expect.iter().for_each(|folder| add("expect", quote(folder.as_bytes())));
         if *timeout != Check::DEFAULT_TIMEOUT {
             add("timeout", timeout.as_secs_f64().to_string());
@@ -64,6 +66,14 @@ impl Rerun<'_> {
     fn is_secret(&self, option: &PluginOption) -> bool {
         !self.public_options.contains(&option.name())
     }
+}
+
+/// A web address with a password or a query, which messages leave out too, comes from a variable.
+fn root_word(root: &[u8]) -> String {
+    let shown = Uri::from(root).to_string();
+    let is_abridged =
+        shown.as_bytes() != root && (shown.ends_with("?...") || shown.contains("//...@"));
+    if is_abridged { "\"${ROOT:?}\"".into() } else { quote(root) }
 }
 
 /// One shell word, on one line of valid text.

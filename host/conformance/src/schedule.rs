@@ -61,12 +61,14 @@ fn within(name: &str, group: &str) -> bool {
 
 impl Run<'_> {
     fn job(&self, job: Job) -> Result<Ended> {
-        let stop = match job {
-            Job::CleanUp(_) => &Cancellation::default(),
-            _ => &self.check.cancellation,
+        let Check { timeout, cancellation, .. } = self.check;
+        let (limit, stop) = match job {
+            // It has the files of every case to remove.
+            Job::CleanUp(_) => (timeout.saturating_mul(5), &Cancellation::default()),
+            _ => (*timeout, cancellation),
         };
         let request = Request { settings: self.settings.clone(), job, full_exit: self.full_exit };
-        process::run(&request, self.check.timeout, stop)
+        process::run(&request, limit, stop)
             .map_err(|error| Error::from(error).context("cannot run a child process"))
     }
 

@@ -1,5 +1,4 @@
 //! The plugin under test, as a case sees it.
-#![allow(dead_code)]
 
 use std::ffi::OsString;
 use std::iter;

@@ -2,10 +2,16 @@
 
 use plugbay::Result;
 
-use crate::{Case, Subject, Verdict, device, kernel};
+use crate::{Case, Subject, Verdict, device, filesystem, kernel};
 
 /// Every suite, in the order of the report.
 pub(crate) const SUITES: &[Suite] = &[
+    Suite {
+        name: "filesystem",
+        cases: filesystem::cases,
+        clean_up: Some(filesystem::clean_up),
+        advice: None,
+    },
     Suite { name: "device", cases: device::cases, clean_up: None, advice: None },
     Suite { name: "kernel", cases: kernel::cases, clean_up: None, advice: Some(kernel::advice) },
 ];

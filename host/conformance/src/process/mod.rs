@@ -10,9 +10,9 @@ mod system;
 
 use serde::{Deserialize, Serialize};
 
-#[allow(unused_imports)]
 pub(crate) use child::announce;
 pub(crate) use parent::{Ended, run};
+pub(crate) use system::in_fork;
 
 use crate::Stop;
 use crate::subject::Settings;

@@ -3,6 +3,7 @@
 use std::fs::File;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::panic::{self, AssertUnwindSafe};
 use std::process::Child;
 use std::time::Duration;
 use std::{io, mem};
@@ -29,6 +30,20 @@ pub(super) fn become_child() -> io::Result<UnixStream> {
 pub(super) fn exit_at_once() -> ! {
     // SAFETY: it has no preconditions.
     unsafe { libc::_exit(0) }
+}
+
+/// Does `work` in a fork of this process, and says whether that got to its end.
+pub(crate) fn in_fork(work: impl FnOnce()) -> io::Result<bool> {
+    let mut status = 0;
+    // SAFETY: the checker's only other thread is waiting for this one, and holds no lock. Whether
+    // the plugin's threads do is what is being checked. The fork never returns from here.
+    unsafe {
+        match libc::fork() {
+            0 => libc::_exit(panic::catch_unwind(AssertUnwindSafe(work)).is_err().into()),
+            id if id > 0 && libc::waitpid(id, &mut status, 0) == id => Ok(status == 0),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
 }
 
 /// Does not reap the child, so that its number still names its group.

@@ -16,6 +16,8 @@
 //! ```
 
 mod calls;
+#[doc(hidden)]
+pub mod direct;
 mod glob;
 mod listing;
 mod place;

@@ -15,20 +15,30 @@ pub struct Cancellation(Arc<State>);
 struct State {
     context: PlugbayContext,
     cancelled: AtomicBool,
+    host_heeds: bool,
 }
 
 impl Default for Cancellation {
     fn default() -> Self {
+        Self::new(true)
+    }
+}
+
+impl Cancellation {
+    fn new(host_heeds: bool) -> Self {
         unsafe extern "C" fn is_cancelled(context: *const PlugbayContext) -> u32 {
             // SAFETY: plugins pass back the pointer from `raw`, which starts a live `State`.
             unsafe { (*context.cast::<State>()).cancelled.load(Ordering::Relaxed).into() }
         }
         let context = PlugbayContext { is_cancelled: Some(is_cancelled), ..Growable::EMPTY };
-        Self(Arc::new(State { context, cancelled: AtomicBool::new(false) }))
+        Self(Arc::new(State { context, cancelled: AtomicBool::new(false), host_heeds }))
     }
-}
 
-impl Cancellation {
+    /// A flag that plugins see and the host ignores, so that a cancelled call still reaches them.
+    pub(crate) fn for_plugins_only() -> Self {
+        Self::new(false)
+    }
+
     /// Cancels the calls that are running under this flag, and all later ones. Safe to call from a
     /// signal handler.
     pub fn cancel(&self) {
@@ -37,7 +47,7 @@ impl Cancellation {
 
     /// Fails once [`cancel`](Self::cancel) has been called.
     pub fn check(&self) -> Result<()> {
-        match self.0.cancelled.load(Ordering::Relaxed) {
+        match self.0.cancelled.load(Ordering::Relaxed) && self.0.host_heeds {
             true => Err(Error::new(Code::Cancelled, "cancelled")),
             false => Ok(()),
         }
