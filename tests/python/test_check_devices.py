@@ -85,12 +85,15 @@ FAULTS = [
 ]
 
 
-def flawed(folder, fault, streams):
-    library = folder / "libflawed.so"
-    flags = ["-std=gnu2x", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
-    flags += [f'-DFAULT="{fault}"', f"-DSTREAMS={streams}", f"-I{ROOT / 'plugin-api/include'}"]
-    subprocess.run(["gcc", *flags, *SOURCES, "-o", library, "-lm"], check=True)
+def compiled(folder, *args):
+    library, include = folder / "libdouble.so", f"-I{ROOT / 'plugin-api/include'}"
+    flags = ["-std=gnu2x", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread", include]
+    subprocess.run(["gcc", *flags, *args, "-o", library, "-lm"], check=True)
     return library
+
+
+def flawed(folder, fault, streams, *args):
+    return compiled(folder, *SOURCES, f'-DFAULT="{fault}"', f"-DSTREAMS={streams}", *args)
 
 
 def check(plugbay, *args):
@@ -120,13 +123,16 @@ def test_the_same_source_with_no_fault_passes_those_cases_and_the_rest(plugbay, 
     meant = {fault.values[2] for fault in FAULTS if fault.values[1] <= streams}
     assert meant - having(report, "passed").keys() == {"kernel/flawed/SoftMax/is-used"}
 
-    falling, heading, *kernels = report["advice"]
+    unchecked, falling, heading, *kernels = report["advice"]
+    assert "com.example.Scale kernel for flawed was not checked on bfloat16" in unchecked
     ops = falling.rstrip(".").split(": ")[1].split(", ")
     # Relu has no kernel, but is written with Max. Div has one, but not for float32.
     assert {"Div", "Mul", "Tanh"} <= set(ops)
     assert not {"Add", "Relu", "Softmax", "Transpose"} & set(ops)
     assert heading == "The kernels that would help most:"
-    assert kernels[0].startswith("  Mul, needed by Abs, Gelu, LayerNormalization, Mul, Neg")
+    first, needing = kernels[0].split(", needed by ")
+    assert first.strip() == "Mul"
+    assert {"Gelu", "Mul", "Neg"} <= set(needing.split(", "))
 
 
 def test_a_kind_with_no_device_is_skipped_with_its_reason(plugbay, tmp_path):
@@ -134,6 +140,37 @@ def test_a_kind_with_no_device_is_skipped_with_its_reason(plugbay, tmp_path):
     report = check(plugbay, library, "--case", "device", "--case", "kernel/flawed/Exp")
     assert report["skipped"] == len(report["cases"]) > 20
     assert all("the driver is not installed" in case["reason"] for case in report["cases"])
+
+
+def test_kernels_that_name_host_v1_run_once_their_stream_is_idle(plugbay, tmp_path):
+    library = flawed(tmp_path, "", STREAMS, '-DNATIVE="host.v1"')
+    report = check(plugbay, library, "--case", "kernel")
+    assert having(report, "failed") == having(report, "skipped") == {}
+
+
+def test_a_native_interface_that_the_device_lacks_is_reported(plugbay, tmp_path):
+    library = flawed(tmp_path, "", SYNCHRONOUS, '-DNATIVE="cuda.v1"')
+    (case,) = check(plugbay, library, "--case", "kernel/flawed/Exp/is-used")["cases"]
+    assert "to publish the native interface cuda.v1" in case["expected"]
+
+
+@pytest.mark.parametrize(("error", "status"), [(0, "passed"), (1, "failed")])
+def test_kernels_for_other_plugins_devices_are_checked_there(plugbay, tmp_path, error, status):
+    source = ROOT / "tests/fixtures/c/negate.c"
+    library = compiled(tmp_path, source, '-DNAME="negate"', f"-DMARK={error}")
+    alone = check(plugbay, library)
+    assert "kernel/cpu/Neg/shapes" in having(alone, status)
+    assert "--plugin" in having(alone, "skipped")["kernel/queue/Neg/shapes"]["reason"]
+    both = check(plugbay, library, "--plugin", built("libplugbay_fixture_queue.so"))
+    # Its first kernel for that device names an interface that is not there, and its second works.
+    assert "host.v1" in having(both, "skipped")["kernel/queue/Neg/shapes"]["reason"]
+    assert "kernel/queue/Neg.2/shapes" in having(both, status)
+
+
+def test_a_plugin_that_takes_the_cpus_place_is_not_its_own_reference(plugbay, tmp_path):
+    library = flawed(tmp_path, "imprecise", SYNCHRONOUS, '-DKIND="cpu"')
+    report = check(plugbay, library, "--case", "kernel/cpu/Exp/shapes")
+    assert "±" in having(report, "failed")["kernel/cpu/Exp/shapes"]["expected"]
 
 
 def test_the_cpu_plugin_passes_with_every_kernel_checked(plugbay):

@@ -1,13 +1,17 @@
-//! What would help a device most: the ops that still fall back, and the kernels that they lack.
+//! What would help most: examples that are lacking, the ops that still fall back, and the kernels
+//! that those need.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use plugbay::{Array, DType, Device, Result, probe};
+use plugbay::probe::{self, Kernel};
+use plugbay::{Array, DType, Device, KernelInfo, Result};
 
+use super::examples::Example;
 use super::forms::Family;
 use super::problem::{Maker, Set};
 use super::reference::node_inputs;
+use super::target::Target;
 use crate::Subject;
 
 /// What nearly every model spends its time in, and so comes first whatever else needs it.
@@ -37,7 +41,28 @@ pub(crate) fn advice(subject: &Subject) -> Vec<String> {
         let device = subject.runtime()?.device(kind)?;
         gaps(&device).map(|(ops, gaps)| lines(device.name(), ops, &gaps))
     };
-    subject.plugin().device_kinds.iter().flat_map(advise).flatten().collect()
+    let devices = subject.plugin().device_kinds.iter().flat_map(advise).flatten();
+    unchecked_dtypes(subject).into_iter().flatten().chain(devices).collect()
+}
+
+/// A line for each kernel of a custom op that lists a dtype which none of the op's examples has.
+fn unchecked_dtypes(subject: &Subject) -> Result<Vec<String>> {
+    let (runtime, plugin) = (subject.runtime()?, subject.plugin());
+    let line = |(kernel, info): (&Kernel, &KernelInfo)| {
+        let target = Target::new(&runtime, kernel, info).ok()?;
+        let examples = target.examples().ok()?;
+        let covered: Vec<_> = examples.iter().flat_map(Example::dtypes).collect();
+        let rest = info.dtypes.iter().filter(|dtype| !covered.contains(dtype));
+        let (rest, op, kind) = (
+            rest.map(DType::to_string).collect::<Vec<_>>().join(", "),
+            &target.op,
+            &info.device_kind,
+        );
+        (!rest.is_empty()).then(|| {
+            format!("The {op} kernel for {kind} was not checked on {rest}: add an example.")
+        })
+    };
+    Ok(Kernel::all(&runtime, &plugin.name).iter().zip(&plugin.kernels).filter_map(line).collect())
 }
 
 /// The ops that fall back, each with the most basic kernels that it lacks.

@@ -69,5 +69,8 @@ fn open(subject: &Subject, index: usize) -> Result<Session, Stop> {
     let (runtime, plugin) = (subject.runtime()?, subject.plugin());
     let info = &plugin.kernels[index];
     let target = Target::new(&runtime, &Kernel::all(&runtime, &plugin.name)[index], info)?;
-    Session::new(target, &Bench::new(runtime, &info.device_kind, subject.seed())?, subject.seed())
+    let offers = (plugin.kernels.iter())
+        .filter(|other| other.device_kind == info.device_kind && qualified(other) == target.op);
+    let (is_only_offer, seed) = (offers.count() == 1, subject.seed());
+    Session::new(target, &Bench::new(runtime, &info.device_kind, seed)?, seed, is_only_offer)
 }

@@ -112,3 +112,43 @@ impl Reference {
         Ok(self.call(op, &problem)?.to_f64())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kernel::forms::Family;
+    use crate::kernel::problem::{Maker, Set};
+
+    /// A plugin may list dtypes that the cpu plugin has no kernel for.
+    #[test]
+    fn every_problem_has_an_answer_in_every_dtype_that_its_op_takes() {
+        let reference = Reference::new().unwrap();
+        for family in Family::all() {
+            for &dtype in DType::ALL.iter().filter(|&&dtype| (family.takes)(dtype)) {
+                let sets = [Set::Ordinary, Set::Large, Set::Empty, Set::Edges, Set::Bad];
+                let problems = |set| family.problems(set, &Maker::new(dtype, 0), DType::ALL);
+                for problem in sets.into_iter().flat_map(problems) {
+                    let what = format!("{} of {:?}", family.op, problem.inputs);
+                    let answer = reference.solve(family.op, dtype, &problem).expect(&what);
+                    if let Tolerance::Within(bounds) = &answer.tolerance {
+                        let values = answer.values.to_f64();
+                        let is_usable =
+                            |(y, bound): (&f64, &f64)| !y.is_finite() || bound.is_finite();
+                        assert!(
+                            values.len() == bounds.len()
+                                && values.iter().zip(bounds).all(is_usable),
+                            "{what}"
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_narrow_integer_product_wraps() {
+        let [a, b] = [[1, 2], [2, 1]].map(|shape| Array::new::<i8>(&shape, [100, -3]).unwrap());
+        let answer = Reference::new().unwrap().solve("MatMul", DType::I8, &Problem::new([a, b]));
+        assert_eq!(answer.unwrap().values.to_vec::<i8>().unwrap(), [(10_009 % 256) as i8]);
+    }
+}

@@ -37,16 +37,24 @@ fn none_ran(refusal: Option<String>) -> Stop {
 }
 
 impl Session {
-    pub fn new(target: Target, bench: &Bench, seed: u64) -> Result<Self, Stop> {
+    /// A plugin may offer one op through several native interfaces, and a device need not have them
+    /// all. `is_only_offer` says that it does not.
+    pub fn new(
+        target: Target,
+        bench: &Bench,
+        seed: u64,
+        is_only_offer: bool,
+    ) -> Result<Self, Stop> {
         let stream = bench.stream()?;
         let launcher = Launcher::new(&target.kernel, &stream.device).ok_or_else(|| {
             let (kind, name) = (bench.kind.name(), target.kernel.native_interface());
-            Stop::fail(
-                format_args!(
-                    "{kind}:0 to publish the native interface {name}, which the kernel names"
+            match is_only_offer {
+                true => Stop::fail(
+                    format_args!("{kind}:0 to publish the native interface {name}"),
+                    "it does not, so the kernel that names it is never used",
                 ),
-                "it does not, so the kernel is never used",
-            )
+                false => Stop::skip(format_args!("{kind}:0 lacks the native interface {name}")),
+            }
         })?;
         Ok(Self { target, stream, launcher, reference: Reference::new()?, seed })
     }

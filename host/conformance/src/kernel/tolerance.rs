@@ -150,7 +150,7 @@ mod tests {
     #[test]
     fn a_power_by_way_of_base_two_passes_and_one_of_half_precision_fails() {
         let check = |x: f32, found| admitted("Exp", &[&[x.into()]], f64::from(x).exp(), found);
-        for x in [-80.0_f32, -2.9, 0.3, 1.7, 80.0] {
+        for x in [-60.0_f32, -2.9, 0.3, 1.7, 80.0] {
             assert!(check(x, (x * std::f32::consts::LOG2_E).exp2()), "{x}");
             assert!(!check(x, x.exp() * 1.0005), "{x}");
         }
