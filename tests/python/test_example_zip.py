@@ -251,3 +251,19 @@ def test_a_model_runs_with_its_weights_and_input_in_an_archive(plugbay, fs, meth
     given = "--input", "x=zip://t.zip!/v1/x.npy"
     outcome = plugbay.run("zip://t.zip!/v1/m.onnx", {}, *fs[:2], *given)
     np.testing.assert_allclose(outcome.outputs["y"], x @ w + b, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "root"),
+    [
+        (ZIP_STORED, "zip://t.zip!/"),
+        (ZIP_DEFLATED, "zip://t.zip!/"),
+        (ZIP_DEFLATED, "zip://zip://outer.zip!/t.zip!/"),
+    ],
+)
+def test_it_passes_the_check(plugbay, library, fs, method, root):
+    Path("t.zip").write_bytes(archive := pack(TREE, method))
+    Path("outer.zip").write_bytes(pack({"t.zip": archive}, ZIP_STORED))
+    ZipFile("t.zip").extractall("want")
+    passed = out_of_tree.passed_cases(plugbay, library, "--root", root, "--expect", "want")
+    assert {"filesystem/zip/read/random-pieces", "filesystem/zip/list/names"} <= set(passed)
