@@ -2,6 +2,7 @@
 
 import functools
 import os
+import subprocess
 
 import pytest
 
@@ -9,7 +10,7 @@ pytest.register_assert_rewrite("command", "store_double")
 
 import out_of_tree  # noqa: E402
 import store_double  # noqa: E402
-from command import Plugbay, built  # noqa: E402
+from command import ROOT, Plugbay, built  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 
 
@@ -57,3 +58,14 @@ def c_device(tmp_path_factory):
 def store(tmp_path_factory):
     """Builds the double of an object store, with a planted fault if one is named."""
     return functools.partial(store_double.build, tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """The executable that `cargo install` makes from the last commit."""
+    prefix = tmp_path_factory.mktemp("installed")
+    source = ["--git", ROOT.as_uri(), "plugbay-cli"]
+    subprocess.run(
+        ["cargo", "install", *source, "--locked", "--root", prefix], cwd=prefix, check=True
+    )
+    return prefix / "bin/plugbay"

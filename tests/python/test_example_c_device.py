@@ -68,6 +68,12 @@ def test_minilm_gives_onnx_runtimes_answer(plugbay, minilm, c_device, minimal, s
     print("largest error:", np.abs(outcome.outputs[name] - expected).max())
 
 
+@pytest.mark.parametrize("build", ["minimal", "c_device"])
+def test_it_passes_the_check(plugbay, request, build):
+    done = plugbay.attempt("check", request.getfixturevalue(build))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_listed_primitives_are_its_kernels(plugbay, c_device, minimal):
     def registered(plugin):
         (toy,) = (

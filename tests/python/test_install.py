@@ -65,7 +65,7 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.glob("*")}
 
 
-def installed(plugbay):
+def versions(plugbay):
     mine = [plugin for plugin in plugbay.json("plugins") if plugin["source"] == "user-folder"]
     return {plugin["name"]: plugin["version"] for plugin in mine}
 
@@ -124,7 +124,7 @@ def test_a_plugin_that_needs_a_library_beside_it_is_refused(plugbay, make, folde
 
 def test_a_device_with_no_driver_is_installed_with_the_reason(plugbay, make):
     assert "no driver" in plugbay("install", make("p.so", listing=FAIL)).stdout
-    assert installed(plugbay) == {"npu": "1"}
+    assert versions(plugbay) == {"npu": "1"}
 
 
 def test_a_new_version_leaves_the_old_file_whole_for_its_users(plugbay, make, folder):
@@ -134,7 +134,7 @@ def test_a_new_version_leaves_the_old_file_whole_for_its_users(plugbay, make, fo
         assert "replacing" in plugbay("install", make("new.so", version="2")).stdout
         assert in_use.read() == old.read_bytes()
     plugbay("install", folder / "libplugbay_plugin_npu.so")
-    assert installed(plugbay) == {"npu": "2"}
+    assert versions(plugbay) == {"npu": "2"}
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ def test_a_copied_or_crashing_old_version_is_replaced(plugbay, make, folder, fil
     folder.mkdir(parents=True)
     make(folder / file, init=init)
     plugbay("install", make("new.so", version="2"))
-    assert installed(plugbay) == {"npu": "2"}
+    assert versions(plugbay) == {"npu": "2"}
 
 
 def test_a_conflict_is_refused_with_the_way_out(plugbay, make):
@@ -152,7 +152,7 @@ def test_a_conflict_is_refused_with_the_way_out(plugbay, make):
     rival = make("b.so", name="second", kind="npu")
     message = plugbay.fails("install", rival)
     assert "the device kind npu" in message and "`plugbay uninstall first`" in message
-    assert installed(plugbay) == {"first": "1"}
+    assert versions(plugbay) == {"first": "1"}
     plugbay("uninstall", "first")
     plugbay("install", rival)
 
@@ -161,7 +161,7 @@ def test_another_plugins_file_is_not_overwritten(plugbay, make, folder):
     folder.mkdir(parents=True)
     make(folder / "libplugbay_plugin_npu.so", name="other")
     assert "`plugbay uninstall other`" in plugbay.fails("install", make("p.so"))
-    assert installed(plugbay) == {"other": "1"}
+    assert versions(plugbay) == {"other": "1"}
 
 
 def test_of_rivals_that_are_installed_at_once_one_wins(plugbay, make):
@@ -169,7 +169,16 @@ def test_of_rivals_that_are_installed_at_once_one_wins(plugbay, make):
     with ThreadPoolExecutor(4) as pool:
         statuses = pool.map(lambda file: plugbay.attempt("install", file).returncode, rivals)
     assert sorted(statuses) == [0, 1, 1, 1]
-    assert len(installed(plugbay)) == 1
+    assert len(versions(plugbay)) == 1
+
+
+def test_what_a_killed_install_leaves_is_not_loaded_and_is_cleared(plugbay, make, folder):
+    # Only the copy is loaded once the folder exists, and it kills the command that is trying it.
+    kill = f'if (!access("{folder}", F_OK)) kill(getppid(), SIGKILL)'
+    assert plugbay.attempt("install", make("p.so", init=kill)).returncode == -9
+    assert len(contents(folder)) == 1 and versions(plugbay) == {}
+    plugbay("install", make("p.so"))
+    assert list(contents(folder)) == ["libplugbay_plugin_npu.so"]
 
 
 def test_taking_a_built_in_plugins_place_is_said(plugbay, make):
@@ -193,7 +202,7 @@ def test_a_plugin_that_has_begun_to_crash_is_uninstalled(plugbay, make, folder):
     assert plugbay.attempt("plugins").returncode != 0
     assert "does not load" in plugbay("install", make("q.so", name="other")).stderr
     plugbay("uninstall", "npu")
-    assert installed(plugbay) == {"other": "1"}
+    assert versions(plugbay) == {"other": "1"}
 
 
 def test_a_file_copied_by_hand_goes_by_its_plugins_name_or_its_own(plugbay, make, folder):

@@ -1,13 +1,12 @@
 """A real transformer gives ONNX Runtime's answer, however its plugins are loaded."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from command import ROOT, Plugbay, built
+from command import Plugbay, built
 from minilm import PASSAGE, SENTENCES
 from onnx_models import reference
 
@@ -73,17 +72,6 @@ def test_fallback_is_an_error_when_strict(minilm, plugbay, tmp_path):
     np.savez(tmp_path / "in.npz", **minilm.inputs(SENTENCES[:1]))
     device = ("--plugin", built("libplugbay_fixture_queue.so"), "--device", "queue:0")
     assert "queue:0" in plugbay.fails("run", minilm.model, "--input", "in.npz", "--strict", *device)
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The executable that `cargo install` makes from the last commit."""
-    prefix = tmp_path_factory.mktemp("installed")
-    source = ["--git", ROOT.as_uri(), "plugbay-cli"]
-    subprocess.run(
-        ["cargo", "install", *source, "--locked", "--root", prefix], cwd=prefix, check=True
-    )
-    return prefix / "bin/plugbay"
 
 
 @pytest.mark.slow

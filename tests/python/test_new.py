@@ -93,6 +93,9 @@ def test_a_template_works_from_start_to_end(alone, request, kind, lang, name):
     done = subprocess.run(build, cwd=project, capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
 
+    done = alone.attempt("check", library)
+    assert done.returncode == 0, done.stdout + done.stderr
+
     offer = {"device": f"{name}:0", "filesystem": f"{name}://", "op": f"{name}.ScaledAdd"}[kind]
     assert offer in alone("install", name).stdout
     library.unlink()
@@ -109,6 +112,14 @@ def test_the_carried_api_is_the_repositorys(plugbay, tmp_path, lang, part, copy)
 
     plugbay("new", "op", "x", "--lang", lang)
     assert tree(tmp_path / "x/plugbay-api" / copy) == tree(ROOT / "plugin-api" / part)
+
+
+@pytest.mark.slow
+def test_after_cargo_install(installed, alone, request):
+    request.addfinalizer(lambda: (RELEASE / "libplugbay_plugin_npu.so").unlink(missing_ok=True))
+    plugbay = Plugbay(installed, alone.folder)
+    plugbay("new", "device", "npu")
+    assert "npu:0" in plugbay("install", "npu").stdout
 
 
 @pytest.mark.parametrize("name", ["", "Npu", "9lives", "a b", "a.b", "a/b", "..", "é", "x" * 65])

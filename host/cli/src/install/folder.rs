@@ -9,6 +9,9 @@ use std::path::{Path, PathBuf};
 use plugbay::{Code, Error, Result, Runtime};
 use tempfile::TempPath;
 
+/// How the name of a copy starts until it is published.
+const STAGED: &str = ".installing-";
+
 pub struct Folder {
     pub path: PathBuf,
     /// Holds the lock.
@@ -46,13 +49,24 @@ fn unusable(folder: &Path, error: io::Error) -> Error {
     Error::new(error.code(), message)
 }
 
+/// Clears up after commands that were killed. What cannot be removed does no harm.
+fn remove_abandoned_copies(folder: &Path) {
+    for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
+        if entry.file_name().as_bytes().starts_with(STAGED.as_bytes()) {
+            let _ = fs::remove_file(entry.path());
+        }
+    }
+}
+
 impl Folder {
     /// Makes the folder if need be, and waits for any other command that is changing it.
     pub fn open(path: PathBuf) -> Result<Self> {
         let handle = fs::create_dir_all(&path).and_then(|()| File::open(&path));
         let handle = handle.map_err(|error| unusable(&path, error))?;
         // Some network filesystems cannot lock a folder. Each change is still atomic there.
-        let _ = handle.lock();
+        if handle.lock().is_ok() {
+            remove_abandoned_copies(&path);
+        }
         Ok(Self { path, handle })
     }
 
@@ -65,7 +79,7 @@ impl Folder {
         let mut source = File::open(library)?;
         let mut copy = || {
             let mut staged = tempfile::Builder::new()
-                .prefix(".installing-")
+                .prefix(STAGED)
                 .permissions(Permissions::from_mode(0o755))
                 .tempfile_in(&self.path)?;
             io::copy(&mut source, staged.as_file_mut())?;

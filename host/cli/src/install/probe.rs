@@ -119,6 +119,9 @@ pub fn run(Args { report, plugins }: &Args) -> Outcome {
     // Rust's handler lets a SIGSEGV that was raised pass once. A host in C or Python would die of it.
     // SAFETY: the default action is always valid.
     unsafe { libc::signal(libc::SIGSEGV, libc::SIG_DFL) };
+    // A plugin that hangs must not outlive a parent that was killed.
+    // SAFETY: it takes a signal's number, and touches no memory.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
     let everything = plugins.is_empty();
     let builder = Runtime::builder().discover(everything).linked_plugins(everything);
     let seen: Report = match plugins.iter().fold(builder, |all, file| all.plugin(file)).build() {
