@@ -10,7 +10,6 @@ use serde_json::{Value, json};
 fn detail(node: &NodePlan) -> String {
     match node.route {
         Route::Fallback => node.reason.clone().unwrap_or_default(),
-        Route::Host => String::new(),
         _ => node.kernels.join(", "),
     }
 }

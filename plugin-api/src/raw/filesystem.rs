@@ -154,7 +154,9 @@ pub const PLUGBAY_FS_ATOMIC_RENAME: u64 = 0x8000;
 /// `copy` works.
 pub const PLUGBAY_FS_COPY: u64 = 0x10000;
 /// As in an object store: a file can be written with no parent directory, and a directory that
-/// `make_directory` did not make vanishes with its last file.
+/// `make_directory` did not make vanishes with its last file. Such a scheme need not spend requests
+/// on parents: a path below a file may be NOT_FOUND, and making an entry below a file, or a file at
+/// a directory's name, may succeed if both entries survive.
 pub const PLUGBAY_FS_IMPLICIT_DIRECTORIES: u64 = 0x20000;
 /// The scheme reads out of another file: in `zip://gs://b/a.zip!/m.onnx` the authority is
 /// `gs://b/a.zip`, for `PlugbayHost.open_uri`. `open` cannot clear this one.

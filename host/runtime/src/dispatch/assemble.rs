@@ -327,7 +327,10 @@ impl Assembler<'_> {
         inputs: &[Option<Item>],
         refs: &mut [Option<Ref>],
     ) -> Result<Binding> {
-        self.kernels.push(format!("{} ({})", node.op, callee.kernel.plugin.name));
+        // Shape arithmetic inside a decomposition would read as fallback.
+        if !program.facts(node.outputs[0]).from_shapes {
+            self.kernels.push(format!("{} ({})", node.op, callee.kernel.plugin.name));
+        }
         let mut data = Vec::new();
         for ((item, value), known) in inputs.iter().zip(&node.inputs).zip(&*refs) {
             data.push(match (item, known) {
