@@ -160,12 +160,14 @@ def test_arguments_that_make_no_sense_are_a_usage_error(plugbay, store, argument
     assert plugbay.attempt("check", store(), *arguments).returncode == 2
 
 
-def test_an_interrupted_check_cleans_up(plugbay, tmp_path):
+@pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
+def test_an_interrupted_check_cleans_up(plugbay, tmp_path, name):
     command = [plugbay.executable, "check", built("libplugbay_plugin_posix.so"), "--root", tmp_path]
+    command = ["env", "--default-signal", *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
         while running.poll() is None and not any(tmp_path.glob("*/*")):
             time.sleep(0.01)
-        running.send_signal(signal.SIGINT)
+        running.send_signal(signal.Signals[name])
         _, errors = running.communicate(timeout=HANG)
 
     assert (running.returncode, errors) == (1, b"plugbay: cancelled\n")

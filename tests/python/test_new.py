@@ -150,3 +150,24 @@ def test_a_project_that_cannot_be_written_whole_is_removed(plugbay, tmp_path):
 
     assert "cannot write ./x" in plugbay.fails("new", "op", "x", preexec_fn=limit_file_size)
     assert not any(tmp_path.iterdir())
+
+
+def edited(plugbay, kind, old, new):
+    """The library of a C template named `mine`, built after one change to its source."""
+    plugbay("new", kind, "mine", "--lang", "c")
+    project = plugbay.folder / "mine"
+    (source,) = (path for path in project.glob("*.c") if old in path.read_text())
+    source.write_text(source.read_text().replace(old, new))
+    subprocess.run(["make", "-C", project], check=True, capture_output=True)
+    (library,) = project.glob("*.so")
+    return library
+
+
+def test_an_op_whose_kernel_never_ran_does_not_pass_the_check(alone):
+    done = alone.attempt("check", edited(alone, "op", '"cpu"', '"cpu0"'))
+    assert (done.returncode, "cpu0" in done.stdout) == (1, True)
+
+
+def test_a_scheme_that_cannot_list_passes_the_check_and_is_left_clean(alone):
+    alone("check", edited(alone, "filesystem", "PLUGBAY_FS_LIST ", "0 "))
+    assert not list(alone.folder.rglob("plugbay-check-*"))

@@ -88,7 +88,7 @@ fn configure(args: &Args, global: &Global) -> Check {
     args.jobs.into_iter().fold(check, Check::jobs)
 }
 
-/// The first SIGINT or SIGTERM lets the check clean up. A second one ends the process.
+/// The first SIGINT, SIGTERM or SIGHUP lets the check clean up. A second one ends the process.
 fn on_interrupt() -> Cancellation {
     static INTERRUPTED: LazyLock<Cancellation> = LazyLock::new(Cancellation::default);
     extern "C" fn interrupt(signal: libc::c_int) {
@@ -97,9 +97,15 @@ fn on_interrupt() -> Cancellation {
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
     let cancellation = INTERRUPTED.clone();
-    for signal in [libc::SIGINT, libc::SIGTERM] {
+    for signal in [libc::SIGINT, libc::SIGTERM, libc::SIGHUP] {
         // SAFETY: the flag exists by now, so the handler only stores to an atomic.
-        unsafe { libc::signal(signal, interrupt as *const () as libc::sighandler_t) };
+        unsafe {
+            let before = libc::signal(signal, interrupt as *const () as libc::sighandler_t);
+            // That is how nohup asks for a command to go on.
+            if signal == libc::SIGHUP && before == libc::SIG_IGN {
+                libc::signal(signal, libc::SIG_IGN);
+            }
+        }
     }
     cancellation
 }

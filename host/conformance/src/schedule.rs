@@ -7,6 +7,7 @@ use std::{panic, thread};
 use plugbay::{Cancellation, Error, Result};
 
 use crate::process::{self, Ended, Job, Request};
+use crate::report::is_preliminary;
 use crate::rerun::Rerun;
 use crate::subject::Settings;
 use crate::suites::SUITES;
@@ -126,7 +127,8 @@ impl Run<'_> {
                 "no case is named {unknown:?} for this plugin; --json without --case names them all"
             )));
         }
-        report.only_loading_was_asked_for = !selection.is_empty() && planned.is_empty();
+        report.only_loading_was_asked_for =
+            !selection.is_empty() && planned.iter().all(|case| is_preliminary(&case.name));
         Ok(planned)
     }
 

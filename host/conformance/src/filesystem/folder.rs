@@ -100,7 +100,7 @@ impl<'a> Folder<'a> {
     }
 
     /// A location that is about to be made.
-    fn claim(&self, name: &[u8]) -> Location {
+    pub fn claim(&self, name: &[u8]) -> Location {
         assert!(self.supplied.is_none(), "a case that writes has a folder of its own");
         self.site.note(&[self.name.as_bytes(), b"/", name].concat());
         self.at(name)

@@ -87,15 +87,19 @@ impl Report {
         })
     }
 
-    /// That a plugin loads says too little to call it checked.
     fn checked_nothing(&self) -> bool {
         let counts = |case: &CaseReport| match case.outcome {
-            Outcome::Passed => self.only_loading_was_asked_for || case.group() != "plugin",
+            Outcome::Passed => self.only_loading_was_asked_for || !is_preliminary(&case.name),
             Outcome::Failed(_) => true,
             Outcome::Skipped(_) => false,
         };
         !self.cases.iter().any(counts)
     }
+}
+
+/// That a plugin loads, or that an op's examples can be read, says too little to call it checked.
+pub(crate) fn is_preliminary(case: &str) -> bool {
+    matches!(case.split('/').collect::<Vec<_>>()[..], ["plugin", ..] | ["kernel", _, "examples"])
 }
 
 impl CaseReport {

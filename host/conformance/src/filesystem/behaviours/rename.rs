@@ -103,6 +103,10 @@ pub(super) fn add(all: &mut Catalog<'_>) {
     });
     all.writes("directory", |fs| {
         fs.put_all(&TREE)?;
+        // A scheme that cannot list is cleaned up by name.
+        for moved in ["n", "n/a", "n/e", "n/e/b"] {
+            fs.claim(moved.as_bytes());
+        }
         if fs.rename("d", "n").ok_or(&[Code::Unimplemented])?.is_none() {
             return fs.holds_only(&TREE);
         }
