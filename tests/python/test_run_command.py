@@ -122,3 +122,14 @@ def test_inputs_that_disagree_on_a_named_size_are_named_when_the_run_fails(plugb
     assert 'n is 3 in "a" but 2 in "b"' in plugbay.fails("run", path, "--input", "in.npz")
     outputs = plugbay.run(path, {"a": X[0], "b": X[0, :1]}).outputs
     np.testing.assert_array_equal(outputs["y"], [2, -1, 4])
+
+
+def test_a_missing_kernel_is_given_as_the_reason_before_a_missing_copy(plugbay):
+    """Gemm's product falls back, and so does broadcasting the bias for the device's Add."""
+    weights = {"w": np.ones((3, 2), np.float32), "c": np.ones(2, np.float32)}
+    graph = model([node("Gemm", "x w c", "y")], {"x": (np.float32, [4, 3])}, ["y"], weights)
+    plugbay("new", "device", "mine", "--lang", "c")
+    plugbay("install", "mine")
+    path = save(graph, plugbay.folder / "gemm.onnx")
+    report = plugbay.json("run", path, "--random-inputs", "--device", "mine", "--explain")
+    assert "no MatMul kernel" in report["nodes"][0]["reason"]

@@ -123,7 +123,11 @@ impl Plan {
     /// How each of the model's nodes runs. A node that was planned for the device shows as fallback
     /// once a run has had to make one of its inputs contiguous on the CPU, or route it there.
     pub fn nodes(&self) -> Vec<NodePlan> {
-        let report = |(node, late): &(NodePlan, OnceLock<String>)| match late.get() {
+        let report = |(node, late): &(NodePlan, OnceLock<String>)| match node
+            .reason
+            .as_ref()
+            .or(late.get())
+        {
             Some(reason) => {
                 NodePlan { route: Route::Fallback, reason: Some(reason.clone()), ..node.clone() }
             }
