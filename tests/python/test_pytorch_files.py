@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_models as models
-from command import ROOT
+from exported import torch_python
 from tensor_files import DTYPES, assert_same, load
 
 pytestmark = pytest.mark.slow
@@ -15,11 +15,11 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory, unavailable):
-    venv = subprocess.run([ROOT / "tests/venv", "torch"], capture_output=True, text=True)
-    if venv.returncode:
-        unavailable(f"PyTorch could not be installed: {venv.stderr}")
+    try:
+        python = torch_python()
+    except subprocess.CalledProcessError as error:
+        unavailable(f"PyTorch could not be installed: {error}")
     folder = tmp_path_factory.mktemp("pytorch")
-    python = Path(venv.stdout.strip()) / "bin/python"
     subprocess.run([python, Path(__file__).with_name("pytorch_files.py")], cwd=folder, check=True)
     return folder
 
