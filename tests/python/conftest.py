@@ -55,6 +55,22 @@ def c_device(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def devices(c_device):
+    """The arguments that choose each of three devices.
+
+    `queue` is asynchronous and has a few primitives, so most ops are decomposed for it. `toy` has
+    almost nothing, so most fall back.
+    """
+    primitives = "Copy,Add,Sub,Div,Exp,Max,ReduceMax,ReduceSum,MatMul,Gather,MaxPool"
+    queue = ["--plugin", built("libplugbay_fixture_queue.so"), "--option", "queue.delay_us=20"]
+    return {
+        "cpu": [],
+        "queue": ["--device", "queue", *queue, "--option", f"queue.kernels={primitives}"],
+        "toy": ["--device", "toy", "--plugin", c_device],
+    }
+
+
+@pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """Builds the double of an object store, with a planted fault if one is named."""
     return functools.partial(store_double.build, tmp_path_factory.mktemp("store"))

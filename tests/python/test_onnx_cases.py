@@ -1,17 +1,14 @@
-"""ONNX's own node cases, for every op that docs/forms.md lists."""
-
-import re
-import warnings
+"""Every one of ONNX's own node cases passes through `plugbay run`, or is refused as listed."""
 
 import numpy as np
 import onnx
 import pytest
 import safetensors
 from onnx import TensorProto, helper, numpy_helper
-from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
-from command import ROOT, built
+import node_cases
+import onnx_models as models
 
 DTYPES = {
     "BOOL": TensorProto.BOOL,
@@ -23,85 +20,90 @@ DTYPES = {
     **{f"U{bits}": getattr(TensorProto, f"UINT{bits}") for bits in (8, 16, 32, 64)},
 }
 
-# Cases that must be refused, and what the message must name. One that starts to pass fails here.
-REFUSED = {
-    r"test_maxpool_with_argmax_.*": "2 outputs",
-    r"test_training_dropout.*": "training_mode",
-}
-
-# These spell LogSoftmax as Log(ReduceSum(Exp)), whose sum rounds to 1, yet expect the exact result.
-# No evaluation of their nodes can give that, so they are held to ONNX's evaluation of the nodes.
-UNATTAINABLE = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
-
-PRIMITIVES = "Copy,Add,Sub,Div,Exp,Max,ReduceMax,ReduceSum,MatMul,Gather,MaxPool"
-
-
-def supported_cases():
-    tables = (ROOT / "docs/forms.md").read_text().split("## Forms")[1]
-    cells = [line.split("|")[1] for line in tables.splitlines() if line.startswith("| ")]
-    ops = set(re.findall(r"[A-Z]\w+", " ".join(cells)))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = collect_testcases(None)
-
-    def is_supported(model):
-        values = [*model.graph.input, *model.graph.output]
-        return (
-            all(node.op_type in ops and node.domain == "" for node in model.graph.node)
-            and all(value.type.tensor_type.elem_type in DTYPES.values() for value in values)
-            and all(opset.version >= 7 for opset in model.opset_import if opset.domain == "")
-        )
-
-    return [case for case in cases if is_supported(case.model)]
-
-
-CASES = supported_cases()
+CASES = node_cases.collect()
+ENTRIES = node_cases.entries()
+LISTED = {case.name: node_cases.listed(case, ENTRIES) for case in CASES}
+PASSING = [case for case in CASES if not LISTED[case.name]]
 
 
 def as_array(value):
     return numpy_helper.to_array(value) if isinstance(value, TensorProto) else np.asarray(value)
 
 
-def test_the_suite_has_cases_for_the_documented_ops():
-    assert len(CASES) > 700
-    assert all(any(re.fullmatch(name, case.name) for case in CASES) for name in REFUSED)
+def prepare(case, inputs, folder):
+    """Writes a case's files, and gives the command that runs it."""
+    onnx.save(case.model, folder / "model.onnx")
+    args = ["run", "model.onnx", "--output", "out.safetensors"]
+    for index, (declared, value) in enumerate(zip(case.model.graph.input, inputs, strict=True)):
+        if declared.type.HasField("tensor_type"):
+            onnx.save_tensor(numpy_helper.from_array(as_array(value)), folder / f"{index}.pb")
+            args += ["--input", f"{declared.name}={index}.pb"]
+    return args
 
 
-@pytest.mark.parametrize("device", ["cpu", "queue", "toy"])
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
-def test_a_node_case_gives_its_expected_outputs(plugbay, tmp_path, c_device, case, device):
-    """On the other devices, each case is a mix of their kernels, decompositions and fallback."""
-    graph, (inputs, expected) = case.model.graph, case.data_sets[0]
-    onnx.save(case.model, tmp_path / "model.onnx")
-    args = ["run", "model.onnx", "--output", "out.safetensors", "--device", device]
-    if device == "toy":
-        args += ["--plugin", c_device]
-    if device == "queue":
-        args += ["--plugin", built("libplugbay_fixture_queue.so")]
-        args += ["--option", f"queue.kernels={PRIMITIVES}", "--option", "queue.delay_us=20"]
-    for index, (declared, value) in enumerate(zip(graph.input, inputs, strict=True)):
-        onnx.save_tensor(numpy_helper.from_array(as_array(value)), tmp_path / f"{index}.pb")
-        args += ["--input", f"{declared.name}={index}.pb"]
-
-    for name, cause in REFUSED.items():
-        if re.fullmatch(name, case.name):
-            assert cause in plugbay.fails(*args)
-            return
-    if re.fullmatch(UNATTAINABLE, case.name):
-        feeds = {declared.name: value for declared, value in zip(graph.input, inputs, strict=True)}
-        stated, expected = expected, ReferenceEvaluator(case.model).run(None, feeds)
-        assert not np.allclose(expected[0], stated[0], rtol=case.rtol, atol=case.atol)
-    plugbay(*args)
-    written = dict(safetensors.deserialize((tmp_path / "out.safetensors").read_bytes()))
-    for declared, value in zip(graph.output, expected, strict=True):
+def results(case, expected, folder):
+    """Each output that was written, with the expected one, whose dtype and shape it has."""
+    written = dict(safetensors.deserialize((folder / "out.safetensors").read_bytes()))
+    for declared, value in zip(case.model.graph.output, expected, strict=True):
         want, tensor = as_array(value), written[declared.name]
         dtype = helper.tensor_dtype_to_np_dtype(DTYPES[tensor["dtype"]])
         got = np.frombuffer(tensor["data"], dtype).reshape(tensor["shape"])
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        yield got, want
+
+
+def assert_outputs(case, expected, folder):
+    for got, want in results(case, expected, folder):
         if got.dtype.kind in "biu":
             np.testing.assert_array_equal(got, want)
         else:
             # These are the tolerances of ONNX's own runner, which allows bfloat16 two steps.
-            rtol = max(case.rtol, 2**-6) if tensor["dtype"] == "BF16" else case.rtol
+            rtol = max(case.rtol, 2**-6) if got.dtype.name == "bfloat16" else case.rtol
             got, want = got.astype(np.float64), want.astype(np.float64)
             np.testing.assert_allclose(got, want, rtol=rtol, atol=case.atol)
+
+
+def test_enough_cases_are_held_to_their_stated_outputs():
+    assert len(CASES) == len(LISTED) == 2228
+    assert len(PASSING) >= 700
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_a_node_case_passes_on_the_cpu_or_is_refused_as_listed(plugbay, tmp_path, case):
+    kinds = {entry.kind for entry in LISTED[case.name]}
+    for inputs, expected in case.data_sets:
+        args = prepare(case, inputs, tmp_path)
+        if kinds - {"random", "rounded"}:
+            message = plugbay.fails(*args)
+            assert any(entry.named in message for entry in LISTED[case.name]), message
+            continue
+        plugbay(*args)
+        if "random" in kinds:
+            assert list(results(case, expected, tmp_path))
+        elif "rounded" in kinds:
+            with pytest.raises(AssertionError, match="Not equal to tolerance"):
+                assert_outputs(case, expected, tmp_path)
+            names = [declared.name for declared in case.model.graph.input]
+            feeds = dict(zip(names, inputs, strict=True))
+            assert_outputs(case, ReferenceEvaluator(case.model).run(None, feeds), tmp_path)
+        else:
+            assert_outputs(case, expected, tmp_path)
+
+
+@pytest.mark.parametrize("device", ["queue", "toy"])
+@pytest.mark.parametrize("case", PASSING, ids=lambda case: case.name)
+def test_a_node_case_passes_by_decomposition_and_fallback(plugbay, tmp_path, devices, case, device):
+    for inputs, expected in case.data_sets:
+        plugbay(*prepare(case, inputs, tmp_path), *devices[device])
+        assert_outputs(case, expected, tmp_path)
+
+
+@pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.subject)
+def test_an_entry_of_the_list_still_applies(plugbay, tmp_path, entry):
+    assert entry.reason
+    assert any(entry in entries for entries in LISTED.values())
+    if entry.kind == "op":
+        domain, _, op = entry.subject.rpartition(".")
+        model = models.model([models.node(op, "", "y", domain=domain)], {}, ["y"])
+        message = plugbay.fails("run", models.save(model, tmp_path / "model.onnx"))
+        assert f"nor a loaded plugin has: {entry.subject};" in message
