@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,16 +44,27 @@ class Plugbay:
 
     executable: Path
     folder: Path
+    variables: Mapping[str, str | None] = field(default_factory=dict)
+
+    def using(self, *sets: Mapping[str, str | None], **more: str | None) -> "Plugbay":
+        """The same, with more environment variables. `None` unsets one."""
+        merged = {key: value for one in (self.variables, *sets, more) for key, value in one.items()}
+        return replace(self, variables=merged)
+
+    def environment(self) -> dict[str, str]:
+        """The environment that a command gets."""
+        home = self.folder / "home"
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PLUGBAY_")}
+        private = {"HOME": str(home), "XDG_DATA_HOME": str(home / "data")}
+        merged = {**inherited, **private, **self.variables}
+        return {key: value for key, value in merged.items() if value is not None}
 
     def attempt(self, *args: object, **options: Any) -> subprocess.CompletedProcess[str]:
         """Runs a command, whatever its status. `options` go to `subprocess.run`."""
-        home = self.folder / "home"
-        env = {key: value for key, value in os.environ.items() if not key.startswith("PLUGBAY_")}
-        env |= {"HOME": str(home), "XDG_DATA_HOME": str(home / "data")}
         return subprocess.run(
             [self.executable, *map(str, args)],
             cwd=self.folder,
-            env=env,
+            env=self.environment(),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

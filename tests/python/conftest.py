@@ -1,5 +1,6 @@
 """The fixtures that the suites share, and the `--full` option."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -8,14 +9,20 @@ import pytest
 
 pytest.register_assert_rewrite("command", "store_double")
 
+import cloud_servers  # noqa: E402
 import out_of_tree  # noqa: E402
 import store_double  # noqa: E402
+from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
 from command import ROOT, Plugbay, built  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow tests too")
+
+
+def pytest_configure():
+    cloud_servers.isolate()
 
 
 def pytest_collection_modifyitems(config, items):
@@ -74,6 +81,51 @@ def devices(c_device):
 def store(tmp_path_factory):
     """Builds the double of an object store, with a planted fault if one is named."""
     return functools.partial(store_double.build, tmp_path_factory.mktemp("store"))
+
+
+@pytest.fixture(scope="session")
+def emulator(unavailable):
+    """Gives the URL of a server of `cloud_servers`, which is started once, when first asked for."""
+
+    @functools.cache
+    def url(server):
+        try:
+            return running.enter_context(server())
+        except cloud_servers.Unavailable as error:
+            unavailable(str(error))
+
+    with contextlib.ExitStack() as running:
+        yield url
+
+
+@pytest.fixture
+def gs(emulator):
+    """An empty bucket on gcp-storage-emulator."""
+    return GcsBucket(emulator(cloud_servers.gcs_emulator))
+
+
+@pytest.fixture
+def s3(emulator):
+    """An empty bucket on MinIO."""
+    return S3Bucket(emulator(cloud_servers.minio))
+
+
+@pytest.fixture
+def moto(emulator):
+    """An empty bucket on moto, for the S3 keys that MinIO refuses."""
+    return S3Bucket(emulator(cloud_servers.moto))
+
+
+@pytest.fixture
+def az(emulator):
+    """An empty container on Azurite."""
+    return AzureBucket(emulator(cloud_servers.azurite))
+
+
+@pytest.fixture(params=["gs", "s3", "az"])
+def bucket(request):
+    """An empty bucket of each cloud. `parametrize(..., indirect=True)` chooses among them."""
+    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture(scope="session")
