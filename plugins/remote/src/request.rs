@@ -1,0 +1,83 @@
+//! Making one HTTP request, with a timeout that a slow but moving transfer never meets.
+
+use std::convert::Infallible;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use futures_util::stream;
+use plugbay_api::{Code, Error, Result};
+use reqwest::header::CONTENT_LENGTH;
+use reqwest::redirect::Policy;
+use reqwest::{ClientBuilder, RequestBuilder, Response};
+use tokio::sync::Notify;
+use tokio::time::sleep;
+
+use crate::{Engine, transport_error};
+
+/// How much of a body is handed over at a time, and so how finely its progress is seen.
+const SLICE: usize = 256 << 10;
+/// Far above the largest page of a listing.
+const LARGEST_REPLY: usize = 256 << 20;
+
+impl Engine {
+    /// A client that follows no redirect. It speaks HTTP/1.1, since HTTP/2 would put parallel
+    /// requests on one connection, and stores limit the rate of each.
+    pub fn client(&self) -> ClientBuilder {
+        reqwest::Client::builder()
+            .http1_only()
+            .redirect(Policy::none())
+            .referer(false)
+            .connect_timeout(self.timeout())
+            .user_agent(concat!("plugbay/", env!("CARGO_PKG_VERSION")))
+    }
+
+    /// Sends a request once, with the pieces of `body` if there are any, and waits for the head of
+    /// the reply. Any status is a success.
+    pub async fn send(&self, mut request: RequestBuilder, body: Vec<Bytes>) -> Result<Response> {
+        let progress = Arc::new(Notify::new());
+        let length: usize = body.iter().map(Bytes::len).sum();
+        if !body.is_empty() {
+            request = request.header(CONTENT_LENGTH, length);
+        }
+        if length > 0 {
+            let progress = Arc::clone(&progress);
+            let slices = body.into_iter().flat_map(slices).map(move |slice| {
+                progress.notify_one();
+                Ok::<_, Infallible>(slice)
+            });
+            request = request.body(reqwest::Body::wrap_stream(stream::iter(slices)));
+        }
+        let mut reply = pin!(request.send());
+        loop {
+            tokio::select! {
+                biased;
+                reply = &mut reply => {
+                    self.0.has_connected.fetch_or(reply.is_ok(), Relaxed);
+                    return reply.map_err(|error| transport_error(&error));
+                }
+                () = progress.notified() => {}
+                () = sleep(self.timeout()) => return Err(self.stalled()),
+            }
+        }
+    }
+
+    /// The whole body of a reply that is not an object's content.
+    pub async fn receive(&self, mut reply: Response) -> Result<Vec<u8>> {
+        let mut body = Vec::new();
+        while let Some(chunk) =
+            self.within(async { reply.chunk().await.map_err(|it| transport_error(&it)) }).await?
+        {
+            body.extend_from_slice(&chunk);
+            if body.len() > LARGEST_REPLY {
+                return Err(Error::new(Code::Unknown, "the server's reply does not end"));
+            }
+        }
+        Ok(body)
+    }
+}
+
+fn slices(piece: Bytes) -> impl Iterator<Item = Bytes> {
+    (0..piece.len()).step_by(SLICE).map(move |at| piece.slice(at..piece.len().min(at + SLICE)))
+}
