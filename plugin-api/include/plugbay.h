@@ -190,6 +190,9 @@ struct PlugbayContext {
     // Returns nonzero once the caller has given up; the plugin then returns CANCELLED as soon as
     // it can. Poll it about every 100 ms while waiting. Any thread; does not block; never null.
     uint32_t (*is_cancelled)(const PlugbayContext *context);
+    // In a filesystem's `copy`, says how many of the file's bytes have been copied so far. Other
+    // calls' reports are ignored. Any thread; may block briefly; never null.
+    void (*report_progress)(const PlugbayContext *context, uint64_t bytes);
 };
 
 // =================================================================================================
@@ -763,6 +766,9 @@ struct PlugbayLocation {
 #define PLUGBAY_ENTRY_LINK 1
 // `size` means nothing: the file must be read to its end to find out.
 #define PLUGBAY_ENTRY_SIZE_UNKNOWN 2
+// From `open_reader`, a hint: reading this file out of order is slow, as on a server that ignores
+// ranges. The host then does not split its own reads of it among threads.
+#define PLUGBAY_ENTRY_SEQUENTIAL 4
 
 // Describes a file or directory.
 struct PlugbayEntry {
@@ -1064,6 +1070,7 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayError, release), \
     PLUGBAY_FIELD(PlugbayContext, struct_size), \
     PLUGBAY_FIELD(PlugbayContext, is_cancelled), \
+    PLUGBAY_FIELD(PlugbayContext, report_progress), \
     PLUGBAY_FIELD(PlugbayField, name), \
     PLUGBAY_FIELD(PlugbayField, offset), \
     PLUGBAY_FIELD(PlugbayField, size), \

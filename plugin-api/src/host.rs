@@ -198,7 +198,7 @@ impl Drop for HostFile {
 #[derive(Clone, Copy, Default)]
 pub struct Context<'a>(*const PlugbayContext, PhantomData<&'a ()>);
 
-// SAFETY: `is_cancelled` may be called from any thread.
+// SAFETY: both slots may be called from any thread.
 unsafe impl Send for Context<'_> {}
 // SAFETY: as above.
 unsafe impl Sync for Context<'_> {}
@@ -219,5 +219,18 @@ impl Context<'_> {
                 PlugbayContext::read(self.0).is_cancelled.is_some_and(|ask| ask(self.0) != 0)
             };
         if cancelled { Err(Error::new(Code::Cancelled, "cancelled")) } else { Ok(()) }
+    }
+
+    /// In [`Filesystem::copy`](crate::fs::Filesystem::copy), says how many of the file's bytes have
+    /// been copied so far.
+    pub fn report_progress(self, bytes: u64) {
+        // SAFETY: a context that is not null is alive.
+        unsafe {
+            if !self.0.is_null()
+                && let Some(report) = PlugbayContext::read(self.0).report_progress
+            {
+                report(self.0, bytes);
+            }
+        }
     }
 }

@@ -30,6 +30,8 @@ pub struct Entry {
     pub is_link: bool,
     /// A file's size in bytes, if it is known.
     pub size: Option<u64>,
+    /// Of a file that was opened, a hint: reading it out of order is slow.
+    pub is_sequential: bool,
     /// When it last changed, if that is known.
     pub modified: Option<SystemTime>,
     /// A token that changes whenever a file's content does, or empty.
@@ -65,7 +67,8 @@ impl Entry {
         let entry = PlugbayEntry {
             kind: self.kind as u32,
             flags: if self.is_link { raw::PLUGBAY_ENTRY_LINK } else { 0 }
-                | if self.size.is_none() { raw::PLUGBAY_ENTRY_SIZE_UNKNOWN } else { 0 },
+                | if self.size.is_none() { raw::PLUGBAY_ENTRY_SIZE_UNKNOWN } else { 0 }
+                | if self.is_sequential { raw::PLUGBAY_ENTRY_SEQUENTIAL } else { 0 },
             name: PlugbayStr::new(&self.name),
             size: self.size.unwrap_or(0),
             modified: self.modified.map_or(0, |time| {
@@ -102,6 +105,7 @@ impl Entry {
             name,
             kind,
             is_link: entry.flags & raw::PLUGBAY_ENTRY_LINK != 0,
+            is_sequential: entry.flags & raw::PLUGBAY_ENTRY_SEQUENTIAL != 0,
             size: has_size.then_some(entry.size),
             modified: match entry.modified {
                 0 => None,

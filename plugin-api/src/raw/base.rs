@@ -124,4 +124,7 @@ pub struct PlugbayContext {
     /// Returns nonzero once the caller has given up; the plugin then returns CANCELLED as soon as
     /// it can. Poll it about every 100 ms while waiting. Any thread; does not block; never null.
     pub is_cancelled: Option<unsafe extern "C" fn(context: *const PlugbayContext) -> u32>,
+    /// In a filesystem's `copy`, says how many of the file's bytes have been copied so far. Other
+    /// calls' reports are ignored. Any thread; may block briefly; never null.
+    pub report_progress: Option<unsafe extern "C" fn(context: *const PlugbayContext, bytes: u64)>,
 }

@@ -25,7 +25,7 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayRange { offset length }
     PlugbayDType { code bits lanes }
     PlugbayError { struct_size code flags message release }
-    PlugbayContext { struct_size is_cancelled }
+    PlugbayContext { struct_size is_cancelled report_progress }
     PlugbayField { name offset size }
     PlugbayPlugin { struct_size abi_major abi_minor name version description minimum_host_minor flags fields field_count state destroy }
     PlugbayHost { struct_size abi_major abi_minor declare error log option register_option register_device register_kernel register_op register_filesystem thread_count parallel_for open_uri read_uri close_uri retain release extension }

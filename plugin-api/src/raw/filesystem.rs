@@ -32,6 +32,9 @@ pub const PLUGBAY_KIND_DIRECTORY: u32 = 2;
 pub const PLUGBAY_ENTRY_LINK: u32 = 1;
 /// `size` means nothing: the file must be read to its end to find out.
 pub const PLUGBAY_ENTRY_SIZE_UNKNOWN: u32 = 2;
+/// From `open_reader`, a hint: reading this file out of order is slow, as on a server that ignores
+/// ranges. The host then does not split its own reads of it among threads.
+pub const PLUGBAY_ENTRY_SEQUENTIAL: u32 = 4;
 
 /// Describes a file or directory.
 #[repr(C)]
