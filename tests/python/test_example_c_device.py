@@ -94,6 +94,7 @@ def test_minilm_uses_the_twelve(plugbay, minilm, c_device):
 X = np.float32([[-2.5, -0.0, 0.0, 0.75], [np.inf, -np.inf, 3, 3], [1, np.nan, -1e-3, -7]])
 FINITE = np.nan_to_num(X, nan=2, posinf=5, neginf=-5)
 ROW = np.float32([0.75, 0.0, 3, -np.inf])
+IMAGE = FINITE.reshape(1, 3, 4)
 TRUTHS = [np.array([[False], [True]]), np.array([False, True])]
 
 # An op's inputs, if they are not just X. Those that are lists are constants of the model.
@@ -102,6 +103,9 @@ OPERANDS = {
     **dict.fromkeys(["Greater", "LessOrEqual", "GreaterOrEqual"], (X, ROW)),
     **dict.fromkeys(["And", "Or", "Xor"], TRUTHS),
     **dict.fromkeys(["Softmax", "LogSoftmax", "Gelu"], (FINITE,)),
+    **dict.fromkeys(["MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"], (IMAGE,)),
+    "Conv": (IMAGE, FINITE.reshape(2, 3, 2)),
+    "BatchNormalization": (IMAGE, *np.abs(FINITE.T)),
     "Not": TRUTHS[:1],
     "Slice": (X, [2], [0], [1], [-1]),
     "Expand": (ROW, [3, 4]),
@@ -115,6 +119,7 @@ OPERANDS = {
     "Clip": (X, np.array(-1, np.float32), np.array(1, np.float32)),
 }
 ATTRIBUTES = {"Concat": {"axis": 1}, "Split": {"num_outputs": 1}, "ArgMin": {"axis": 1}}
+ATTRIBUTES |= {op: {"kernel_shape": [2]} for op in ["MaxPool", "AveragePool"]}
 
 
 def one_node(op):

@@ -27,8 +27,9 @@ pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
     let mut inputs = problem.inputs.clone();
     if op.starts_with("Reduce") {
         inputs.push(Some(Array::vector([1_i64])));
-    } else if op == "MaxPool" {
-        inputs.truncate(1);
+    } else if matches!(op, "MaxPool" | "AveragePool" | "Conv" | "plugbay.FusedConv") {
+        // The node has its pads as an attribute.
+        inputs.pop();
     }
     inputs
 }

@@ -76,6 +76,10 @@ pub(super) fn of(
         "ReduceProd" => y.iter().map(|y| summing(shape[1]) * y.abs()).collect(),
         "MatMul" => scaled(summing(shape[shape.len() - 1]))?,
         "plugbay.FusedMatMul" => scaled(summing(shape[1]) + 16.0)?,
+        "Conv" | "plugbay.FusedConv" => {
+            scaled(summing(problem.input(1).shape()[1..].iter().product()) + 16.0)?
+        }
+        "AveragePool" => scaled(summing(window(problem)) + 4.0)?,
         "Softmax" => each(&|x, y| (16.0 + summing(shape[1]) + 2.0 * (x + y.ln().abs())) * y),
         "LogSoftmax" => each(&|x, y| 16.0 + summing(shape[1]) + 2.0 * (x + y)),
         "LayerNormalization" => layer_norm(problem, &x, &y),
@@ -94,6 +98,15 @@ pub(super) fn of(
         error + 2.0 * stored.epsilon * narrowing + arithmetic.smallest_normal
     };
     Ok(Tolerance::Within(units.into_iter().zip(&y).map(bound).collect()))
+}
+
+/// The number of elements in a pool's window.
+fn window(problem: &Problem) -> i64 {
+    let size = problem.attributes.iter().find_map(|(name, value)| match value {
+        Attribute::Ints(sizes) if name == "kernel_shape" => Some(sizes.iter().product()),
+        _ => None,
+    });
+    size.unwrap_or(1)
 }
 
 /// ONNX defines the variance as E[x²] − E[x]², which loses digits as the mean outgrows the spread.

@@ -110,6 +110,24 @@ impl Layout {
         Self::new(shape, strides, offset)
     }
 
+    /// Views [N, C, spatial..] as `shape`, which is [N, C, window.., count..] and has passed
+    /// `byte_size`. `steps` are the dilations and the strides, 1 where they are left out, and every
+    /// window lies in range.
+    pub(crate) fn windows(&self, shape: &[i64], steps: [&[i64]; 2]) -> Self {
+        if shape.contains(&0) {
+            return Self::dense(shape.into());
+        }
+        let mut strides = Dims::from_slice(&self.strides[..2]);
+        for steps in steps {
+            for (axis, stride) in self.strides[2..].iter().enumerate() {
+                // With one index the step is unused, and may be too large to multiply.
+                let step = steps.get(axis).filter(|_| shape[strides.len()] > 1);
+                strides.push(stride * step.unwrap_or(&1));
+            }
+        }
+        Self::new(shape.into(), strides, self.offset)
+    }
+
     /// The same elements in the same order under `shape`, which has as many, if strides can say so.
     pub(crate) fn reshaped(&self, shape: &[i64]) -> Option<Self> {
         if self.contiguous {

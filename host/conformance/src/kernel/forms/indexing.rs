@@ -3,7 +3,7 @@
 use plugbay::{Array, DType};
 use plugbay_api::raw::PLUGBAY_FAULT_INDEX;
 
-use super::{edges, keep, pick};
+use super::{edges, pick};
 use crate::kernel::elements::{self, from_integers, is_signed};
 use crate::kernel::problem::{Maker, Problem, Set};
 
@@ -51,46 +51,6 @@ pub(super) fn gather(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
             spoilt.chain([empty]).collect()
         }
         Set::Empty => Vec::new(),
-    }
-}
-
-/// X's shape; the kernel's shape, strides and dilations; the pads; and whether to round up.
-type Pooling = (&'static [i64], [&'static [i64]; 3], &'static [i64], bool);
-
-const POOLINGS: &[Pooling] = &[
-    (&[1, 1, 1], [&[1], &[1], &[1]], &[0, 0], false),
-    (&[2, 3, 37], [&[3], &[2], &[1]], &[1, 0], false),
-    (&[1, 2, 20], [&[3], &[1], &[3]], &[2, 1], false),
-    (&[1, 1, 4, 4], [&[2, 2], &[2, 2], &[1, 1]], &[0, 0, 0, 0], false),
-    (&[2, 3, 9, 35], [&[3, 3], &[2, 2], &[1, 1]], &[1, 1, 1, 1], false),
-    (&[1, 2, 7, 10], [&[2, 3], &[1, 2], &[1, 1]], &[0, 2, 1, 0], false),
-    (&[1, 2, 6, 8], [&[3, 3], &[2, 2], &[1, 1]], &[0, 0, 0, 0], true),
-    (&[1, 2, 9, 8], [&[2, 2], &[1, 3], &[3, 2]], &[1, 0, 0, 1], false),
-    (&[3, 5, 6, 7], [&[6, 7], &[1, 1], &[1, 1]], &[0, 0, 0, 0], false),
-    (&[1, 2, 4, 5, 6], [&[2, 3, 2], &[2, 1, 3], &[1, 1, 1]], &[1, 0, 1, 0, 1, 1], true),
-];
-
-pub(super) fn max_pool(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
-    let problem = |x: Array, &(_, [window, strides, dilations], pads, ceil): &Pooling| {
-        (Problem::new([x, Array::vector(pads)]).host_valued(0b10))
-            .attribute("kernel_shape", window.to_vec())
-            .attribute("strides", strides.to_vec())
-            .attribute("dilations", dilations.to_vec())
-            .attribute("pads", pads.to_vec())
-            .attribute("ceil_mode", i64::from(ceil))
-    };
-    let padded = &POOLINGS[4];
-    match set {
-        Set::Ordinary => POOLINGS.iter().map(|how| problem(maker.ordinary(how.0), how)).collect(),
-        Set::Large => vec![problem(maker.ordinary(&[2, 5, 113, 131]), padded)],
-        Set::Edges => {
-            // ONNX does not say where NaN ranks. Padding must lose even to the lowest values.
-            let exact = |x: f64| maker.dtype.is_float() || x.abs() < 1e15;
-            let ranked = keep(&edges(maker.dtype), |x| !x.is_nan() && exact(x));
-            let low = keep(&ranked, |x| x.is_finite() && (x < 0.0 || !is_signed(maker.dtype)));
-            [ranked, low].map(|values| problem(pick(&values, padded.0, 0..), padded)).into()
-        }
-        _ => Vec::new(),
     }
 }
 

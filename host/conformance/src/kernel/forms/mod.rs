@@ -4,6 +4,7 @@ mod elementwise;
 mod indexing;
 mod products;
 mod reductions;
+mod windows;
 
 use plugbay::{Array, DType};
 
@@ -42,7 +43,9 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("MatMul-1", NUMBERS, products::plain),
     ("plugbay.FusedMatMul-1", FLOATS, products::fused),
     ("Gather-1", ANY, indexing::gather),
-    ("MaxPool-10", NUMBERS, indexing::max_pool),
+    ("Conv-11 plugbay.FusedConv-1", FLOATS, windows::convolution),
+    ("MaxPool-10", NUMBERS, windows::pool),
+    ("AveragePool-19", FLOATS, windows::pool),
     ("NonZero-9", ANY, indexing::non_zero),
     ("Range-11", NUMBERS, indexing::range),
 ];

@@ -5,6 +5,8 @@ use plugbay::{Array, DType};
 use super::{edges, pick};
 use crate::kernel::problem::{Maker, Problem, Set};
 
+pub(super) const ACTIVATIONS: [&str; 4] = ["none", "relu", "gelu", "gelu_tanh"];
+
 /// M, K and N.
 fn sizes(set: Set) -> &'static [[i64; 3]] {
     match set {
@@ -72,7 +74,6 @@ pub(super) fn plain(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Proble
 }
 
 pub(super) fn fused(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
-    const ACTIVATIONS: [&str; 4] = ["none", "relu", "gelu", "gelu_tanh"];
     let operands = match set {
         Set::Edges => edge_operands(maker),
         // Sums of about 1 lie where the activations bend.

@@ -18,16 +18,13 @@ pub(super) fn ops() -> Vec<Definition> {
             infer,
             Action::Kernel(Arrange::With(arrange), plain),
         ),
-        Definition::new(
+        with_activation(Definition::new(
             "plugbay.FusedMatMul",
             1,
             fused_inputs,
             infer_fused,
             Action::Kernel(Arrange::With(arrange_fused), fused),
-        )
-        .attribute("activation", "none")
-        .shown()
-        .complete(|op| op.choice("activation", ACTIVATIONS).map(drop))
+        ))
         .decompose(unfuse),
         (Definition::composite("Gemm", [data("A"), data("B"), data("C").optional()], gemm))
             .attribute("alpha", 1.0)
@@ -128,12 +125,23 @@ fn unfuse(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     let product = b.call("MatMul", &required::<2>(inputs))?;
     let sum =
         inputs[2..].iter().flatten().try_fold(product, |sum, &term| b.call("Add", &[sum, term]))?;
-    gives(match op.choice("activation", ACTIVATIONS)? {
-        "relu" => b.call("Relu", &[sum]),
-        "gelu" => b.call("Gelu", &[sum]),
-        "gelu_tanh" => b.call_with("Gelu", &[sum], &[("approximate", "tanh".into())]),
-        _ => Ok(sum),
-    })
+    gives(activate(b, op, sum))
+}
+
+/// Adds the attribute that names a fused op's activation.
+pub(super) fn with_activation(definition: Definition) -> Definition {
+    (definition.attribute("activation", "none").shown())
+        .complete(|op| op.choice("activation", ACTIVATIONS).map(drop))
+}
+
+/// Applies a fused op's activation.
+pub(super) fn activate(b: &mut Builder<'_>, op: &Op, x: Value) -> Result<Value> {
+    match op.choice("activation", ACTIVATIONS)? {
+        "relu" => b.call("Relu", &[x]),
+        "gelu" => b.call("Gelu", &[x]),
+        "gelu_tanh" => b.call_with("Gelu", &[x], &[("approximate", "tanh".into())]),
+        _ => Ok(x),
+    }
 }
 
 fn gemm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {

@@ -1,6 +1,8 @@
 //! The host's ops, by family. Adding an op touches its family, and a kernel.
 
+mod batch_norm;
 mod constants;
+mod convolution;
 mod elementwise;
 mod indexing;
 mod matmul;
@@ -9,6 +11,7 @@ mod pooling;
 mod reduction;
 mod reshaping;
 mod views;
+mod windows;
 
 use super::definition::{Presence, data, fixed, host};
 use super::program::{gives, optional, required};
@@ -21,7 +24,9 @@ use crate::{Array, Attribute, DType, Error, Result};
 
 pub(super) fn all() -> impl Iterator<Item = Definition> {
     let families = [
+        batch_norm::ops,
         constants::ops,
+        convolution::ops,
         elementwise::ops,
         indexing::ops,
         matmul::ops,
@@ -30,6 +35,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         reduction::ops,
         reshaping::ops,
         views::ops,
+        windows::ops,
     ];
     families.into_iter().flat_map(|family| family())
 }

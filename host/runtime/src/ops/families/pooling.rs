@@ -1,100 +1,100 @@
-//! Ops that slide a window over the spatial axes of [N, C, spatial..].
+//! Ops that reduce each window over the spatial axes of [N, C, spatial..] to one value.
 
+use super::windows::{Sliding, pooling, unfold};
 use super::*;
 
-const PADDINGS: &[&str] = &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"];
-/// Window sizes, strides, dilations and pads are below this, so that their products cannot overflow.
-const LIMIT: i64 = 1 << 31;
-
 pub(super) fn ops() -> Vec<Definition> {
-    let text = "X [N, C, spatial..]; pads, host-valued int64, every leading pad and then every trailing one → \
-                Y [N, C, spatial..]. The last window may hang over the padded end.";
-    let arrange = Arrange::With(|site, output| {
-        arrangement([Feed::reshape(site.input(0).shape), Feed::Ints(windows(site)?.1)], output)
-    });
-    let infer = |site: &Site<'_>| Type::one(site.dtype(Takes::Numbers)?, windows(site)?.0);
-    let list = || Attribute::Ints(vec![]);
-    let max_pool =
-        (Definition::new("MaxPool", 10, [data("X")], infer, Action::Kernel(arrange, text)))
-            .with("kernel_shape", Presence::Required, list())
-            .shown()
-            .with("strides", Presence::Optional, list())
-            .shown()
-            .with("dilations", Presence::Optional, list())
-            .shown()
-            .with("pads", Presence::Optional, list())
-            .attribute("auto_pad", "NOTSET")
-            .attribute("ceil_mode", 0)
+    let greatest = "X [N, C, spatial..]; pads, host-valued int64, every leading pad and then every trailing one → \
+                    Y [N, C, spatial..]. The last window may hang over the padded end.";
+    let mean = "X, pads → Y, as for MaxPool. The divisor counts a window's elements in X, and with \
+                `count_include_pad` those in the pads, but never those that hang over the padded end.";
+    let pool = |name, form, infer, text| {
+        let arrange = Arrange::With(|site, output| {
+            let x = site.input(0).shape;
+            arrangement([Feed::reshape(x), Feed::Ints(Sliding::of(site.op, x, None)?.pads)], output)
+        });
+        pooling(Definition::new(name, form, [data("X")], infer, Action::Kernel(arrange, text)))
+    };
+    vec![
+        pool("MaxPool", 10, |site| infer(site, Takes::Numbers), greatest)
             .attribute("storage_order", 0)
-            .complete(complete);
-    vec![max_pool]
+            .decompose(|b, op, inputs| {
+                let [x] = required(inputs);
+                let lowest = match b.dtype(x)? {
+                    dtype if dtype.is_float() => f64::NEG_INFINITY,
+                    DType::U8 | DType::U16 | DType::U32 | DType::U64 => 0.0,
+                    signed => -(2_f64.powi(8 * signed.size() as i32 - 1)),
+                };
+                gives(reduce_windows(b, op, "ReduceMax", x, [lowest; 2]))
+            }),
+        pool("AveragePool", 19, infer_average, mean)
+            .attribute("count_include_pad", 0)
+            .shown()
+            .decompose(spelled_average),
+        Definition::composite("GlobalAveragePool", [data("X")], |b, _, inputs| {
+            global(b, "ReduceMean", inputs)
+        }),
+        Definition::composite("GlobalMaxPool", [data("X")], |b, _, inputs| {
+            global(b, "ReduceMax", inputs)
+        }),
+    ]
 }
 
-fn complete(op: &mut Op) -> Result<()> {
-    let rank = op.ints("kernel_shape").map_or(0, <[_]>::len);
-    for (name, length, least) in [
-        ("kernel_shape", rank.max(1), 1),
-        ("strides", rank, 1),
-        ("dilations", rank, 1),
-        ("pads", 2 * rank, 0),
-    ] {
-        match op.ints(name) {
-            None => op.set(name, vec![least; length]),
-            Some(values)
-                if values.len() == length
-                    && values.iter().all(|value| (least..LIMIT).contains(value)) => {}
-            Some(values) => {
-                return Err(Error::invalid(format!(
-                    "{name} must have {length} values, from {least} to 2^31, but is {values:?}"
-                )));
-            }
-        }
-    }
-    op.choice("auto_pad", PADDINGS).map(drop)
+fn infer(site: &Site<'_>, takes: Takes) -> Result<Types> {
+    let x = site.input(0).shape;
+    let sliding = Sliding::of(site.op, x, None)?;
+    Type::one(site.dtype(takes)?, sliding.output(x[0], x[1]))
 }
 
-/// The output's shape, and the pads with `auto_pad` resolved.
-fn windows(site: &Site<'_>) -> Result<(Dims, Dims)> {
-    let (op, mut sizes) = (site.op, Dims::from_slice(site.input(0).shape));
-    let [kernel, strides, dilations, pads] =
-        ["kernel_shape", "strides", "dilations", "pads"].map(|name| op.ints(name).unwrap_or(&[]));
-    let (rank, padding, mut pads) =
-        (kernel.len(), op.choice("auto_pad", PADDINGS)?, Dims::from_slice(pads));
-    if sizes.len() != rank + 2 {
-        return Err(Error::invalid(format!(
-            "a window of {kernel:?} needs an input of rank {}, not {}",
-            rank + 2,
-            Shown(&sizes)
-        )));
+fn infer_average(site: &Site<'_>) -> Result<Types> {
+    let is_dilated = site.op.ints("dilations").unwrap_or_default().iter().any(|&step| step > 1);
+    if is_dilated && site.op.int("ceil_mode") != 0 && site.op.int("count_include_pad") != 0 {
+        return Err(Error::unimplemented(
+            "dilations with both ceil_mode and count_include_pad are not supported: ONNX's cases \
+             and ONNX Runtime disagree on the divisor; give explicit pads in place of ceil_mode",
+        ));
     }
-    for (axis, size) in sizes[2..].iter_mut().enumerate() {
-        let (stride, reach) = (strides[axis], (kernel[axis] - 1) * dilations[axis] + 1);
-        if padding != "NOTSET" {
-            let total = match *size {
-                UNKNOWN => 2 * UNKNOWN,
-                _ if padding == "VALID" => 0,
-                size => (reach - 1 - (size - 1).rem_euclid(stride)).max(0),
-            };
-            pads[axis] = if padding == "SAME_LOWER" { total - total / 2 } else { total / 2 };
-            pads[rank + axis] = total - pads[axis];
-        }
-        if *size == UNKNOWN {
-            continue;
-        }
-        let before_end = size.saturating_add(pads[axis]);
-        let room = before_end.saturating_add(pads[rank + axis]) - reach;
-        let overhangs = op.int("ceil_mode") != 0 && room.rem_euclid(stride) != 0;
-        let last = room.div_euclid(stride);
-        // A window that would start in the trailing pad does not count.
-        let count =
-            last + 1 + i64::from(overhangs && (last + 1).saturating_mul(stride) < before_end);
-        if count < 0 || (count == 0 && *size != 0) {
-            return Err(Error::invalid(format!(
-                "a window of {reach} does not fit in a padded axis of {}",
-                room + reach
-            )));
-        }
-        *size = count;
+    infer(site, Takes::Floats)
+}
+
+fn reduce_windows(
+    b: &mut Builder<'_>,
+    op: &Op,
+    reduction: &str,
+    x: Value,
+    fill: [f64; 2],
+) -> Result<Value> {
+    let axes = b.ints((2..b.ty(x)?.shape.len() as i64).collect::<Vec<_>>());
+    let windows = unfold(b, op, (x, None), fill)?;
+    b.call_with(reduction, &[windows, axes], &[("keepdims", 0.into())])
+}
+
+/// The divisors are the same sums over one plane of ones, which the host works out from the shape.
+fn spelled_average(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    let sums = reduce_windows(b, op, "ReduceSum", x, [0.0; 2])?;
+    let sizes = [b.ints([1, 1]), b.call_with("Shape", &[x], &[("start", 2.into())])?];
+    let plane = [b.number(x, 1.0)?, b.call_with("Concat", &sizes, &[("axis", 0.into())])?];
+    let ones = b.call("Expand", &plane)?;
+    let pad = f64::from(op.int("count_include_pad") != 0);
+    let counts = reduce_windows(b, op, "ReduceSum", ones, [pad, 0.0])?;
+    gives(b.call("Div", &[sums, counts]))
+}
+
+fn global(
+    b: &mut Builder<'_>,
+    reduction: &str,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    let ty = b.ty(x)?;
+    if ty.shape.len() < 2 {
+        return Err(Error::invalid(format!("X must be [N, C, spatial..], but is {ty}")));
     }
-    Ok((sizes, pads))
+    let axes = b.ints((2..ty.shape.len() as i64).collect::<Vec<_>>());
+    gives(b.call_with(reduction, &[x, axes], &[("noop_with_empty_axes", 1.into())]))
 }
