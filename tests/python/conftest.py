@@ -10,6 +10,7 @@ import pytest
 pytest.register_assert_rewrite("command", "store_double")
 
 import cloud_servers  # noqa: E402
+import cuda_double  # noqa: E402
 import out_of_tree  # noqa: E402
 import store_double  # noqa: E402
 from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
@@ -75,6 +76,24 @@ def devices(c_device):
         "queue": ["--device", "queue", *queue, "--option", f"queue.kernels={primitives}"],
         "toy": ["--device", "toy", "--plugin", c_device],
     }
+
+
+@pytest.fixture(scope="session")
+def cuda_doubles():
+    """The test doubles of NVIDIA's libraries."""
+    return cuda_double.build()
+
+
+@pytest.fixture
+def on_doubles(plugbay, cuda_doubles, tmp_path):
+    """`plugbay`, with `cuda:0` (sm_90) and `cuda:1` (sm_80) on the doubles.
+
+    The test fails if a command breaks one of their rules or leaks, unless it takes the report.
+    """
+    report = tmp_path / "cuda-report"
+    yield plugbay.using(cuda_doubles.variables(), CUDA_DOUBLE_REPORT=str(report))
+    if report.exists():
+        assert not cuda_double.complaints(cuda_double.take_report(report))
 
 
 @pytest.fixture(scope="session")
