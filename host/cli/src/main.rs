@@ -7,6 +7,7 @@ mod fs;
 mod global;
 mod inspect;
 mod install;
+mod interrupt;
 mod logging;
 mod new;
 mod placement;

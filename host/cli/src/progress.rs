@@ -1,4 +1,4 @@
-//! A progress bar on stderr, for transfers that turn out to be long.
+//! A progress bar on stderr, for work that turn out to be long.
 
 use std::io::{self, IsTerminal};
 use std::sync::LazyLock;
@@ -7,9 +7,9 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use plugbay::fs::Uri;
+use plugbay::fs::{Progress, TransferOptions, Uri};
 
-/// A transfer that is done by now never shows a bar.
+/// Work that is done by now never shows a bar.
 const DELAY: Duration = Duration::from_millis(500);
 const TICK: Duration = Duration::from_millis(100);
 
@@ -56,13 +56,39 @@ impl Bar {
 
     /// Says that `bytes` of `total` have been transferred.
     pub fn set(&self, bytes: u64, total: Option<u64>) {
-        if let Some(total) = total.filter(|_| self.bar.length().is_none()) {
+        self.show(bytes, total, "{bytes}/{total_bytes} {bytes_per_sec}");
+    }
+
+    fn show(&self, done: u64, total: Option<u64>, amounts: &str) {
+        if let Some(total) = total {
+            if self.bar.length().is_none() {
+                let template = ["{spinner} [{bar:20}]", amounts, "{eta} left {prefix}{wide_msg}"];
+                self.bar.set_style(style(&template.join(" ")));
+            }
             self.bar.set_length(total);
-            self.bar.set_style(style(
-                "{spinner} [{bar:20}] {bytes}/{total_bytes} {bytes_per_sec} {eta} left {wide_msg}",
-            ));
         }
-        self.bar.set_position(bytes);
+        self.bar.set_position(done);
+    }
+
+    /// Options under which a copy, a move or a removal moves this bar.
+    pub fn options(&self) -> TransferOptions<'_> {
+        let mut shown = 0;
+        let report = move |now: Progress<'_>| {
+            // A removal has only entries to count.
+            if now.bytes == 0 && now.total_bytes.is_none() && now.files > 0 {
+                return self.show(now.files, Some(now.total_files), "{pos}/{len} entries");
+            }
+            if now.total_files > 1 && now.files >= shown {
+                shown = now.files + 1;
+                self.bar.set_prefix(format!("{}/{} files ", now.files, now.total_files));
+                self.bar.set_message(now.source.to_string());
+            }
+            self.set(now.bytes, now.total_bytes);
+        };
+        match self.painter {
+            Some(_) => TransferOptions::new().progress(report),
+            None => TransferOptions::new(),
+        }
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 use crate::failure::Explain;
-use crate::staged::{NEW_FILE, Staged};
+use crate::staged::Staged;
 use crate::target::Target;
 use crate::{LARGEST_TRANSFER, describe, reader};
 
@@ -26,14 +26,6 @@ pub(crate) fn file(context: Context<'_>, source: &Path, target: &Path) -> Result
     let staged = Staged::new(&target, old.as_deref(), metadata.mode() & 0o777)?;
     if rustix::fs::ioctl_ficlone(&staged.file, &source).is_err() {
         let has_holes = metadata.blocks() * 512 < metadata.len();
-        // The host can show the progress only of a copy that it makes, so it gets the long ones
-        // that would come out the same.
-        if !has_holes && metadata.len() > LARGEST_TRANSFER as u64 {
-            let plain = Staged::new(&target, old.as_deref(), NEW_FILE)?;
-            if plain.file.metadata().explain()?.mode() == staged.file.metadata().explain()?.mode() {
-                return Err(left_to_the_host());
-            }
-        }
         let end = match has_holes {
             true => copy_around_holes(context, &source, &staged.file)?,
             false => copy_run(context, &source, &staged.file, 0, u64::MAX)?,
@@ -84,6 +76,7 @@ fn copy_run(
             0 => break,
             count => position += count,
         }
+        context.report_progress(position);
     }
     Ok(position)
 }

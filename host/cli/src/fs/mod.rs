@@ -11,6 +11,8 @@ use plugbay::fs::{EntryKind, Files, Uri};
 use plugbay::{Code, Error, RuntimeBuilder};
 
 use crate::failure::{Outcome, for_each};
+use crate::interrupt;
+use crate::progress::Bar;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -78,19 +80,26 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
         Command::Cat { uris } => for_each(uris, |uri| stream::to_stdout(files, &uri.into())),
         Command::Cp(args) => transfer::cp(files, args),
         Command::Mv(args) => transfer::mv(files, args),
-        Command::Rm(args) => for_each(&args.uris, |uri| remove(files, args, uri)),
+        Command::Rm(args) => rm(files, args),
         Command::Mkdir { parents, uris } => for_each(uris, |uri| mkdir(files, *parents, uri)),
         Command::Glob(args) => show::glob(files, args),
     }
 }
 
-fn remove(files: &Files, args: &Rm, uri: &OsString) -> Outcome {
-    let Err(error) = (if args.recursive { files.remove_all(uri) } else { files.remove(uri) })
-    else {
-        return Ok(());
-    };
+fn rm(files: &Files, args: &Rm) -> Outcome {
+    let uris: Vec<_> = args.uris.iter().map(Uri::from).collect();
+    let Some(first) = uris.first() else { return Ok(()) };
+    let outcomes = interrupt::guard(files, |files| {
+        let bar = Bar::new(first);
+        files.remove_many(&uris, bar.options().recursive(args.recursive))
+    });
+    for_each(uris.iter().zip(outcomes), |(uri, outcome)| {
+        outcome.or_else(|error| explain_removal(files, args, uri, error))
+    })
+}
+
+fn explain_removal(files: &Files, args: &Rm, uri: &Uri, error: Error) -> Outcome {
     // With a trailing slash a link is described as its directory, which -r would not empty.
-    let uri = Uri::from(uri);
     let is_directory = || {
         (files.stat(uri.parent().join(uri.file_name())))
             .is_ok_and(|entry| entry.kind == EntryKind::Directory && !entry.is_link)

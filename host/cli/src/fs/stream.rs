@@ -8,6 +8,7 @@ use plugbay::Error;
 use plugbay::fs::{Entry, EntryKind, Files, Uri};
 
 use crate::failure::Outcome;
+use crate::interrupt;
 use crate::progress::Bar;
 
 /// Writes a file, or stdin, to stdout.
@@ -61,6 +62,7 @@ struct Stdin(Bar, u64);
 
 impl Read for Stdin {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        interrupt::check()?;
         let count = io::stdin().read(buffer).map_err(|error| match error.kind() {
             io::ErrorKind::Interrupted => error,
             _ => Error::from(error).context("cannot read stdin").into(),

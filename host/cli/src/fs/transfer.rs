@@ -1,13 +1,13 @@
-//! `cp` and `mv`: which name each source gets, by the rules of the coreutils.
+//! `cp` and `mv`: their operands, and the standard streams among them.
 
-use std::collections::HashSet;
 use std::ffi::OsString;
 
 use plugbay::fs::{Capabilities, EntryKind, Files, TransferOptions, Uri};
-use plugbay::{Code, Error};
+use plugbay::{Code, Error, Result};
 
 use super::stream;
 use crate::failure::{Failure, Outcome, for_each};
+use crate::interrupt;
 use crate::progress::Bar;
 
 #[derive(clap::Args)]
@@ -55,14 +55,25 @@ pub fn cp(files: &Files, Cp { recursive, operands }: &Cp) -> Outcome {
             let message = "stdin has no name to take in a directory; write cp - DIRECTORY/NAME";
             return Err(usage(message));
         }
-        return stream::from_stdin(files, &target);
+        return interrupt::guard(files, |files| stream::from_stdin(files, &target));
     }
-    each_pair(files, operands, |source, target, options| {
-        if !recursive && files.stat(source)?.kind == EntryKind::Directory {
-            let error = Error::new(Code::FailedPrecondition, "is a directory; use -r to copy it");
-            return Err(error.context(source));
+    let outcomes = each_source(files, operands, |files, sources, target, options| {
+        let options = options.recursive(*recursive);
+        match operands.no_target_directory {
+            true => Ok(vec![files.copy_with(&sources[0], target, options)]),
+            false => files.copy_many(sources, target, options),
         }
-        files.copy_with(source, target, options.recursive(*recursive))
+    })?;
+    for_each(sources.iter().zip(outcomes), |(source, outcome)| match outcome {
+        Err(error)
+            if !recursive
+                && error.code() == Code::FailedPrecondition
+                && files.stat(source).is_ok_and(|entry| entry.kind == EntryKind::Directory) =>
+        {
+            let error = Error::new(Code::FailedPrecondition, "is a directory; use -r to copy it");
+            Err(error.context(Uri::from(source)).into())
+        }
+        outcome => Ok(outcome?),
     })
 }
 
@@ -70,53 +81,34 @@ pub fn mv(files: &Files, operands: &Operands) -> Outcome {
     if operands.uris.iter().any(|uri| uri == "-") {
         return Err(usage("mv cannot use stdin or stdout; use cp, or ./- for a file of that name"));
     }
-    each_pair(files, operands, |source, target, options| files.rename_with(source, target, options))
+    let outcomes = each_source(files, operands, |files, sources, target, options| match operands
+        .no_target_directory
+    {
+        true => Ok(vec![files.rename_with(&sources[0], target, options)]),
+        false => files.rename_many(sources, target, options),
+    })?;
+    for_each(outcomes, |outcome| Ok(outcome?))
 }
 
 fn usage(message: &str) -> Failure {
     Failure::Usage(message.into())
 }
 
-fn each_pair(
+/// Runs `transfer` with a progress bar, until it ends or is interrupted.
+fn each_source(
     files: &Files,
     operands: &Operands,
-    transfer: impl Fn(&Uri, &Uri, TransferOptions<'_>) -> plugbay::Result<()>,
-) -> Outcome {
+    transfer: impl FnOnce(&Files, &[Uri], Uri, TransferOptions<'_>) -> Result<Vec<Result<()>>>,
+) -> Outcome<Vec<Result<()>>> {
     let (sources, target) = operands.split()?;
-    let target = Uri::from(target);
-    let into_folder = !operands.no_target_directory && is_folder(files, &target)?;
-    if sources.len() > 1 && !into_folder {
-        return Err(match operands.no_target_directory {
-            true => usage("-T takes one source"),
-            false => Error::new(
-                Code::FailedPrecondition,
-                "is not a directory, and there are several sources",
-            )
-            .context(target)
-            .into(),
-        });
+    if sources.len() > 1 && operands.no_target_directory {
+        return Err(usage("-T takes one source"));
     }
-    let mut made = HashSet::new();
-    for_each(sources, |source| {
-        let source = Uri::from(source);
-        let target = match source.file_name() {
-            // A root, `.` and `..` have no name of their own, so what they hold goes in.
-            b"" | b"." | b".." => target.clone(),
-            name if into_folder && made.contains(name) => {
-                let message = format!("{source} would overwrite what an earlier source put there");
-                return Err(Error::new(Code::AlreadyExists, message)
-                    .context(target.join(name))
-                    .into());
-            }
-            name if into_folder => target.join(name),
-            _ => target.clone(),
-        };
-        let bar = Bar::new(&source);
-        let options = TransferOptions::new().progress(|now| bar.set(now.bytes, now.total_bytes));
-        transfer(&source, &target, options)?;
-        made.insert(source.file_name().to_vec());
-        Ok(())
-    })
+    let sources: Vec<_> = sources.iter().map(Uri::from).collect();
+    Ok(interrupt::guard(files, |files| {
+        let bar = Bar::new(&sources[0]);
+        transfer(files, &sources, target.into(), bar.options())
+    })?)
 }
 
 /// In an object store a trailing slash is enough, since directories there need not be made first.

@@ -26,8 +26,7 @@ impl Location {
     /// each call began.
     pub fn cancellable(&self) -> (Self, Cancellation) {
         let cancellation = Cancellation::for_plugins_only();
-        let files = self.0.files.with_cancellation(cancellation.clone());
-        (Self(Place { files, ..self.0.clone() }), cancellation)
+        (Self(self.0.under(cancellation.clone())), cancellation)
     }
 
     pub fn uri(&self) -> &Uri {

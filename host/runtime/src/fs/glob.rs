@@ -35,16 +35,16 @@ pub(super) fn expand(pattern: &Place) -> Result<Vec<Uri>> {
     let mut found = vec![Vec::new()];
     for (index, step) in steps.iter().enumerate() {
         let is_last = index + 1 == steps.len();
-        let mut next = Vec::new();
-        for base in found {
+        let matches = |base: &Vec<u8>| {
             let (folder, base) = match base.is_empty() {
-                true => (top.clone(), base),
-                false => (top.subdirectory(&base), [&base[..], b"/"].concat()),
+                true => (top.clone(), Vec::new()),
+                false => (top.subdirectory(base), [&base[..], b"/"].concat()),
             };
             let names = take_step(&folder, step, is_last, !is_last || rest.ends_with(b"/"))?;
-            next.extend(names.iter().map(|name| [&base[..], name].concat()));
-        }
-        found = next;
+            Ok(Vec::from_iter(names.iter().map(|name| [&base[..], name].concat())))
+        };
+        found =
+            top.files.try_at_once(top.width(), &found, matches)?.into_iter().flatten().collect();
     }
     let folder = Uri::from(folder);
     Ok(found.iter().map(|name| folder.join(name)).collect())

@@ -1,6 +1,6 @@
 //! Listing a directory or a tree, page by page.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 
 use plugbay_api::raw::{PLUGBAY_LIST_NAMES_ONLY, PLUGBAY_LIST_RECURSIVE};
 
@@ -40,17 +40,47 @@ pub(super) fn list(directory: &Place, detail: Detail, prefix: &[u8]) -> Result<V
     Ok(entries)
 }
 
+/// Entries grouped by how deep they lie, the shallowest first.
+pub(super) fn by_depth<'a>(
+    entries: impl Iterator<Item = &'a Entry>,
+) -> impl DoubleEndedIterator<Item = Vec<&'a Entry>> {
+    let mut levels: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    entries.for_each(|entry| levels.entry(parts(&entry.name).count()).or_default().push(entry));
+    levels.into_values()
+}
+
+/// What a directory or its whole tree holds under `prefix`, in any order, unless that takes more
+/// than `most_pages`.
+pub(super) fn if_short(
+    directory: &Place,
+    is_recursive: bool,
+    prefix: &[u8],
+    most_pages: usize,
+) -> Result<Option<Vec<Entry>>> {
+    let flags = if is_recursive { PLUGBAY_LIST_RECURSIVE } else { 0 };
+    Ok(pages_up_to(directory, flags, prefix, most_pages)?.map(with_implied_directories))
+}
+
 fn pages(directory: &Place, flags: u64, prefix: &[u8]) -> Result<Vec<Entry>> {
+    pages_up_to(directory, flags, prefix, usize::MAX).map(Option::unwrap_or_default)
+}
+
+fn pages_up_to(
+    directory: &Place,
+    flags: u64,
+    prefix: &[u8],
+    most: usize,
+) -> Result<Option<Vec<Entry>>> {
     let is_wanted = |entry: &Entry| {
         entry.name.starts_with(prefix)
             && (directory.is_flat() || !matches!(&entry.name[..], b"." | b".."))
     };
     let (mut entries, mut token, mut seen) = (Vec::new(), Vec::new(), HashSet::new());
-    loop {
+    for _ in 0..most {
         let (page, next) = directory.list_page(flags, prefix, &token)?;
         entries.extend(page.into_iter().filter(is_wanted));
         if next.is_empty() {
-            return Ok(entries);
+            return Ok(Some(entries));
         }
         if !seen.insert(next.clone()) {
             let how = "list gave the same page token twice";
@@ -58,6 +88,7 @@ fn pages(directory: &Place, flags: u64, prefix: &[u8]) -> Result<Vec<Entry>> {
         }
         token = next;
     }
+    Ok(None)
 }
 
 /// Sorts so that each directory comes just before what it holds, and keeps the first of any repeats.
@@ -77,7 +108,7 @@ fn put_in_order(entries: &mut Vec<Entry>) {
 /// Everything below a directory, in order.
 pub(super) fn walk(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
     let mut entries = match top.can(Capabilities::LIST_RECURSIVE) {
-        true => walk_at_once(top, detail)?,
+        true => with_implied_directories(pages(top, detail as u64 | PLUGBAY_LIST_RECURSIVE, b"")?),
         false => walk_by_level(top, detail)?,
     };
     put_in_order(&mut entries);
@@ -85,8 +116,7 @@ pub(super) fn walk(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
 }
 
 /// A recursive listing need not give the directories that hold something, so they are added.
-fn walk_at_once(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
-    let mut entries = pages(top, detail as u64 | PLUGBAY_LIST_RECURSIVE, b"")?;
+fn with_implied_directories(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries.retain(|entry| !entry.name.is_empty());
     let mut implied = HashSet::new();
     for Entry { name, .. } in &entries {
@@ -98,7 +128,7 @@ fn walk_at_once(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
     }
     let implied: Vec<_> = implied.into_iter().map(|name| Entry::directory().named(name)).collect();
     entries.extend(implied);
-    Ok(entries)
+    entries
 }
 
 fn walk_by_level(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
@@ -106,22 +136,30 @@ fn walk_by_level(top: &Place, detail: Detail) -> Result<Vec<Entry>> {
         let is_key = top.is_flat() && parts(&entry.name).all(|part| !part.is_empty());
         is_real_directory(entry) && (is_key || stays_inside(&entry.name))
     };
+    // What a directory holds, or nothing if it has been removed since its parent was listed.
+    let children = |entry: &Entry| {
+        if parts(&entry.name).count() > DEEPEST {
+            let message = format!("is over {DEEPEST} directories deep; does it hold a cycle?");
+            return Err(top.error(Code::FailedPrecondition, message));
+        }
+        unless(Code::NotFound, pages(&top.subdirectory(&entry.name), detail as u64, b""))
+    };
     let (mut entries, mut pending) = (Vec::new(), pages(top, detail as u64, b"")?);
-    while let Some(entry) = pending.pop() {
-        if can_enter(&entry) {
-            if parts(&entry.name).count() > DEEPEST {
-                let message = format!("is over {DEEPEST} directories deep; does it hold a cycle?");
-                return Err(top.error(Code::FailedPrecondition, message));
-            }
-            let listed = pages(&top.subdirectory(&entry.name), detail as u64, b"");
-            // It may have been removed since its parent was listed.
-            let Some(children) = unless(Code::NotFound, listed)? else { continue };
+    // The deepest go first, so that a cycle is met before it has branched.
+    while !pending.is_empty() {
+        let enterable = pending.iter().enumerate().rev().filter(|(_, entry)| can_enter(entry));
+        let start = enterable.map(|(index, _)| index).nth(top.width() - 1).unwrap_or(0);
+        let (directories, others): (Vec<_>, Vec<_>) = pending.drain(start..).partition(can_enter);
+        let listed = top.files.try_at_once(top.width(), &directories, children)?;
+        entries.extend(others);
+        for (directory, children) in directories.into_iter().zip(listed) {
+            let Some(children) = children else { continue };
             pending.extend(children.into_iter().map(|child| {
-                let name = [&entry.name[..], b"/", &child.name].concat();
+                let name = [&directory.name[..], b"/", &child.name].concat();
                 child.named(name)
             }));
+            entries.push(directory);
         }
-        entries.push(entry);
     }
     Ok(entries)
 }

@@ -16,12 +16,16 @@
 //! ```
 
 mod calls;
+mod crew;
 #[doc(hidden)]
 pub mod direct;
 mod glob;
 mod listing;
+mod operands;
 mod place;
+mod progress;
 mod reader;
+mod survey;
 mod transfer;
 mod tree;
 mod uri;
@@ -33,15 +37,18 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 pub use plugbay_api::fs::{Capabilities, Entry, EntryKind, WriteMode};
+pub use progress::{Progress, TransferOptions};
 pub use reader::FileReader;
-pub use transfer::{Progress, TransferOptions};
 pub use uri::Uri;
 pub use writer::FileWriter;
 
 use crate::plugin::Registry;
 use crate::{Cancellation, Code, Result};
 use listing::Detail;
+use operands::Verb;
 use place::Place;
+use progress::Meter;
+use transfer::Transfer;
 use view::View;
 
 /// A runtime's filesystems. Every call may block, and every error names its URI.
@@ -172,15 +179,19 @@ impl Files {
 
     /// Removes a file, an empty directory or a link.
     pub fn remove(&self, uri: impl Into<Uri>) -> Result<()> {
-        let place = self.place(uri)?;
-        tree::refuse_root(&place, "remove")?;
-        place.remove()
+        tree::remove_one(&self.place(uri)?, &Meter::SILENT)
     }
 
     /// Removes an entry and everything below it. Links are removed, never what they lead to. A root
     /// or a bucket is refused.
     pub fn remove_all(&self, uri: impl Into<Uri>) -> Result<()> {
-        tree::remove_all(&self.place(uri)?)
+        tree::remove_all(&self.place(uri)?, &Meter::SILENT)
+    }
+
+    /// Removes many entries at once, as [`remove`](Self::remove) does or, if the options are
+    /// recursive, [`remove_all`](Self::remove_all). Gives the outcome for each.
+    pub fn remove_many(&self, uris: &[Uri], options: TransferOptions<'_>) -> Vec<Result<()>> {
+        operands::remove(self, uris, options)
     }
 
     /// Copies a file to `target`, which is its new name, on any scheme.
@@ -199,7 +210,23 @@ impl Files {
         target: impl Into<Uri>,
         options: TransferOptions<'_>,
     ) -> Result<()> {
-        transfer::copy(&self.place(source)?, &self.place(target)?, options)
+        let (source, target) = (self.place(source)?, self.place(target)?);
+        let old = transfer::overwritable(&target, target.find())?;
+        Transfer::new(options).copy(&source, &target, old)
+    }
+
+    /// Copies many sources at once, as `cp` does: into `target` if that is a directory or, in an
+    /// object store, ends with `/`. Otherwise there must be one source, and `target` is its new name.
+    ///
+    /// Gives the outcome for each source, unless the target is at fault. A source never replaces
+    /// what an earlier one put there.
+    pub fn copy_many(
+        &self,
+        sources: &[Uri],
+        target: impl Into<Uri>,
+        options: TransferOptions<'_>,
+    ) -> Result<Vec<Result<()>>> {
+        operands::transfer(Verb::Copy, sources, &self.place(target)?, options)
     }
 
     /// Moves a file or directory to `target`, which is its new name, on any scheme. A file replaces
@@ -217,7 +244,19 @@ impl Files {
         target: impl Into<Uri>,
         options: TransferOptions<'_>,
     ) -> Result<()> {
-        transfer::rename(&self.place(source)?, &self.place(target)?, options)
+        let (source, target) = (self.place(source)?, self.place(target)?);
+        let old = transfer::overwritable(&target, target.find())?;
+        Transfer::new(options).rename(&source, &target, old)
+    }
+
+    /// Moves many sources at once, to where [`copy_many`](Self::copy_many) would put them.
+    pub fn rename_many(
+        &self,
+        sources: &[Uri],
+        target: impl Into<Uri>,
+        options: TransferOptions<'_>,
+    ) -> Result<Vec<Result<()>>> {
+        operands::transfer(Verb::Move, sources, &self.place(target)?, options)
     }
 }
 

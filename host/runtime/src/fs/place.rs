@@ -7,7 +7,7 @@ use percent_encoding::percent_decode;
 use super::calls::Instance;
 use super::uri::trim_slashes;
 use super::{Capabilities, Entry, Files, Uri, unless};
-use crate::{Code, Error, Result};
+use crate::{Cancellation, Code, Error, Result};
 
 /// Each layer is a nested call, so their number must be bounded.
 const MOST_LAYERS: usize = 16;
@@ -39,6 +39,16 @@ impl Place {
     /// Whether, as in an object store, a path is only a key: `..` and `//` mean nothing in it.
     pub(super) fn is_flat(&self) -> bool {
         self.can(Capabilities::IMPLICIT_DIRECTORIES)
+    }
+
+    /// Whether a call costs no round trip. Only a scheme whose files are at hand can map them.
+    pub(super) fn is_local(&self) -> bool {
+        self.can(Capabilities::MAP) && !self.can(Capabilities::LAYERED)
+    }
+
+    /// The same place, whose calls heed another flag.
+    pub(super) fn under(&self, cancellation: Cancellation) -> Self {
+        Self { files: self.files.with_cancellation(cancellation), ..self.clone() }
     }
 
     /// Fails unless the scheme has `capability`, which it needs in order to do `what`.

@@ -52,6 +52,11 @@ impl FileReader {
         self.file.read_at(&self.files.cancellation, offset, buffer)
     }
 
+    /// One read under `stop`, which may be short. 0 means the end of the file.
+    pub(super) fn read_some(&self, stop: &Cancellation, at: u64, into: &mut [u8]) -> Result<usize> {
+        self.file.read(stop, at, into)
+    }
+
     /// Reads each range whole: in one call, if the scheme can. One that passes the end of the file is
     /// [`Code::OutOfRange`].
     pub fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {

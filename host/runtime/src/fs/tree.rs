@@ -2,12 +2,15 @@
 
 use super::listing::{self, Detail, is_real_directory, parts, stays_inside};
 use super::place::Place;
+use super::progress::Meter;
 use super::uri::trim_slashes;
 use super::{Capabilities, Entry, EntryKind, unless};
 use crate::{Code, Result};
 
 /// How many files one `remove_many` is given. It is S3's limit.
 const BATCH: usize = 1000;
+/// How many batches go at once. A plugin may make many requests for each.
+const BATCHES: usize = 4;
 
 pub(super) fn create_all(directory: &Place) -> Result<()> {
     let mut missing = vec![directory.clone()];
@@ -62,40 +65,74 @@ pub(super) fn stat_unfollowed(place: &Place) -> Result<(Place, Entry)> {
     Ok((bare, entry))
 }
 
-pub(super) fn remove_all(place: &Place) -> Result<()> {
+/// Removes a file, an empty directory or a link.
+pub(super) fn remove_one(place: &Place, meter: &Meter<'_>) -> Result<()> {
+    refuse_root(place, "remove")?;
+    meter.expect_removals(1);
+    place.remove().map(|()| meter.advance(&place.uri, 0, 1))
+}
+
+pub(super) fn remove_all(place: &Place, meter: &Meter<'_>) -> Result<()> {
     refuse_root(place, "remove")?;
     place.require(Capabilities::REMOVE, "remove entries")?;
     let (place, entry) = stat_unfollowed(place)?;
     if !is_real_directory(&entry) {
-        return place.remove();
+        return remove_one(&place, meter);
     }
     // A bind mount gives the root another name.
     if !entry.identity.is_empty()
+        && !place.is_flat()
         && place.root().stat().is_ok_and(|root| root.identity == entry.identity)
     {
         return refuse_root(&place.root(), "remove");
     }
-    remove_below(&place, &listing::walk(&place, Detail::Names)?)?;
+    remove_below(&place, &listing::walk(&place, Detail::Names)?, meter)?;
     remove_if_present(&place)
 }
 
 /// Removes `entries`, which are in the order of a walk of `top`.
-pub(super) fn remove_below(top: &Place, entries: &[Entry]) -> Result<()> {
+pub(super) fn remove_below(top: &Place, entries: &[Entry], meter: &Meter<'_>) -> Result<()> {
     // Where `..` means something, a name that holds it may lead anywhere.
     if let Some(stray) = entries.iter().find(|entry| !top.is_flat() && !stays_inside(&entry.name)) {
         let how = format_args!("list gave the name \"{}\"", stray.name.escape_ascii());
         return Err(top.instance.broke_contract(&top.uri, how));
     }
-    let (bulk, single): (Vec<_>, Vec<_>) = entries.iter().partition(|entry| {
-        top.can(Capabilities::REMOVE_MANY) && entry.kind == EntryKind::File && !entry.is_link
-    });
-    for batch in bulk.chunks(BATCH) {
-        top.remove_many(&batch.iter().map(|file| top.child(&file.name)).collect::<Vec<_>>())?;
-    }
-    single.iter().rev().try_for_each(|entry| match is_real_directory(entry) {
-        true => remove_if_present(&top.subdirectory(&entry.name)),
-        false => remove_if_present(&top.child(&entry.name)),
-    })
+    meter.expect_removals(entries.len());
+    let remove = |entry: &&Entry| {
+        let place = match is_real_directory(entry) {
+            true => top.subdirectory(&entry.name),
+            false => top.child(&entry.name),
+        };
+        remove_if_present(&place).map(|()| meter.advance(&place.uri, 0, 1))
+    };
+    let remove_each =
+        |entries: Vec<_>| top.files.try_at_once(top.width(), &entries, remove).map(drop);
+    let (bulk, single): (Vec<_>, Vec<_>) = (entries.iter().filter(|it| !is_real_directory(it)))
+        .partition(|entry| top.can(Capabilities::REMOVE_MANY) && goes_in_bulk(entry));
+    remove_in_bulk(top, &bulk, |file| top.child(&file.name), meter)?;
+    remove_each(single)?;
+    listing::by_depth(entries.iter().filter(|it| is_real_directory(it)))
+        .rev()
+        .try_for_each(remove_each)
+}
+
+/// Whether `remove_many` takes such an entry.
+pub(super) fn goes_in_bulk(entry: &Entry) -> bool {
+    entry.kind == EntryKind::File && !entry.is_link
+}
+
+/// Removes `files`, which `locate` places in the bucket of `near`.
+pub(super) fn remove_in_bulk<T: Sync>(
+    near: &Place,
+    files: &[T],
+    locate: impl Fn(&T) -> Place + Sync,
+    meter: &Meter<'_>,
+) -> Result<()> {
+    let remove = |batch: &&[T]| {
+        let places: Vec<_> = batch.iter().map(&locate).collect();
+        near.remove_many(&places).map(|()| meter.advance(&places[0].uri, 0, places.len()))
+    };
+    near.files.try_at_once(BATCHES, &Vec::from_iter(files.chunks(BATCH)), remove).map(drop)
 }
 
 /// An implicit directory goes with its last file, and someone else may be removing too.

@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use plugbay_api::raw::PLUGBAY_FS_LAYERED;
 
 use super::calls::Instance;
+use super::crew::Seats;
 use super::{Entry, Files};
 use crate::plugin::{OpenUri, Options, PerProcess, ReadAt, Registry, Scheme};
 use crate::{Cancellation, Code, Error, Result, spelling};
@@ -21,6 +22,7 @@ pub(super) struct View {
     /// The view that this one was made from, and the scheme whose options differ.
     base: Option<(Arc<Self>, String)>,
     opened: PerProcess<Mutex<Opened>>,
+    pub seats: PerProcess<Seats>,
 }
 
 #[derive(Default)]
@@ -40,8 +42,8 @@ impl View {
     pub(super) fn new(registry: Arc<Registry>) -> Arc<Self> {
         Arc::new_cyclic(|this: &Weak<Self>| {
             registry.serve_uris(this.clone());
-            let (options, base, opened) = Default::default();
-            Self { this: this.clone(), registry, options, base, opened }
+            let (options, base, opened, seats) = Default::default();
+            Self { this: this.clone(), registry, options, base, opened, seats }
         })
     }
 
@@ -57,6 +59,7 @@ impl View {
             options,
             base: Some((Arc::clone(self), scheme.name.clone())),
             opened: PerProcess::default(),
+            seats: PerProcess::default(),
         }))
     }
 

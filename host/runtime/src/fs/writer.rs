@@ -11,7 +11,7 @@ use crate::{Cancellation, Error, Result};
 /// A write at least this long goes straight to the plugin.
 const BUFFER: usize = 64 << 10;
 /// The most that a copy reads and then writes at a time.
-const CHUNK: usize = 1 << 20;
+pub(super) const CHUNK: usize = 1 << 20;
 
 /// A file being written. Small writes are gathered, and bulk ones are not copied.
 ///
@@ -122,12 +122,7 @@ pub(super) fn overwrite(
     let written = fill(&mut file).and_then(move |()| file.commit());
     if written.is_err() && is_new && mode == WriteMode::Truncate {
         // The failure that matters is the write's.
-        let _ = uncancelled(place).remove();
+        let _ = place.under(Cancellation::default()).remove();
     }
     written
-}
-
-/// The same place, for tidying up after a failure that may have been a cancellation.
-pub(super) fn uncancelled(place: &Place) -> Place {
-    Place { files: place.files.with_cancellation(Cancellation::default()), ..place.clone() }
 }

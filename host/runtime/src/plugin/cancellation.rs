@@ -1,8 +1,10 @@
-//! Asking calls that wait long to give up.
+//! Asking calls that wait long to give up, and hearing how far they have got.
 
+use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use parking_lot::Mutex;
 use plugbay_api::raw::{Growable, PlugbayContext};
 
 use crate::{Code, Error, Result};
@@ -11,32 +13,76 @@ use crate::{Code, Error, Result};
 #[derive(Clone)]
 pub struct Cancellation(Arc<State>);
 
+type Listener<'a> = &'a (dyn Fn(u64) + Sync);
+
 #[repr(C)]
 struct State {
     context: PlugbayContext,
     cancelled: AtomicBool,
     host_heeds: bool,
+    /// A flag that cancels this one too.
+    parent: Option<Cancellation>,
+    /// Set only while `listening` runs.
+    listener: Mutex<Option<Listener<'static>>>,
+}
+
+impl State {
+    fn is_cancelled(&self) -> bool {
+        self.cancelled.load(Ordering::Relaxed)
+            || self.parent.as_ref().is_some_and(|parent| parent.0.is_cancelled())
+    }
 }
 
 impl Default for Cancellation {
     fn default() -> Self {
-        Self::new(true)
+        Self::new(true, None)
     }
 }
 
 impl Cancellation {
-    fn new(host_heeds: bool) -> Self {
+    fn new(host_heeds: bool, parent: Option<Self>) -> Self {
         unsafe extern "C" fn is_cancelled(context: *const PlugbayContext) -> u32 {
             // SAFETY: plugins pass back the pointer from `raw`, which starts a live `State`.
-            unsafe { (*context.cast::<State>()).cancelled.load(Ordering::Relaxed).into() }
+            unsafe { &*context.cast::<State>() }.is_cancelled().into()
         }
-        let context = PlugbayContext { is_cancelled: Some(is_cancelled), ..Growable::EMPTY };
-        Self(Arc::new(State { context, cancelled: AtomicBool::new(false), host_heeds }))
+        unsafe extern "C" fn report_progress(context: *const PlugbayContext, bytes: u64) {
+            // SAFETY: as above.
+            let listener = unsafe { &*context.cast::<State>() }.listener.lock();
+            listener.inspect(|listener| listener(bytes));
+        }
+        let context = PlugbayContext {
+            is_cancelled: Some(is_cancelled),
+            report_progress: Some(report_progress),
+            ..Growable::EMPTY
+        };
+        let (cancelled, listener) = Default::default();
+        Self(Arc::new(State { context, cancelled, host_heeds, parent, listener }))
     }
 
     /// A flag that plugins see and the host ignores, so that a cancelled call still reaches them.
     pub(crate) fn for_plugins_only() -> Self {
-        Self::new(false)
+        Self::new(false, None)
+    }
+
+    /// A flag that is set with this one, and can also be set alone.
+    pub(crate) fn child(&self) -> Self {
+        Self::new(self.0.host_heeds, Some(self.clone()))
+    }
+
+    /// Gives `work` a child of this flag, whose progress reports go to `listener`. That is called
+    /// from inside a plugin, so it must not panic.
+    pub(crate) fn listening<T>(&self, listener: Listener<'_>, work: impl FnOnce(Self) -> T) -> T {
+        struct Hangup(Cancellation);
+        impl Drop for Hangup {
+            fn drop(&mut self) {
+                *self.0.0.listener.lock() = None;
+            }
+        }
+        let hangup = Hangup(self.child());
+        // SAFETY: it is used only under the lock, and `hangup` removes it before the borrow ends.
+        let listener = unsafe { mem::transmute::<Listener<'_>, Listener<'static>>(listener) };
+        *hangup.0.0.listener.lock() = Some(listener);
+        work(hangup.0.clone())
     }
 
     /// Cancels the calls that are running under this flag, and all later ones. Safe to call from a
@@ -47,7 +93,7 @@ impl Cancellation {
 
     /// Fails once [`cancel`](Self::cancel) has been called.
     pub fn check(&self) -> Result<()> {
-        match self.0.cancelled.load(Ordering::Relaxed) && self.0.host_heeds {
+        match self.0.is_cancelled() && self.0.host_heeds {
             true => Err(Error::new(Code::Cancelled, "cancelled")),
             false => Ok(()),
         }
