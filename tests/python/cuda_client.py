@@ -22,9 +22,9 @@ class Client:
     """Each method that is not defined here is a C function, such as `client.cuInit(0)`."""
 
     def __init__(self, doubles: Doubles) -> None:
-        self.driver = ctypes.CDLL(doubles.driver / "libcuda.so.1")
-        self.builtins = [ctypes.CDLL(path) for path in doubles.nvrtc.glob("libnvrtc-builtins*")]
-        self.nvrtc = ctypes.CDLL(doubles.nvrtc / "libnvrtc.so.13")
+        self.driver = ctypes.CDLL(f"{doubles.driver}/libcuda.so.1")
+        self.builtins = [ctypes.CDLL(str(so)) for so in doubles.nvrtc.glob("libnvrtc-builtins*")]
+        self.nvrtc = ctypes.CDLL(f"{doubles.nvrtc}/libnvrtc.so.13")
 
     def __getattr__(self, name: str) -> Any:
         function = getattr(self.nvrtc if name.startswith("nvrtc") else self.driver, name)
