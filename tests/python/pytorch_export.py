@@ -10,12 +10,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pytorch_models import MODELS
+from pytorch_models import MODELS, Example
 
 
-def export(name: str, exporter: str, folder: Path) -> None:
-    torch.manual_seed(0)
-    module, samples, outputs, scripted = MODELS[name]()
+def write(example: Example, exporter: str, folder: Path) -> None:
+    module, samples, outputs, scripted = example
     first = samples[0]
     free = {
         key: [axis for axis in range(x.dim()) if len({s[key].shape[axis] for s in samples}) > 1]
@@ -49,7 +48,8 @@ def main() -> None:
         # A folder appears only when it is whole.
         with tempfile.TemporaryDirectory(dir=parent) as scratch:
             (partial := Path(scratch) / target).mkdir()
-            export(name, exporter, partial)
+            torch.manual_seed(0)
+            write(MODELS[name](), exporter, partial)
             partial.rename(parent / target)
 
 
