@@ -5,12 +5,14 @@ import functools
 import os
 import subprocess
 
+import numpy as np
 import pytest
 
 pytest.register_assert_rewrite("command", "store_double")
 
 import cloud_servers  # noqa: E402
 import cuda_double  # noqa: E402
+import onnx_models  # noqa: E402
 import out_of_tree  # noqa: E402
 import store_double  # noqa: E402
 from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
@@ -76,6 +78,27 @@ def devices(c_device):
         "queue": ["--device", "queue", *queue, "--option", f"queue.kernels={primitives}"],
         "toy": ["--device", "toy", "--plugin", c_device],
     }
+
+
+@pytest.fixture
+def agrees_everywhere(plugbay, devices):
+    """Holds a model to `expected`, or to ONNX Runtime, on each device. Gives the cpu's routes."""
+
+    def check(model, inputs, expected=None, tolerance=1e-5):
+        path = onnx_models.save(model, plugbay.folder / "model.onnx")
+        expected = expected or onnx_models.reference(model, inputs)
+        runs = {
+            device: plugbay.run(path, inputs, "--explain", "--repeat", 1, *args)
+            for device, args in devices.items()
+        }
+        for device, run in runs.items():
+            assert run.outputs.keys() == expected.keys()
+            for name, want in expected.items():
+                options = {"strict": True, "err_msg": f"{name} on {device}"}
+                np.testing.assert_allclose(run.outputs[name], want, tolerance, tolerance, **options)
+        return [(node["op"], node["route"]) for node in runs["cpu"].report["nodes"]]
+
+    return check
 
 
 @pytest.fixture(scope="session")

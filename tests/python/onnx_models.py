@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx.parser
 import onnxruntime
 from numpy.typing import DTypeLike, NDArray
 from onnx import helper, numpy_helper
@@ -50,6 +51,13 @@ def model(
     opsets += [helper.make_opsetid(domain, 1) for domain in {n.domain for n in nodes} - {""}]
     version = max(helper.find_min_ir_version_for(opsets, ignore_unknown=True), 4)
     return helper.make_model(graph, opset_imports=opsets, ir_version=version)
+
+
+def parse(text: str, opset: int = 18) -> onnx.ModelProto:
+    """A model from ONNX's text syntax. It and its functions may use the domain `local`."""
+    imports = f'opset_import: ["": {opset}, "local": 1]'
+    text = text.replace("function ", f'<domain: "local", {imports}> ')
+    return onnx.parser.parse_model(f"<ir_version: 10, {imports}> {text}")
 
 
 def identity(inputs: Mapping[str, Declared]) -> onnx.ModelProto:

@@ -22,10 +22,15 @@ fn table(out: &mut impl Write, rows: &[[String; 4]]) -> io::Result<()> {
     })
 }
 
-/// One line for each node.
+/// One line for each node, indented under the node whose subgraph or function it is in.
 pub fn list(out: &mut impl Write, nodes: &[NodePlan]) -> io::Result<()> {
     let name = |index, node: &NodePlan| {
-        if node.name.is_empty() { format!("#{index}") } else { node.name.clone() }
+        let own = if node.name.is_empty() { format!("#{index}") } else { node.name.clone() };
+        if node.depth == 0 {
+            own
+        } else {
+            format!("{}{}: {own}", "  ".repeat(node.depth), node.part)
+        }
     };
     let rows = nodes.iter().enumerate().map(|(index, node)| {
         [name(index, node), node.op.clone(), node.route.to_string(), detail(node)]
@@ -50,6 +55,6 @@ pub fn fallbacks(nodes: &[NodePlan]) -> usize {
 }
 
 pub fn to_json(nodes: &[NodePlan]) -> Value {
-    let entry = |NodePlan { name, op, route, kernels, reason, .. }: &NodePlan| json!({ "name": name, "op": op, "route": route.to_string(), "kernels": kernels, "reason": reason });
+    let entry = |NodePlan { name, op, depth, part, route, kernels, reason, .. }: &NodePlan| json!({ "name": name, "op": op, "depth": depth, "part": part, "route": route.to_string(), "kernels": kernels, "reason": reason });
     nodes.iter().map(entry).collect()
 }

@@ -4,8 +4,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::fs::Uri;
-use crate::ir::Module;
-use crate::{Device, Error, Plan, PlanOptions, Result, Runtime, ValueInfo, formats, ops, spelling};
+use crate::ir::{Module, Node};
+use crate::{Device, Error, Plan, PlanOptions, Result, Runtime, ValueInfo, formats, spelling};
 
 /// An ONNX model, which belongs to no device until it is planned for one. Its weights stay in the
 /// mapped file where the filesystem allows, so do not rewrite that file in place while it or a plan
@@ -63,7 +63,7 @@ impl Model {
 
     /// The op of each node, after its domain if that is not ONNX's.
     pub fn ops(&self) -> impl Iterator<Item = String> {
-        self.0.module.graph.nodes.iter().map(|node| ops::qualified_name(&node.domain, &node.op))
+        self.0.module.graph.nodes.iter().map(Node::qualified_op)
     }
 
     /// Prepares the model for a device, once for inputs of every shape.

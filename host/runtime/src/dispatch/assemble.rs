@@ -12,7 +12,7 @@ use super::launch::Callee;
 use super::route::{Way, choose};
 use super::routine::{Place, Ref, Step, Work};
 use super::{Datum, Device, Route, Routine, Runner};
-use crate::ops::{Action, Node, Program, Role, Type};
+use crate::ops::{Action, Flow, Node, Program, Role, Type};
 use crate::tensor::View;
 use crate::tensor::shape::Dims;
 use crate::{Array, Code, DType, Error, Result};
@@ -46,6 +46,8 @@ struct Slot {
 struct Assembler<'a> {
     device: &'a Device,
     strict: bool,
+    name: &'a dyn Fn(&Node) -> String,
+    decisions: Vec<Decision>,
     steps: Vec<Step>,
     slots: Vec<Slot>,
     constants: Vec<Datum>,
@@ -63,20 +65,39 @@ struct Assembler<'a> {
 /// names a node in errors. Under `strict`, any fallback is an error.
 pub(crate) fn assemble(
     device: &Device,
-    mut program: Program,
+    program: Program,
     strict: bool,
     label: &dyn Fn(&Node) -> String,
+) -> Result<(Routine, Vec<Decision>)> {
+    assemble_body(device, program, (strict, label), 0)
+}
+
+/// Inputs that follow from shapes will be on the CPU. The host reads the first `read` outputs, so
+/// they stay wherever they are made.
+fn assemble_body(
+    device: &Device,
+    mut program: Program,
+    (strict, label): (bool, &dyn Fn(&Node) -> String),
+    read: usize,
 ) -> Result<(Routine, Vec<Decision>)> {
     // Routing comes first, so that a refusal comes before any weight is moved.
     let plans = choose(device, &program, strict, label)?;
     let (steps, constants, moved, uploaded, no_label, origins, kernels) = Default::default();
-    let slots =
-        vec![Slot { place: Place::Device, stable: true, fixed: false }; program.inputs.len()];
+    let slots = program.inputs.iter().map(|&input| {
+        let on_host = program.facts(input).from_shapes && !device.is_cpu();
+        Slot {
+            place: if on_host { Place::Host } else { Place::Device },
+            stable: true,
+            fixed: false,
+        }
+    });
     let mut assembler = Assembler {
         device,
         strict,
+        name: label,
+        decisions: Vec::new(),
         steps,
-        slots,
+        slots: slots.collect(),
         constants,
         moved,
         uploaded,
@@ -86,7 +107,6 @@ pub(crate) fn assemble(
     };
 
     let mut items = bind(&program, (0..program.inputs.len()).map(Item::Slot));
-    let mut decisions = Vec::new();
     let nodes = std::mem::take(&mut program.nodes);
     let mut reads = vec![0_usize; program.values.len()];
     nodes
@@ -103,6 +123,7 @@ pub(crate) fn assemble(
             Way::Builtin => Route::View,
             Way::Decomposed(..) => Route::Decomposed,
             Way::Host(_) => Route::Host,
+            Way::Control => Route::Nested,
             Way::Deferred => Route::Deferred,
         };
         let place = if reason.is_some() { Place::Host } else { Place::Device };
@@ -117,14 +138,23 @@ pub(crate) fn assemble(
             }
         }
         let kernels = std::mem::take(&mut assembler.kernels);
-        decisions.push(Decision { origins: node.origins.clone(), route, kernels, reason });
+        assembler.decisions.push(Decision {
+            origins: node.origins.clone(),
+            route,
+            kernels,
+            reason,
+        });
     }
-    let outputs = program
-        .outputs
-        .iter()
-        .map(|output| assembler.at(&defined(&items, output.0)?, Place::Device));
+    let outputs = program.outputs.iter().enumerate().map(|(index, output)| {
+        let item = defined(&items, output.0)?;
+        if index < read {
+            Ok(assembler.anywhere(&item))
+        } else {
+            assembler.at(&item, Place::Device)
+        }
+    });
     let outputs = outputs.collect::<Result<_>>()?;
-    let Assembler { steps, slots, constants, .. } = assembler;
+    let Assembler { steps, slots, constants, decisions, .. } = assembler;
     Ok((Routine::new(steps, constants, slots.len(), outputs), decisions))
 }
 
@@ -280,7 +310,8 @@ impl Assembler<'_> {
             definition.pure && slots().all(|(_, slot)| slot.fixed || (describes && slot.stable));
         let data_shaped = match &way {
             Way::Kernel(callee) => callee.kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0,
-            way => matches!(way, Way::Deferred),
+            Way::Builtin => matches!(definition.action, Action::Container(_)),
+            _ => true,
         };
         let stable = fixed
             || !data_shaped
@@ -303,11 +334,12 @@ impl Assembler<'_> {
                 (Some(item), _) => Some(self.at(item, place)?),
             });
         }
-        let work = match way {
-            Way::Kernel(callee) => Work::Kernel(Arc::new(
+        let work = match (way, &definition.control) {
+            (Way::Kernel(callee), _) => Work::Kernel(Arc::new(
                 self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?,
             )),
-            Way::Deferred => Work::Deferred(node.op.clone()),
+            (_, Some(control)) => Work::Control(Box::new(self.bodies(&control.flow, place)?)),
+            (Way::Deferred, _) => Work::Deferred(node.op.clone()),
             _ => Work::Builtin(node.op.clone()),
         };
         Ok(self
@@ -315,6 +347,25 @@ impl Assembler<'_> {
             .into_iter()
             .map(Item::Slot)
             .collect())
+    }
+
+    /// Assembles the bodies of the node that is being added.
+    fn bodies(&mut self, flow: &Flow<Program>, place: Place) -> Result<Flow<Routine>> {
+        let (device, read) = (place.of(self.device), usize::from(matches!(flow, Flow::Loop(..))));
+        flow.try_map(|body| {
+            let mut body = body.clone();
+            // Those of a decomposition stand for the node that it replaces.
+            for node in body.nodes.iter_mut().filter(|node| node.origins.is_empty()) {
+                node.origins = self.origins.clone();
+            }
+            let (routine, mut decisions) =
+                assemble_body(device, body, (self.strict, self.name), read)?;
+            for decision in decisions.iter_mut().filter(|_| place == Place::Host) {
+                (decision.route, decision.kernels) = (Route::Host, Vec::new());
+            }
+            self.decisions.append(&mut decisions);
+            Ok(routine)
+        })
     }
 
     /// Prepares a kernel with the node's constants, and fills in their `refs`.

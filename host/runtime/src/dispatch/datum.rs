@@ -2,9 +2,10 @@
 
 use smallvec::SmallVec;
 
-use crate::Array;
+use super::sequence::Sequence;
 use crate::ops::{Operand, Type};
 use crate::tensor::View;
+use crate::{Array, DType};
 
 #[derive(Clone)]
 pub(crate) enum Datum {
@@ -13,6 +14,9 @@ pub(crate) enum Datum {
     Array(Array),
     /// Only the type: of a constant that a kernel has consumed, or of a value that does not exist yet.
     Described(Type),
+    Sequence(Sequence),
+    /// An empty optional.
+    Nothing,
 }
 
 /// A step's outputs.
@@ -24,6 +28,8 @@ pub(crate) enum Source<'a> {
     View(&'a View),
     Array(&'a Array),
     Described(&'a Type),
+    Sequence(&'a Sequence),
+    Nothing,
 }
 
 /// A step's inputs, where `None` is an optional one that was left out.
@@ -36,6 +42,8 @@ impl Datum {
             Self::View(view) => Source::View(view),
             Self::Array(array) => Source::Array(array),
             Self::Described(ty) => Source::Described(ty),
+            Self::Sequence(sequence) => Source::Sequence(sequence),
+            Self::Nothing => Source::Nothing,
         }
     }
 
@@ -44,7 +52,8 @@ impl Datum {
         match self {
             Self::View(view) => view.layout.span().count() * view.dtype.size(),
             Self::Array(array) => array.bytes().len(),
-            Self::Described(_) => 0,
+            Self::Sequence(all) => all.iter().map(|view| Self::View(view.clone()).bytes()).sum(),
+            Self::Described(_) | Self::Nothing => 0,
         }
     }
 }
@@ -58,6 +67,10 @@ impl<'a> Source<'a> {
                 Operand { dtype: array.dtype(), shape: array.shape(), value: Some(array) }
             }
             Self::Described(ty) => Operand::of(ty),
+            // The importer lets only the ops that know of these have them, and those ask no type.
+            Self::Sequence(_) | Self::Nothing => {
+                Operand { dtype: DType::BOOL, shape: &[0], value: None }
+            }
         }
     }
 
@@ -66,6 +79,8 @@ impl<'a> Source<'a> {
             Self::View(view) => Datum::View(view.clone()),
             Self::Array(array) => Datum::Array(array.clone()),
             Self::Described(ty) => Datum::Described(ty.clone()),
+            Self::Sequence(sequence) => Datum::Sequence(sequence.clone()),
+            Self::Nothing => Datum::Nothing,
         }
     }
 }

@@ -143,6 +143,10 @@ impl Device {
         }
         let outputs = builder.apply(op.clone(), &values).map_err(|error| error.context(&op))?;
         let mut program = builder.program;
+        if outputs.iter().any(|&output| program.facts(output).container.is_some()) {
+            let message = format!("{op}: only a model can hold a sequence or an optional value");
+            return Err(Error::unimplemented(message));
+        }
         program.outputs = outputs.into_vec();
         program.prune();
         let (routine, decisions) = assemble(self, program, false, &|_| op.to_string())?;
@@ -211,6 +215,7 @@ impl Runner<'_> {
         key.word(
             op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64),
         );
+        key.word(op.definition.control.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
         for value in &op.attributes {
             key.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));
         }

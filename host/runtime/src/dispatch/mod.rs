@@ -6,6 +6,7 @@
 mod arrange;
 mod assemble;
 mod binding;
+mod control;
 mod datum;
 mod eager;
 mod handles;
@@ -14,11 +15,12 @@ mod route;
 mod route_cache;
 mod routine;
 mod runner;
+mod sequence;
 
 pub(crate) use assemble::assemble;
 pub(crate) use datum::{Datum, Source};
 pub use handles::{Device, Tensor};
 pub use route::Route;
 pub(crate) use route::{has_kernel, rewritten, runs_on};
-pub(crate) use routine::{Memo, Routine};
+pub(crate) use routine::{Context, Memo, Routine};
 pub(crate) use runner::Runner;

@@ -22,6 +22,8 @@ pub enum Route {
     Host,
     /// It is a view of its input, or at most a copy.
     View,
+    /// The nodes of its subgraphs, or of its function, do its work.
+    Nested,
     /// By a kernel on the device.
     Kernel,
     /// By one kernel on the device, together with its neighbours.
@@ -49,6 +51,8 @@ pub(super) enum Way {
     Decomposed(Box<Program>, Vec<Way>),
     /// Shape arithmetic, with its way on the CPU.
     Host(Box<Way>),
+    /// Its bodies' nodes each have their own way.
+    Control,
     Deferred,
 }
 
@@ -76,6 +80,10 @@ fn find_way(device: &Device, program: &Program, node: &Node) -> Found<Way> {
 
 /// `depth` counts the decompositions above this node.
 fn search(device: &Device, program: &Program, node: &Node, depth: usize) -> Found<Way> {
+    // A sequence stays on the device, even where its length is shape arithmetic.
+    if matches!(node.op.definition.action, Action::Container(_)) {
+        return Ok(Ok(Way::Builtin));
+    }
     if program.facts(node.outputs[0]).from_shapes
         && let Ok(way) = search_device(device.cpu(), program, node, depth)?
     {
@@ -88,6 +96,9 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
     let definition = &node.op.definition;
     if matches!(definition.action, Action::Reshape | Action::Describe(_)) {
         return Ok(Ok(Way::Builtin));
+    }
+    if definition.control.is_some() {
+        return Ok(Ok(Way::Control));
     }
     let Some(inputs) = program.operands(&node.inputs) else { return Ok(Ok(Way::Deferred)) };
     let site = Site { op: &node.op, inputs: &inputs };

@@ -134,12 +134,16 @@ impl Key {
             Attribute::String(bytes) => self.bytes(bytes),
             Attribute::Ints(values) => self.bytes(bytemuck::cast_slice(values)),
             Attribute::Floats(values) => self.bytes(bytemuck::cast_slice(values)),
+            Attribute::Strings(strings) => {
+                self.word(strings.len() as u64);
+                strings.iter().for_each(|string| self.bytes(string));
+            }
             Attribute::Tensor(array) => {
                 self.bytes(format!("{array:?}").as_bytes());
                 self.bytes(array.bytes());
             }
             // No op takes these, so no route is ever stored under them.
-            Attribute::Graph(_) | Attribute::Other(_) => {}
+            Attribute::Graph(_) | Attribute::Reference(_) | Attribute::Other(_) => {}
         }
     }
 }

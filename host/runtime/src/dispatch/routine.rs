@@ -6,10 +6,11 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::binding::Binding;
+use super::control::Nested;
 use super::datum::{Data, Sources};
 use super::{Datum, Device, Runner, Source};
-use crate::ops::Op;
-use crate::{Code, Error, Result};
+use crate::ops::{Flow, Op};
+use crate::{Cancellation, Code, Error, Result};
 
 /// Where a step runs: on the routine's device, or on the CPU behind it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,6 +36,7 @@ pub(super) enum Work {
     Builtin(Op),
     /// Routed at each run, as an eager call is.
     Deferred(Op),
+    Control(Box<Flow<Routine>>),
     /// Copies its input from the other place.
     Move,
 }
@@ -73,7 +75,9 @@ impl Step {
             Work::Kernel(binding) => binding.run(runner, inputs, dying),
             Work::Builtin(op) => runner.builtin(op, inputs),
             Work::Deferred(op) => runner.apply(op, inputs),
-            Work::Move => Err(Error::new(Code::Internal, "a move is not an op")),
+            Work::Move | Work::Control(_) => {
+                Err(Error::new(Code::Internal, "only a routine can run this step"))
+            }
         }
     }
 }
@@ -95,13 +99,24 @@ impl Memo {
     }
 }
 
+/// Steps that were planned for the device but needed the CPU: their origins, and why.
+pub(crate) type Fallbacks = Vec<(SmallVec<[usize; 1]>, String)>;
+
+/// What holds for a whole run, bodies included.
+#[derive(Clone, Copy)]
+pub(crate) struct Context<'a> {
+    /// Fallback is an error.
+    pub strict: bool,
+    /// Checked before each step, and each turn of a loop.
+    pub cancellation: Option<&'a Cancellation>,
+}
+
 /// What a run gives.
 pub(crate) struct Outcome {
     pub outputs: Data,
     /// Made by a run that was given none.
     pub memo: Option<Memo>,
-    /// Steps that were planned for the device but needed the CPU: their origins, and why.
-    pub fallbacks: Vec<(SmallVec<[usize; 1]>, String)>,
+    pub fallbacks: Fallbacks,
 }
 
 /// The routine's inputs are its first slots. Concurrent runs share it.
@@ -169,6 +184,7 @@ impl Routine {
     pub(super) fn sole_step(&self, inputs: usize) -> Option<&Step> {
         let [step] = &self.steps[..] else { return None };
         let direct = step.place == Place::Device
+            && !matches!(step.work, Work::Control(_))
             && step.inputs.iter().copied().eq((0..inputs).map(|slot| Some(Ref::Slot(slot))))
             && step.outputs.iter().map(|&slot| Ref::Slot(slot)).eq(self.outputs.iter().copied());
         direct.then_some(step)
@@ -182,6 +198,18 @@ impl Routine {
         memo: Option<&Memo>,
         strict: bool,
     ) -> Result<Outcome> {
+        self.run_in(device, inputs, memo, Context { strict, cancellation: None })
+    }
+
+    /// As [`run`](Self::run), as part of something that may be cancelled.
+    pub(crate) fn run_in(
+        &self,
+        device: &Device,
+        inputs: impl Iterator<Item = Datum>,
+        memo: Option<&Memo>,
+        context: Context<'_>,
+    ) -> Result<Outcome> {
+        let Context { strict, cancellation } = context;
         let mut slots: Vec<Option<Datum>> = inputs.map(Some).collect();
         slots.resize_with(self.slots, || None);
         for (&slot, datum) in self.remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
@@ -189,6 +217,7 @@ impl Routine {
         }
         let mut fallbacks = Vec::new();
         for visit in if memo.is_some() { &self.again } else { &self.first } {
+            cancellation.map_or(Ok(()), Cancellation::check)?;
             let step = &self.steps[visit.step];
             let sources = step
                 .inputs
@@ -200,6 +229,14 @@ impl Routine {
                 (Work::Move, Some(source)) => {
                     let from = if step.place == Place::Host { device } else { device.cpu() };
                     smallvec![Datum::View(Runner::new(from).send(source, runner.device)?)]
+                }
+                (Work::Control(flow), _) => {
+                    let (name, node) = (flow.name(), &*step.label);
+                    let _span =
+                        tracing::trace_span!(target: "plugbay::op", "op", name, node).entered();
+                    (Nested { runner: &runner, context, fallbacks: &mut fallbacks })
+                        .run(flow, &sources)
+                        .map_err(|error| error.context(&step.label))?
                 }
                 _ => step
                     .run(&runner, &sources, visit.dying)

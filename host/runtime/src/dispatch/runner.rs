@@ -165,6 +165,9 @@ impl<'a> Runner<'a> {
 
     /// Runs an op that needs no kernel of its own.
     pub(super) fn builtin(&self, op: &Op, inputs: &[Option<Source<'_>>]) -> Result<Data> {
+        if let Action::Container(holding) = op.definition.action {
+            return Ok(smallvec![self.container(op, holding, inputs)?]);
+        }
         self.with_site(op, inputs, |site| {
             let types = (op.definition.infer)(site)?;
             let unresolved = || Error::invalid("the inputs do not determine the output's shape");

@@ -21,11 +21,16 @@ pub enum Attribute {
     Ints(Vec<i64>),
     /// A list of numbers.
     Floats(Vec<f64>),
+    /// A list of strings.
+    Strings(Vec<Vec<u8>>),
     /// A tensor.
     Tensor(Array),
     #[doc(hidden)]
     Graph(Arc<Graph>),
-    /// A kind that no op here takes, in words: "a list of strings".
+    /// In a function, the value of the function's own attribute of this name.
+    #[doc(hidden)]
+    Reference(String),
+    /// A kind whose value no op here reads, in words: "a list of tensors".
     #[doc(hidden)]
     Other(&'static str),
 }
@@ -39,6 +44,8 @@ impl Attribute {
             Self::String(_) => "a string",
             Self::Ints(_) => "a list of integers",
             Self::Floats(_) => "a list of numbers",
+            Self::Strings(_) => "a list of strings",
+            Self::Reference(_) => "a reference",
             Self::Tensor(_) => "a tensor",
             Self::Graph(_) => "a graph",
             Self::Other(kind) => kind,

@@ -2,7 +2,7 @@
 
 mod attribute;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 pub use attribute::Attribute;
@@ -13,34 +13,81 @@ use crate::{Array, DType};
 #[derive(Clone, Debug)]
 pub(crate) struct Module {
     pub graph: Graph,
-    /// The version of each domain that the model uses, by [`canonical_domain`].
-    pub opsets: BTreeMap<String, i64>,
+    pub opsets: Opsets,
+    /// By domain, name and overload.
+    pub functions: BTreeMap<(String, String, String), Function>,
     /// The tool that wrote it, and its version. May be empty.
     pub producer: String,
 }
 
+/// The version of each domain that is used, by [`canonical_domain`].
+pub(crate) type Opsets = BTreeMap<String, i64>;
+
+/// An op that a model defines for itself, in terms of others.
+#[derive(Clone, Debug)]
+pub(crate) struct Function {
+    pub graph: Graph,
+    /// A domain that is not here has the model's version.
+    pub opsets: Opsets,
+    pub defaults: Vec<(String, Attribute)>,
+}
+
 /// Nodes and the values between them. Each value has one definition, and each node stands after
 /// the nodes that it reads from.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Graph {
     /// What a run is given. One that is also an initializer has that as its default.
     pub(crate) inputs: Vec<ValueInfo>,
     pub(crate) outputs: Vec<ValueInfo>,
     pub(crate) initializers: Vec<(String, Array)>,
     pub(crate) nodes: Vec<Node>,
+    /// The names that it takes from the graphs around it.
+    pub(crate) captures: BTreeSet<String>,
 }
 
 /// One use of an op. An empty input or output name stands for an optional one that is left out.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Node {
     /// May be empty.
     pub name: String,
     /// As [`canonical_domain`] gives it.
     pub domain: String,
     pub op: String,
+    /// Chooses among functions of one name. Usually empty.
+    pub overload: String,
     pub inputs: Vec<String>,
     pub outputs: Vec<String>,
     pub attributes: Vec<(String, Attribute)>,
+}
+
+impl Node {
+    /// Its op, after its domain if that is not ONNX's.
+    pub(crate) fn qualified_op(&self) -> String {
+        qualified_name(&self.domain, &self.op)
+    }
+
+    /// The names that its subgraphs take from outside themselves.
+    pub(crate) fn captures(&self) -> impl Iterator<Item = &str> {
+        let graphs = self.attributes.iter().filter_map(|(_, value)| match value {
+            Attribute::Graph(graph) => Some(graph),
+            _ => None,
+        });
+        graphs.flat_map(|graph| &graph.captures).map(String::as_str)
+    }
+
+    /// Every name that it needs.
+    pub(crate) fn reads(&self) -> impl Iterator<Item = &str> {
+        self.inputs
+            .iter()
+            .map(String::as_str)
+            .chain(self.captures())
+            .filter(|name| !name.is_empty())
+    }
+}
+
+/// `Add` for one of ONNX's ops, and `com.example.Foo` for another.
+pub(crate) fn qualified_name(domain: &str, name: &str) -> String {
+    if domain.is_empty() { name.into() } else { format!("{domain}.{name}") }
 }
 
 /// What a model declares of an input or an output.

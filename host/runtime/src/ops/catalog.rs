@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
 use super::{Definition, custom, families};
-use crate::ir::canonical_domain;
+use crate::ir::{canonical_domain, qualified_name};
 use crate::plugin::Registry;
 use crate::{Error, Result, spelling};
 
@@ -19,11 +19,6 @@ pub(super) static BUILTIN: LazyLock<BTreeMap<String, Arc<Definition>>> = LazyLoc
         })
         .collect()
 });
-
-/// `Add` for one of ONNX's ops, and `com.example.Foo` for another.
-pub(crate) fn qualified_name(domain: &str, name: &str) -> String {
-    if domain.is_empty() { name.into() } else { format!("{domain}.{name}") }
-}
 
 /// An op that the host is known to have.
 pub(crate) fn builtin(name: &str) -> Arc<Definition> {

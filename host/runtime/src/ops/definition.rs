@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Builder, Op, Site, Type, Types, Value, Values};
+use super::{Builder, Control, Op, Site, Type, Types, Value, Values};
 use crate::plugin::CustomOp;
 use crate::tensor::Layout;
 use crate::tensor::shape::Dims;
@@ -45,6 +45,8 @@ pub(crate) struct Definition {
     pub untyped: bool,
     pub pure: bool,
     pub custom: Option<Arc<CustomOp>>,
+    /// The bodies of one If or Loop node, which has a definition to itself.
+    pub control: Option<Arc<Control>>,
 }
 
 /// How an op is carried out.
@@ -65,6 +67,25 @@ pub(crate) enum Action {
     Describe(fn(&Site<'_>) -> Result<Option<Array>>),
     /// `lower` always rewrites it.
     Composite,
+    /// It runs the definition's `control`.
+    Control,
+    /// The host keeps track of which tensors a sequence or an optional holds.
+    Container(Holding),
+}
+
+/// What an op does with a sequence or an optional.
+#[derive(Clone, Copy)]
+pub(crate) enum Holding {
+    Construct,
+    At,
+    Insert,
+    Erase,
+    Length,
+    Split,
+    Concat,
+    Nothing,
+    Has,
+    Get,
 }
 
 /// How the host presents a node's inputs to a kernel.
@@ -200,6 +221,7 @@ impl Definition {
             untyped: false,
             pure: true,
             custom: None,
+            control: None,
         }
     }
 

@@ -5,8 +5,8 @@ use std::fmt::Write;
 use std::path::Path;
 use std::{env, fs};
 
-use super::Action;
 use super::catalog::BUILTIN;
+use super::{Action, Holding};
 
 const MARKER: &str =
     "<!-- Generated from here on: UPDATE_DOCS=1 cargo test --release -p plugbay forms -->\n";
@@ -29,7 +29,9 @@ fn generated() -> String {
             }
             Action::Reshape | Action::Describe(_) => "No kernel",
             Action::View(_) | Action::Concat => "Only `Copy`",
-            Action::Composite => "The ops that they are written in",
+            Action::Container(Holding::Concat) => "Only `Copy`",
+            Action::Container(_) => "No kernel",
+            Action::Composite | Action::Control => "The ops that they are written in",
         };
         others.entry(needs).or_default().push(name);
     }

@@ -5,18 +5,29 @@
 //! are written with.
 
 mod catalog;
+mod control;
 mod custom;
 mod definition;
 mod families;
 #[cfg(test)]
 mod forms;
+mod kind;
 mod op;
+mod partial;
 mod program;
 mod site;
 
-pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named, qualified_name};
+pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named};
+pub(crate) use control::{
+    Control, Flow, Layout as LoopLayout, Repeat, Sweep, common_length, integer, truth,
+};
 pub(crate) use custom::stated_type;
-pub(crate) use definition::{Action, Arrange, Arrangement, Definition, Feed, Rewrite, Role};
+pub(crate) use definition::{
+    Action, Arrange, Arrangement, Definition, Feed, Holding, Rewrite, Role,
+};
+pub(crate) use families::sequences::{index as sequence_index, part_lengths};
 pub(crate) use op::Op;
 pub(crate) use program::{Builder, Facts, Node, Program, Value, Values};
 pub(crate) use site::{HostValue, Operand, Site, Type, Types};
+
+pub(crate) use crate::ir::qualified_name;

@@ -4,6 +4,8 @@ use std::collections::HashMap;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::kind::Kind;
+use super::partial::{self, Partial};
 use super::{Action, Op, Operand, Site, Type, catalog};
 use crate::ir::dtype_to_onnx;
 use crate::tensor::shape;
@@ -28,6 +30,10 @@ pub(crate) struct Facts {
     pub constant: Option<Array>,
     /// It follows from constants and from other values' shapes, so the host computes it.
     pub from_shapes: bool,
+    /// Some elements of a list of sizes that is not constant.
+    pub partial: Option<Partial>,
+    /// What it is, if not a plain tensor. It then has no `ty`.
+    pub container: Option<Box<Kind>>,
 }
 
 #[derive(Clone)]
@@ -98,6 +104,8 @@ pub(crate) struct Builder<'a> {
     budget: usize,
     /// The folded constants that no node reads, and their sizes.
     unread: HashMap<Value, usize>,
+    /// The elements of the sequences for which they are known.
+    pub(super) sequences: HashMap<Value, Vec<Value>>,
 }
 
 impl<'a> Builder<'a> {
@@ -108,7 +116,30 @@ impl<'a> Builder<'a> {
             fold,
             budget: ALLOWANCE,
             unread: HashMap::new(),
+            sequences: HashMap::new(),
         }
+    }
+
+    /// Builds another program from this one's budget. `build` gives its outputs.
+    pub(super) fn nest(
+        &mut self,
+        build: impl FnOnce(&mut Builder<'_>) -> Result<Vec<Value>>,
+    ) -> Result<Program> {
+        let (origins, budget) = (self.origins.clone(), self.budget);
+        let mut inner = Self { origins, budget, ..Self::new(self.fold) };
+        let mut program = Program { outputs: build(&mut inner)?, ..inner.program };
+        self.budget = inner.budget.min(budget);
+        program.prune();
+        Ok(program)
+    }
+
+    /// A value of the program around this one: a constant, or else the next input.
+    pub(super) fn capture(&mut self, facts: Facts) -> Value {
+        if facts.constant.is_some() { self.value(facts) } else { self.input(facts) }
+    }
+
+    pub(super) fn elements(&self, sequence: Value) -> Option<&[Value]> {
+        self.sequences.get(&sequence).map(Vec::as_slice)
     }
 
     fn value(&mut self, facts: Facts) -> Value {
@@ -125,7 +156,8 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn constant(&mut self, array: Array) -> Value {
-        self.value(Facts { ty: Some(Type::of(&array)), constant: Some(array), from_shapes: true })
+        let ty = Some(Type::of(&array));
+        self.value(Facts { ty, constant: Some(array), from_shapes: true, ..Facts::default() })
     }
 
     fn folded(&mut self, array: Array) -> Value {
@@ -164,21 +196,43 @@ impl<'a> Builder<'a> {
                 return Ok(arrays.into_iter().map(|array| self.folded(array)).collect());
             }
         }
+        let mut known = None;
+        if let Some(first) = types.first_mut() {
+            partial::refine(&self.program, &op, inputs, first);
+            known = partial::follow(&self.program, &op, inputs, first);
+            if let Some(array) = known.as_ref().and_then(|known| partial::complete(known, first)) {
+                return Ok(smallvec![self.folded(array)]);
+            }
+        }
         let from_shapes = matches!(definition.action, Action::Describe(_))
             || definition.pure
                 && inputs.iter().flatten().all(|&input| self.program.facts(input).from_shapes);
-        inputs.iter().flatten().for_each(|input| _ = self.unread.remove(input));
         let mut types = types.into_iter();
-        let outputs: Values = (0..op.outputs)
-            .map(|_| self.value(Facts { ty: types.next(), constant: None, from_shapes }))
-            .collect();
+        let outputs = (0..op.outputs).map(|_| Facts {
+            ty: types.next(),
+            from_shapes,
+            partial: known.take(),
+            ..Facts::default()
+        });
+        Ok(self.emit(op, inputs, outputs))
+    }
+
+    /// Adds a node as it is.
+    pub(super) fn emit(
+        &mut self,
+        op: Op,
+        inputs: &[Option<Value>],
+        outputs: impl IntoIterator<Item = Facts>,
+    ) -> Values {
+        inputs.iter().flatten().for_each(|input| _ = self.unread.remove(input));
+        let outputs: Values = outputs.into_iter().map(|facts| self.value(facts)).collect();
         self.program.nodes.push(Node {
             op,
             inputs: inputs.into(),
             outputs: outputs.clone(),
             origins: self.origins.clone(),
         });
-        Ok(outputs)
+        outputs
     }
 
     fn try_fold(&self, site: &Site<'_>, types: &[Type]) -> Result<Option<Vec<Array>>> {

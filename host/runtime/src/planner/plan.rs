@@ -3,13 +3,13 @@
 use std::sync::OnceLock;
 
 use super::fuse::fuse;
-use super::import::{import, label};
+use super::import::{Origin, import};
 use super::inputs::{explain, match_inputs};
 use super::shape_cache::ShapeCache;
-use crate::dispatch::{Datum, Routine, assemble};
+use crate::dispatch::{Context, Datum, Routine, assemble};
 use crate::ir::Module;
-use crate::ops::{Node, qualified_name};
-use crate::{Device, Result, Route, Tensor, ValueInfo};
+use crate::ops::{Node, Program};
+use crate::{Cancellation, Device, Result, Route, Tensor, ValueInfo};
 
 /// How to plan a model.
 #[derive(Clone, Debug, Default)]
@@ -30,6 +30,10 @@ pub struct NodePlan {
     pub name: String,
     /// Its op, after its domain if that is not ONNX's.
     pub op: String,
+    /// How many subgraphs and function calls it is inside. It follows the node that holds it.
+    pub depth: usize,
+    /// Where in that node it is: `body`, `then_branch`, `else_branch` or `function`. Empty at depth 0.
+    pub part: &'static str,
     /// How it runs.
     pub route: Route,
     /// The kernels that do its work, each with its plugin, as in `Add (cpu)`.
@@ -60,31 +64,25 @@ impl Plan {
         strict: bool,
     ) -> Result<Self> {
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
-        let sources = &module.graph.nodes;
-        let mut program = import(module, &inputs, device)?;
-        fuse(&mut program, device)?;
+        let (mut program, sources) = import(module, &inputs, device)?;
+        fuse_with_bodies(&mut program, device)?;
         let name = |node: &Node| {
-            node.origins
-                .first()
-                .map_or_else(|| node.op.to_string(), |&index| label(&sources[index], index))
+            let label = |&index: &usize| sources[index].label(index);
+            node.origins.first().map_or_else(|| node.op.to_string(), label)
         };
         let (routine, decisions) = assemble(device, program, strict, &name)?;
 
-        let mut nodes: Vec<_> = (sources.iter())
-            .map(|node| {
-                let op = qualified_name(&node.domain, &node.op);
-                (
-                    NodePlan {
-                        name: node.name.clone(),
-                        op,
-                        route: Route::Folded,
-                        kernels: vec![],
-                        reason: None,
-                    },
-                    OnceLock::new(),
-                )
-            })
-            .collect();
+        let mut nodes: Vec<(NodePlan, _)> = Vec::with_capacity(sources.len());
+        for Origin { name, op, depth, part } in sources {
+            if let Some((holder, _)) = nodes.last_mut().filter(|(last, _)| last.depth < depth) {
+                holder.route = Route::Nested;
+            }
+            let (route, kernels, reason) = (Route::Folded, vec![], None);
+            nodes.push((
+                NodePlan { name, op, depth, part, route, kernels, reason },
+                OnceLock::new(),
+            ));
+        }
         for decision in &decisions {
             // A Gemm that fuses back into one op is among that op's origins twice.
             let mut origins = decision.origins.clone();
@@ -139,6 +137,24 @@ impl Plan {
     /// Runs the model on named inputs, which are copied to its device if they are elsewhere. The
     /// outputs are on that device, in the model's order, and may still be being computed.
     pub fn run(&self, inputs: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
+        self.run_with(inputs, None)
+    }
+
+    /// As [`run`](Self::run), but gives up between two ops once the flag is set. That is the way
+    /// to stop a model whose Loop does not end.
+    pub fn run_cancellable(
+        &self,
+        inputs: &[(&str, Tensor)],
+        cancellation: &Cancellation,
+    ) -> Result<Vec<(String, Tensor)>> {
+        self.run_with(inputs, Some(cancellation))
+    }
+
+    fn run_with(
+        &self,
+        inputs: &[(&str, Tensor)],
+        cancellation: Option<&Cancellation>,
+    ) -> Result<Vec<(String, Tensor)>> {
         let _span = tracing::trace_span!(target: "plugbay::run", "run", name = "run").entered();
         let tensors = match_inputs(&self.inputs, inputs)?;
         let shapes: Vec<_> =
@@ -147,11 +163,11 @@ impl Plan {
             .iter()
             .map(|tensor| tensor.to(&self.device).map(|moved| Datum::View(moved.view)));
         let data = data.collect::<Result<Vec<_>>>()?;
-        let outcome = self.routine.run(
+        let outcome = self.routine.run_in(
             &self.device,
             data.into_iter(),
             self.shapes.get(&shapes).as_deref(),
-            self.strict,
+            Context { strict: self.strict, cancellation },
         );
         let outcome = outcome.map_err(|error| explain(error, &self.inputs, &tensors))?;
         if let Some(memo) = outcome.memo {
@@ -168,4 +184,10 @@ impl Plan {
             .map(|(name, datum)| Ok((name.clone(), self.device.finish(datum)?)))
             .collect()
     }
+}
+
+fn fuse_with_bodies(program: &mut Program, device: &Device) -> Result<()> {
+    fuse(program, device)?;
+    let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);
+    ops.try_for_each(|op| op.edit_bodies(|body| fuse_with_bodies(body, device)))
 }

@@ -8,7 +8,7 @@ use prost::Message;
 use super::order;
 use super::proto::{self, kind};
 use super::tensor::TensorReader;
-use crate::ir::{self, Attribute, Dim, Graph, Node, ValueInfo};
+use crate::ir::{self, Attribute, Dim, Function, Graph, Node, ValueInfo};
 use crate::tensor::shape::MAX_RANK;
 use crate::{Array, DType, Error, Result};
 
@@ -28,7 +28,7 @@ impl<'a> GraphReader<'a> {
     }
 
     pub(super) fn main_graph(&mut self, graph: proto::Graph) -> Result<Graph> {
-        let (graph, _) = self.graph(graph, 0)?;
+        let graph = self.graph(graph, 0)?;
         if let Some(input) = graph.inputs.iter().find(|input| input.dtype.is_none()) {
             let name = &input.name;
             return Err(Error::invalid(format!("input {name:?} has no type; export it again")));
@@ -39,8 +39,21 @@ impl<'a> GraphReader<'a> {
         Ok(graph)
     }
 
-    /// A graph, and the names that it takes from the graphs around it.
-    fn graph(&mut self, graph: proto::Graph, depth: usize) -> Result<(Graph, BTreeSet<String>)> {
+    pub(super) fn function(&mut self, function: proto::Function) -> Result<Function> {
+        let [inputs, outputs] = [function.input, function.output].map(|names| {
+            names.into_iter().map(|name| ValueInfo { name, dtype: None, shape: None }).collect()
+        });
+        let nodes = function.node.into_iter().map(|node| self.node(node, 0));
+        let nodes = nodes.collect::<Result<_>>()?;
+        let mut graph = Graph { inputs, outputs, nodes, ..Graph::default() };
+        order::sort(&mut graph, false)?;
+        let defaults = (function.attribute_proto.into_iter())
+            .map(|default| Ok((default.name.clone(), self.attribute(default, 0)?)));
+        let defaults = defaults.collect::<Result<_>>()?;
+        Ok(Function { graph, opsets: super::imports(function.opset_import), defaults })
+    }
+
+    fn graph(&mut self, graph: proto::Graph, depth: usize) -> Result<Graph> {
         let initializers = self.initializers(graph.initializer, graph.sparse_initializer)?;
         let values = |values: Vec<proto::ValueInfo>, role: &str| -> Result<Vec<ValueInfo>> {
             let value = |proto::ValueInfo { name, value_type }| match declared(value_type) {
@@ -61,11 +74,11 @@ impl<'a> GraphReader<'a> {
         let mut listed = HashSet::new();
         outputs.retain(|output| depth > 0 || listed.insert(output.name.clone()));
 
-        let (nodes, captured): (Vec<_>, Vec<_>) =
+        let nodes =
             graph.node.into_iter().map(|node| self.node(node, depth)).collect::<Result<_>>()?;
-        let mut graph = Graph { inputs, outputs, initializers, nodes };
-        let outside = order::sort(&mut graph, &captured, depth > 0)?;
-        Ok((graph, outside))
+        let mut graph = Graph { inputs, outputs, initializers, nodes, ..Graph::default() };
+        order::sort(&mut graph, depth > 0)?;
+        Ok(graph)
     }
 
     fn initializers(
@@ -89,18 +102,16 @@ impl<'a> GraphReader<'a> {
         Ok(initializers)
     }
 
-    /// A node, and the names that its subgraphs take from outside themselves.
-    fn node(&mut self, node: proto::Node, depth: usize) -> Result<(Node, BTreeSet<String>)> {
-        let proto::Node { input: inputs, output: outputs, name, op_type: op, attribute, domain } =
-            node;
-        let domain = ir::canonical_domain(&domain).to_owned();
+    fn node(&mut self, node: proto::Node, depth: usize) -> Result<Node> {
+        let proto::Node { input: inputs, output: outputs, name, op_type: op, overload, .. } = node;
+        let (domain, attribute) = (ir::canonical_domain(&node.domain).to_owned(), node.attribute);
         self.domains.insert(domain.clone());
-        let mut node = Node { name, domain, op, inputs, outputs, attributes: Vec::new() };
-        let (mut captured, mut names) = (BTreeSet::new(), HashSet::new());
+        let mut node = Node { name, domain, op, overload, inputs, outputs, attributes: Vec::new() };
+        let mut names = HashSet::new();
         for attribute in attribute {
             let name = attribute.name.clone();
             let value = match names.insert(name.clone()) {
-                true => self.attribute(attribute, depth, &mut captured),
+                true => self.attribute(attribute, depth),
                 false => Err(Error::invalid(format!("{name:?} is given twice; export it again"))),
             };
             // Only the outermost node is named, so that a message stays short at any depth.
@@ -110,17 +121,15 @@ impl<'a> GraphReader<'a> {
             })?;
             node.attributes.push((name, value));
         }
-        Ok((node, captured))
+        Ok(node)
     }
 
-    fn attribute(
-        &mut self,
-        attribute: proto::Attribute,
-        depth: usize,
-        captured: &mut BTreeSet<String>,
-    ) -> Result<Attribute> {
+    fn attribute(&mut self, attribute: proto::Attribute, depth: usize) -> Result<Attribute> {
         let missing = || Error::invalid("it has no value; export it again");
         Ok(match kind_of(&attribute) {
+            _ if !attribute.ref_attr_name.is_empty() => {
+                Attribute::Reference(attribute.ref_attr_name)
+            }
             kind::FLOAT => Attribute::Float(attribute.f.unwrap_or(0.0).into()),
             kind::INT => Attribute::Int(attribute.i.unwrap_or(0)),
             kind::STRING => Attribute::String(attribute.s.unwrap_or_default()),
@@ -142,11 +151,10 @@ impl<'a> GraphReader<'a> {
             kind::GRAPH => {
                 let graph = proto::Graph::decode(attribute.g.ok_or_else(missing)?)
                     .map_err(|error| crate::formats::damaged("graph", error))?;
-                let (graph, outside) = self.graph(graph, depth + 1)?;
-                captured.extend(outside);
-                Attribute::Graph(Arc::new(graph))
+                Attribute::Graph(Arc::new(self.graph(graph, depth + 1)?))
             }
-            kind::STRINGS => Attribute::Other("a list of strings"),
+            kind::STRINGS => Attribute::Strings(attribute.strings),
+            kind::TYPE_PROTO => Attribute::Other("a type"),
             kind::TENSORS => Attribute::Other("a list of tensors"),
             kind::GRAPHS => Attribute::Other("a list of graphs"),
             _ => Attribute::Other("a value of an unsupported kind"),

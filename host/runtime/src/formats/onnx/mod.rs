@@ -21,7 +21,7 @@ use self::tensor::TensorReader;
 use super::content::Content;
 use super::{cut_off, damaged};
 use crate::fs::{Files, Uri};
-use crate::ir::{self, Module};
+use crate::ir::{self, Function, Module, Opsets};
 use crate::{Array, Code, Error, Result};
 
 const WANTED: &str = "an ONNX model";
@@ -39,18 +39,28 @@ pub(crate) fn load(files: &Files, uri: &Uri) -> Result<(Module, Vec<Uri>)> {
 }
 
 fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(Module, Vec<Uri>)> {
-    let (graph, model) = match proto::Model::decode(bytes.clone()) {
+    let (graph, mut model) = match proto::Model::decode(bytes.clone()) {
         Ok(mut model) => (model.graph.take(), model),
         Err(error) => return Err(not_a_model(bytes, error)),
     };
     let graph = graph.ok_or_else(|| not_a_model(bytes, "it has no graph, so it may be cut off"))?;
     let mut reader = GraphReader::new(TensorReader::new(files, uri));
     let graph = reader.main_graph(graph)?;
+    let mut functions = BTreeMap::new();
+    for function in std::mem::take(&mut model.functions) {
+        let domain = ir::canonical_domain(&function.domain).to_owned();
+        let subject = format!("the function {:?}", ir::qualified_name(&domain, &function.name));
+        let key = (domain, function.name.clone(), function.overload.clone());
+        let function = reader.function(function).map_err(|error| error.context(&subject))?;
+        if functions.insert(key, function).is_some() {
+            return Err(Error::invalid(format!("{subject} is defined twice; export it again")));
+        }
+    }
     let [name, version] =
         [&model.producer_name, &model.producer_version].map(|text| String::from_utf8_lossy(text));
     let producer = format!("{name} {version}").trim().into();
-    let opsets = opsets(model, reader.domains)?;
-    Ok((Module { graph, opsets, producer }, reader.tensors.weights.uris()))
+    let opsets = opsets(model, reader.domains, functions.values())?;
+    Ok((Module { graph, opsets, functions, producer }, reader.tensors.weights.uris()))
 }
 
 fn not_a_model(bytes: &[u8], cause: impl std::fmt::Display) -> Error {
@@ -67,12 +77,24 @@ fn undecodable(format: &str, bytes: &[u8], cause: impl std::fmt::Display) -> Err
     }
 }
 
-/// The version of each domain that the model imports or its nodes use.
-fn opsets(model: proto::Model, used: BTreeSet<String>) -> Result<BTreeMap<String, i64>> {
-    let mut opsets = BTreeMap::new();
-    for proto::Opset { domain, version } in model.opset_import {
+fn imports(listed: Vec<proto::Opset>) -> Opsets {
+    let mut opsets = Opsets::new();
+    for proto::Opset { domain, version } in listed {
         let known = opsets.entry(ir::canonical_domain(&domain).to_owned()).or_insert(version);
         *known = version.max(*known);
+    }
+    opsets
+}
+
+/// The version of each domain that the model or its functions import, or that their nodes use.
+fn opsets<'a>(
+    model: proto::Model,
+    used: BTreeSet<String>,
+    functions: impl Iterator<Item = &'a Function>,
+) -> Result<Opsets> {
+    let mut opsets = imports(model.opset_import);
+    for (domain, version) in functions.flat_map(|function| &function.opsets) {
+        opsets.entry(domain.clone()).or_insert(*version);
     }
     // Imports came with version 3 of the format. Until then there was only the first opset.
     let version = opsets.get("").copied().or(matches!(model.ir_version, 1 | 2).then_some(1));

@@ -18,15 +18,9 @@ enum Visit {
     Placed,
 }
 
-/// Sorts a graph's nodes, moving one only to put it before its first reader. `captured` has, for
-/// each node, the names that its subgraphs take from outside themselves.
-///
-/// Returns the names that this graph takes from outside, of which only a `nested` one may have any.
-pub(super) fn sort(
-    graph: &mut Graph,
-    captured: &[BTreeSet<String>],
-    nested: bool,
-) -> Result<BTreeSet<String>> {
+/// Sorts a graph's nodes, moving one only to put it before its first reader, and fills in its
+/// captures, of which only a `nested` graph may have any.
+pub(super) fn sort(graph: &mut Graph, nested: bool) -> Result<()> {
     let definitions = definitions(graph)?;
     let mut outside = BTreeSet::new();
     let mut source = |name: &str, reader: Option<&Node>| match definitions.get(name) {
@@ -38,10 +32,10 @@ pub(super) fn sort(
         None => Err(undefined(name, reader, &definitions)),
     };
     let mut sources = Vec::with_capacity(graph.nodes.len());
-    for (node, captured) in graph.nodes.iter().zip(captured) {
+    for node in &graph.nodes {
         let mut reads = Vec::new();
-        for name in node.inputs.iter().chain(captured).filter(|name| !name.is_empty()) {
-            reads.extend(source(name, Some(node))?.map(|source| (source, name.as_str())));
+        for name in node.reads() {
+            reads.extend(source(name, Some(node))?.map(|source| (source, name)));
         }
         sources.push(reads);
     }
@@ -51,7 +45,8 @@ pub(super) fn sort(
     let order = depth_first(&sources)?;
     let mut nodes: Vec<_> = graph.nodes.drain(..).map(Some).collect();
     graph.nodes.extend(order.into_iter().filter_map(|position| nodes[position].take()));
-    Ok(outside)
+    graph.captures = outside;
+    Ok(())
 }
 
 fn definitions(graph: &Graph) -> Result<Definitions<'_>> {

@@ -2,6 +2,7 @@
 
 mod batch_norm;
 mod constants;
+mod control;
 mod convolution;
 mod elementwise;
 mod indexing;
@@ -10,6 +11,7 @@ mod normalization;
 mod pooling;
 mod reduction;
 mod reshaping;
+pub(super) mod sequences;
 mod views;
 mod windows;
 
@@ -27,6 +29,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         batch_norm::ops,
         constants::ops,
         convolution::ops,
+        control::ops,
         elementwise::ops,
         indexing::ops,
         matmul::ops,
@@ -34,6 +37,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         pooling::ops,
         reduction::ops,
         reshaping::ops,
+        sequences::ops,
         views::ops,
         windows::ops,
     ];

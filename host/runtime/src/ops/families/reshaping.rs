@@ -13,7 +13,8 @@ pub(super) fn ops() -> Vec<Definition> {
     vec![
         Definition::composite("Identity", [data("input")], |_, _, inputs| {
             gives(Ok(required::<1>(inputs)[0]))
-        }),
+        })
+        .untyped(),
         Definition::composite("Dropout", dropout_inputs, dropout)
             .untyped()
             .outputs(2)
