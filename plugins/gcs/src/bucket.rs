@@ -1,0 +1,128 @@
+//! One bucket: the addresses of its objects, and looking them up.
+
+use std::sync::Arc;
+
+use plugbay_api::fs::Entry;
+use plugbay_api::{Code, Error, Result};
+use plugbay_remote::directories::{self, Keys, Query};
+use reqwest::Method;
+use serde::Deserialize;
+
+use crate::client::{Client, Request, encode};
+use crate::object::{Object, Summary, check_name};
+use crate::publish::{Draft, Outcome, taken};
+
+/// The service sends fewer if it prefers.
+const PAGE: usize = 5000;
+
+#[derive(Clone)]
+pub struct Bucket {
+    pub client: Arc<Client>,
+    pub name: Arc<str>,
+}
+
+impl Bucket {
+    pub fn new(client: &Arc<Client>, authority: &[u8]) -> Result<Self> {
+        let is_allowed = |byte: &u8| byte.is_ascii_alphanumeric() || b"-_.".contains(byte);
+        match authority {
+            [] => Err(Error::invalid("names no bucket; write gs://BUCKET/NAME")),
+            [first, ..] if first.is_ascii_alphanumeric() && authority.iter().all(is_allowed) => {
+                Ok(Self {
+                    client: Arc::clone(client),
+                    name: String::from_utf8_lossy(authority).into(),
+                })
+            }
+            _ => Err(Error::invalid(
+                "a bucket's name starts with a letter or digit, and holds only those and - _ .",
+            )),
+        }
+    }
+
+    /// An object's path below the API's root.
+    pub fn path(&self, name: &str) -> String {
+        format!("/b/{}/o/{}", self.name, encode(name))
+    }
+
+    /// A request about an object. `action` is empty, or goes on from its path.
+    pub fn request(&self, method: Method, name: &str, action: &str) -> Request {
+        self.client.request(method, &format!("/storage/v1{}{action}", self.path(name)))
+    }
+
+    /// A GET of something that belongs to the bucket itself.
+    pub fn about(&self, what: &str) -> Request {
+        self.client.request(Method::GET, &format!("/storage/v1/b/{}{what}", self.name))
+    }
+
+    /// Rewords the failure of a request to which only the bucket could have been missing.
+    pub fn or_missing(&self, error: Error) -> Error {
+        match error.code() {
+            Code::NotFound => {
+                Error::new(Code::NotFound, format!("no such bucket as {}", self.name))
+            }
+            _ => error,
+        }
+    }
+
+    /// The live object of this name, if there is one.
+    pub async fn object(&self, name: &str) -> Result<Option<Object>> {
+        if check_name(name).is_err() {
+            return Ok(None);
+        }
+        let request = self.request(Method::GET, name, "").query("prettyPrint", false);
+        unless(Code::NotFound, self.client.ask(&request).await.map_err(Error::from))
+    }
+}
+
+/// Turns the failure with `code` into nothing.
+pub fn unless<T>(code: Code, result: Result<T>) -> Result<Option<T>> {
+    match result {
+        Err(error) if error.code() == code => Ok(None),
+        result => result.map(Some),
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Listing {
+    items: Vec<Summary>,
+    prefixes: Vec<String>,
+    next_page_token: Option<String>,
+}
+
+impl directories::Bucket for Bucket {
+    async fn head(&self, key: &str) -> Result<Option<Entry>> {
+        Ok(self.object(key).await?.map(|object| object.summary.entry()))
+    }
+
+    async fn list(&self, query: Query<'_>) -> Result<Keys> {
+        let fields = if query.names_only { "name" } else { "name,size,generation,updated" };
+        let request = (self.about("/o"))
+            .query_if("prefix", Some(query.prefix).filter(|prefix| !prefix.is_empty()))
+            .query_if("delimiter", query.delimited.then_some('/'))
+            .query_if("pageToken", Some(query.token).filter(|token| !token.is_empty()))
+            .query("maxResults", query.limit.unwrap_or(PAGE))
+            .query("fields", format!("items({fields}),prefixes,nextPageToken"))
+            .query("prettyPrint", false);
+        let page: Listing =
+            self.client.ask(&request).await.map_err(|failure| self.or_missing(failure.error))?;
+        let objects = page.items.into_iter().map(|item| item.entry().named(item.name)).collect();
+        Ok(Keys {
+            objects,
+            prefixes: page.prefixes,
+            next: page.next_page_token.unwrap_or_default(),
+        })
+    }
+
+    async fn put_marker(&self, key: &str) -> Result<()> {
+        check_name(key)?;
+        let draft = Draft::new(key, Default::default());
+        match self.settle(&draft, 0, self.upload(&draft, &[], 0)).await? {
+            Outcome::Written(_) => Ok(()),
+            Outcome::Lost { .. } => Err(taken()),
+        }
+    }
+
+    async fn delete(&self, key: &str) -> Result<bool> {
+        self.delete_live(key).await
+    }
+}

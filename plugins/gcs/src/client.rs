@@ -1,0 +1,236 @@
+//! Requests to the service: addressing, authorising and retrying them, and reading its errors.
+
+use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use bytes::Bytes;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, PercentEncode, utf8_percent_encode};
+use plugbay_api::{Code, Error, Host, Level, Result};
+use plugbay_remote::{Engine, status_error, transport_error};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, LOCATION};
+use reqwest::{Method, Response, StatusCode, Url};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::Mutex;
+
+use crate::credentials::Credentials;
+use crate::settings::Settings;
+
+/// A name as one segment of a path, or as a value in a query.
+pub fn encode(text: &str) -> PercentEncode<'_> {
+    const RESERVED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
+    utf8_percent_encode(text, RESERVED)
+}
+
+pub fn header<'a>(reply: &'a Response, name: &str) -> Option<&'a str> {
+    reply.headers().get(name)?.to_str().ok()
+}
+
+/// A request that can be sent any number of times.
+pub struct Request {
+    method: Method,
+    url: String,
+    headers: Vec<(&'static str, String)>,
+    body: Vec<Bytes>,
+}
+
+impl Request {
+    pub fn new(method: Method, url: String) -> Self {
+        // The service wants a Content-Length with these even when it is 0.
+        let has_body = matches!(method, Method::POST | Method::PUT);
+        Self { method, url, headers: Vec::new(), body: Vec::from_iter(has_body.then(Bytes::new)) }
+    }
+
+    pub fn query(self, key: &str, value: impl ToString) -> Self {
+        self.query_if(key, Some(value))
+    }
+
+    pub fn query_if(mut self, key: &str, value: Option<impl ToString>) -> Self {
+        if let Some(value) = value {
+            let separator = if self.url.contains('?') { '&' } else { '?' };
+            self.url += &format!("{separator}{key}={}", encode(&value.to_string()));
+        }
+        self
+    }
+
+    pub fn header(mut self, name: &'static str, value: impl Into<String>) -> Self {
+        self.headers.push((name, value.into()));
+        self
+    }
+
+    pub fn body(mut self, pieces: impl IntoIterator<Item = Bytes>) -> Self {
+        self.body.extend(pieces);
+        self
+    }
+
+    pub fn json(self, value: &Value) -> Self {
+        self.header(CONTENT_TYPE.as_str(), "application/json").body([value.to_string().into()])
+    }
+
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+}
+
+/// How a request failed in the end.
+pub struct Failure {
+    pub error: Error,
+    /// Whether some try of it may have taken effect all the same.
+    pub in_doubt: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, in_doubt: false }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        failure.error
+    }
+}
+
+/// What one instance's requests share.
+pub struct Client {
+    pub engine: Engine,
+    pub settings: Settings,
+    /// Whether the last file to be replaced existed, and so whether the next is likely to.
+    pub is_overwriting: AtomicBool,
+    /// Which buckets suit parallel uploads.
+    pub suits_parts: Mutex<HashMap<String, bool>>,
+    /// Writers that create one name take turns, at the lock that it hashes to.
+    pub creating: [Mutex<()>; 64],
+    host: Host,
+    http: reqwest::Client,
+    credentials: Credentials,
+}
+
+impl Client {
+    pub fn new(host: &Host, engine: &Engine) -> Result<Self> {
+        let (settings, identity) = Settings::read(host)?;
+        let http = match settings.endpoint.scheme() {
+            // Reading the system's root certificates takes longer than a request to an emulator.
+            "http" => engine.client().tls_certs_only([]),
+            _ => engine.client(),
+        };
+        Ok(Self {
+            engine: engine.clone(),
+            settings,
+            is_overwriting: AtomicBool::new(false),
+            suits_parts: Mutex::default(),
+            creating: [const { Mutex::const_new(()) }; 64],
+            host: host.clone(),
+            http: http.build().map_err(|error| transport_error(&error))?,
+            credentials: Credentials::new(identity, engine),
+        })
+    }
+
+    pub fn log(&self, level: Level, message: &str) {
+        self.host.log(level, &self.engine.scrub(message));
+    }
+
+    /// A request for `path`, which is already encoded.
+    pub fn request(&self, method: Method, path: &str) -> Request {
+        let endpoint = self.settings.endpoint.as_str().trim_end_matches('/');
+        Request::new(method, format!("{endpoint}{path}"))
+            .query_if("userProject", self.settings.user_project.as_ref())
+    }
+
+    /// Sends a request once, or twice if its token has to be renewed. The reply is a success, an
+    /// upload's 308 or a range's 416.
+    pub async fn send(&self, request: &Request) -> Result<Response> {
+        let url = Url::parse(&request.url).map_err(|error| Error::invalid(error.to_string()))?;
+        // An upload's session may lie on another server, and its URL is all the authority it needs.
+        let is_ours = url.origin() == self.settings.endpoint.origin();
+        let mut is_renewed = false;
+        loop {
+            let authority =
+                if is_ours { self.credentials.headers().await? } else { HeaderMap::new() };
+            let mut builder = self.http.request(request.method.clone(), url.clone());
+            for (name, value) in &request.headers {
+                builder = builder.header(*name, value);
+            }
+            let builder = builder.headers(authority.clone());
+            let error = match self.engine.send(builder, request.body.clone()).await {
+                Ok(reply) if is_answer(&reply) => return Ok(reply),
+                Ok(reply) => self.refusal(reply, &authority).await,
+                Err(error) => error,
+            };
+            self.log(Level::Debug, &format!("{} {}: {error}", request.method, url.path()));
+            let is_rejected = error.code() == Code::Unauthenticated && !is_renewed;
+            if !(is_rejected && self.credentials.reject(&authority).await) {
+                return Err(error);
+            }
+            is_renewed = true;
+        }
+    }
+
+    async fn refusal(&self, reply: Response, authority: &HeaderMap) -> Error {
+        let status = reply.status();
+        if status.is_redirection() {
+            let to = header(&reply, LOCATION.as_str()).and_then(|to| reply.url().join(to).ok());
+            let to = to.map_or("elsewhere".into(), |to| to.origin().ascii_serialization());
+            let advice = "which is not followed; if you trust it, make it the endpoint option";
+            return status_error(status, &format!("a redirect to {to}, {advice}"));
+        }
+        let body = self.engine.receive(reply).await.unwrap_or_default();
+        let json = serde_json::from_slice::<Value>(&body).unwrap_or_default();
+        let plain = str::from_utf8(&body).ok().filter(|text| !text.starts_with(['<', '{']));
+        let mut detail = json["error"]["message"].as_str().or(plain).unwrap_or_default().to_owned();
+        let bearer = authority.get(AUTHORIZATION).and_then(|value| value.to_str().ok());
+        if let Some((_, token)) = bearer.and_then(|bearer| bearer.split_once(' ')) {
+            detail = detail.replace(token, "***");
+        }
+        let error = status_error(status, &self.engine.scrub(&detail));
+        let said = error.message().trim_end_matches('.');
+        let mentions = |words| detail.to_lowercase().contains(words);
+        match status.as_u16() {
+            400 if mentions("requester pays") => Error::new(
+                Code::PermissionDenied,
+                format!("{said}; name the project that pays in option gcs.user_project"),
+            ),
+            400 if mentions("crc32c") => Error::new(Code::DataLoss, said).retryable(),
+            401 | 403 => {
+                Error::new(error.code(), format!("{said}; {}", self.credentials.explain().await))
+            }
+            _ => error,
+        }
+    }
+
+    /// Sends a request until it has a whole reply, and gives that reply's body.
+    pub async fn call(&self, request: &Request) -> Result<Vec<u8>, Failure> {
+        let in_doubt = AtomicBool::new(false);
+        let attempt = || async {
+            let body = async { self.engine.receive(self.send(request).await?).await }.await;
+            body.inspect_err(|error| {
+                let may_have_landed =
+                    matches!(error.code(), Code::Unavailable | Code::DeadlineExceeded);
+                in_doubt.fetch_or(may_have_landed, Relaxed);
+            })
+        };
+        let outcome = self.engine.retry(attempt).await;
+        outcome.map_err(|error| Failure { error, in_doubt: in_doubt.load(Relaxed) })
+    }
+
+    /// As [`call`](Self::call), for a reply in JSON.
+    pub async fn ask<T: DeserializeOwned>(&self, request: &Request) -> Result<T, Failure> {
+        Ok(parse(&self.call(request).await?)?)
+    }
+}
+
+fn is_answer(reply: &Response) -> bool {
+    match reply.status() {
+        StatusCode::PERMANENT_REDIRECT => !reply.headers().contains_key(LOCATION),
+        status => status.is_success() || status == StatusCode::RANGE_NOT_SATISFIABLE,
+    }
+}
+
+pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    serde_json::from_slice(body).map_err(|error| {
+        let message =
+            format!("the reply is not Cloud Storage's JSON ({error}); check the endpoint");
+        Error::new(Code::Unknown, message)
+    })
+}

@@ -1,0 +1,83 @@
+//! Appending: the addition is uploaded on its own, and composed onto the live generation.
+
+use std::mem;
+
+use bytes::Bytes;
+use plugbay_api::Result;
+use plugbay_remote::Crc32c;
+
+use super::parts::{MOST_SOURCES, Parts};
+use super::{Route, SMALL};
+use crate::bucket::Bucket;
+use crate::object::{Object, generation_of};
+use crate::publish::{Draft, Outcome, overtaken};
+
+/// What composing would otherwise drop from the object.
+const KEPT_FIELDS: [&str; 8] = [
+    "cacheControl",
+    "contentDisposition",
+    "contentEncoding",
+    "contentLanguage",
+    "contentType",
+    "customTime",
+    "metadata",
+    "storageClass",
+];
+
+/// Adds what `route` holds and then `blocks`, which together are `content`. If another writer gets
+/// in first, it goes after theirs.
+pub(super) async fn append(
+    bucket: &Bucket,
+    name: &str,
+    route: &mut Option<Route>,
+    mut blocks: Vec<Bytes>,
+    content: Crc32c,
+) -> Result<()> {
+    let mut live = bucket.object(name).await?;
+    let (mut pieces, mut backoff) = (Vec::new(), bucket.client.engine.backoff());
+    loop {
+        let outcome = match (&live, &mut *route) {
+            (Some(_), _) if content.length == 0 => return Ok(()),
+            (None, None) if content.length <= SMALL => {
+                let draft = Draft::new(name, content).stamped()?;
+                bucket.settle(&draft, 0, bucket.upload(&draft, &blocks, 0)).await?
+            }
+            (_, Some(Route::Parts(parts))) => {
+                if pieces.is_empty() {
+                    pieces = parts.finish(mem::take(&mut blocks), MOST_SOURCES - 1).await?;
+                }
+                compose(bucket, name, live.as_ref(), &pieces).await?
+            }
+            _ => {
+                *route = Some(Route::Parts(Parts::new(bucket, live.as_ref())));
+                continue;
+            }
+        };
+        match outcome {
+            Outcome::Written(_) => return Ok(()),
+            Outcome::Lost { in_doubt: true, .. } => {
+                return Err(overtaken().context("the addition may or may not be there"));
+            }
+            Outcome::Lost { .. } => backoff.wait(overtaken().retryable()).await?,
+        }
+        live = bucket.object(name).await?;
+    }
+}
+
+async fn compose(
+    bucket: &Bucket,
+    name: &str,
+    live: Option<&Object>,
+    pieces: &[Object],
+) -> Result<Outcome> {
+    let mut draft = Draft::unmeasured(name);
+    for field in KEPT_FIELDS {
+        if let Some(value) = live.and_then(|live| live.fields.get(field)) {
+            draft.fields[field] = value.clone();
+        }
+    }
+    let (draft, generation) = (draft.stamped()?, generation_of(live));
+    let sources: Vec<_> = live.into_iter().chain(pieces).collect();
+    // The sources are not spent: the first is the user's, and their bucket may keep its versions.
+    bucket.settle(&draft, generation, bucket.compose(&draft, &sources, false, generation)).await
+}
