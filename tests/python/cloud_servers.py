@@ -123,7 +123,13 @@ def _accepts(port: int) -> bool:
 def gcs_emulator() -> AbstractContextManager[str]:
     """gcp-storage-emulator. It has no paging or preconditions, and serves one request at a time."""
     start = ["start", "-H", HOST, "--port", "{port}", "--in-memory", "-q"]
-    return _serving([sys.executable, "-m", "gcp_storage_emulator", *start])
+    # After each write it serialises every object's metadata, which only a restart would read.
+    program = (
+        "import runpy, gcp_storage_emulator.storage as it;"
+        "it.Storage._write_config_to_file = lambda self: None;"
+        "runpy.run_module('gcp_storage_emulator', run_name='__main__')"
+    )
+    return _serving([sys.executable, "-c", program, *start])
 
 
 def moto() -> AbstractContextManager[str]:

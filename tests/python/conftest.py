@@ -17,6 +17,7 @@ import out_of_tree  # noqa: E402
 import store_double  # noqa: E402
 from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
 from command import ROOT, Plugbay, built  # noqa: E402
+from gcs_double import serve as serve_gcs  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 
 
@@ -144,6 +145,19 @@ def emulator(unavailable):
 def gs(emulator):
     """An empty bucket on gcp-storage-emulator."""
     return GcsBucket(emulator(cloud_servers.gcs_emulator))
+
+
+@pytest.fixture
+def gcs_double():
+    """A new double of Google Cloud Storage, which fails when it is told to."""
+    with serve_gcs() as double:
+        yield double
+
+
+@pytest.fixture
+def gcs(gcs_double):
+    """An empty bucket on `gcs_double`, reached through its back door."""
+    return GcsBucket(gcs_double.back_door)
 
 
 @pytest.fixture

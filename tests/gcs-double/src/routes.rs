@@ -1,0 +1,121 @@
+//! Which handler a request goes to, and the permission that it needs.
+
+use serde_json::{Value, json};
+
+use crate::behaviour::{Behaviour, control};
+use crate::message::{Answer, Reply, Request, invalid};
+use crate::store::Bucket;
+use crate::{Service, access, download, listing, objects, uploads, xml};
+
+/// One request to one bucket.
+pub struct Call<'a> {
+    pub service: &'a Service,
+    pub behaviour: &'a Behaviour,
+    pub request: &'a Request,
+    pub bucket: &'a str,
+}
+
+impl Call<'_> {
+    pub fn precondition(&self) -> Answer<Option<u64>> {
+        self.request.number("ifGenerationMatch")
+    }
+}
+
+pub fn answer(service: &Service, behaviour: &Behaviour, request: &Request) -> Reply {
+    let segments = request.segments();
+    let path: Vec<_> = segments.iter().map(String::as_str).collect();
+    let call = |bucket| Call { service, behaviour, request, bucket };
+    let answer = match (request.method.as_str(), &path[..]) {
+        ("POST" | "PUT", _) if request.header("content-length").is_none() => {
+            Err(Reply::error(411, "Length Required"))
+        }
+        (_, ["control", action @ ..]) => control(service, request, action),
+        (_, ["token" | "computeMetadata" | "v1", ..]) => access::issue(service, behaviour, request),
+        ("POST", ["batch", "storage", "v1"]) => batch(service, behaviour, request),
+        ("POST", ["storage", "v1", "b"]) => create_bucket(service, request),
+        (_, ["storage", "v1", "b", bucket, rest @ ..]) => json_api(&call(bucket), rest),
+        (_, ["download", "storage", "v1", "b", bucket, rest @ ..]) => json_api(&call(bucket), rest),
+        (_, ["upload", "storage", "v1", "b", bucket, "o"]) => uploads::answer(&call(bucket)),
+        (_, [bucket, name @ ..]) => xml::answer(&call(bucket), &name.join("/")),
+        _ => Err(Reply::error(404, "Not Found")),
+    };
+    answer.unwrap_or_else(|error| error)
+}
+
+fn json_api(call: &Call<'_>, path: &[&str]) -> Answer {
+    let Call { service, request, bucket, .. } = *call;
+    let needs = |permission| access::check(call, permission);
+    match (request.method.as_str(), path) {
+        ("GET", [] | [""]) => {
+            needs("storage.buckets.get")?;
+            Ok(Reply::json(&service.store().bucket(bucket)?.resource))
+        }
+        ("GET", ["iam", "testPermissions"]) => {
+            let granted: Vec<_> = request
+                .queries("permissions")
+                .filter(|it| access::check(call, it).is_ok())
+                .collect();
+            Ok(Reply::json(&json!({"permissions": granted})))
+        }
+        ("GET", ["o"] | ["o", ""]) => {
+            needs("storage.objects.list").and_then(|()| listing::page(call))
+        }
+        ("GET", ["o", name]) => {
+            needs("storage.objects.get")?;
+            let object = service.store().get(bucket, name, request.number("generation")?)?;
+            service.store().require(bucket, name, call.precondition()?)?;
+            match request.query("alt").as_deref() {
+                Some("media") => download::answer(call, &object),
+                _ => Ok(object.reply()),
+            }
+        }
+        ("DELETE", ["o", name]) => {
+            needs("storage.objects.delete")?;
+            let mut store = service.store();
+            store.get(bucket, name, request.number("generation")?)?;
+            store.delete(bucket, name, call.precondition()?).map(|()| Reply::empty(204))
+        }
+        ("POST", ["o", name, "compose"]) => {
+            needs("storage.objects.get").and_then(|()| objects::compose(call, name))
+        }
+        ("POST", ["o", name, "rewriteTo", "b", to_bucket, "o", to_name]) => {
+            needs("storage.objects.get")
+                .and_then(|()| objects::rewrite(call, name, to_bucket, to_name))
+        }
+        _ => Err(Reply::error(404, "Not Found")),
+    }
+}
+
+fn create_bucket(service: &Service, request: &Request) -> Answer {
+    let mut resource: Value = request.json()?;
+    let name = resource["name"].as_str().ok_or_else(|| invalid("Required: name"))?.to_owned();
+    resource["kind"] = "storage#bucket".into();
+    if resource["storageClass"].is_null() {
+        resource["storageClass"] = "STANDARD".into();
+    }
+    let reply = Reply::json(&resource);
+    service.store().buckets.entry(name).or_insert(Bucket { resource, objects: Default::default() });
+    Ok(reply)
+}
+
+/// Each call is made with the batch's credentials, and without a body.
+fn batch(service: &Service, behaviour: &Behaviour, request: &Request) -> Answer {
+    let (parts, mut text) = (request.parts()?, String::new());
+    if parts.len() > 100 {
+        return Err(invalid("A batch holds at most 100 calls."));
+    }
+    for (index, part) in parts.iter().enumerate() {
+        let part = String::from_utf8_lossy(part);
+        let mut words = part.split_whitespace().map(String::from);
+        let (method, target) = words.next().zip(words.next()).ok_or_else(|| invalid("no call"))?;
+        let headers = request.headers.clone();
+        let reply =
+            answer(service, behaviour, &Request { method, target, headers, ..Default::default() });
+        text += &format!(
+            "--batch_double\r\nContent-Type: application/http\r\nContent-ID: <response-{index}>\r\n\r\n{}{}\r\n",
+            reply.head(),
+            String::from_utf8_lossy(&reply.body.concat())
+        );
+    }
+    Ok(Reply::text("multipart/mixed; boundary=batch_double", text + "--batch_double--\r\n"))
+}
