@@ -66,11 +66,10 @@ class Plugbay:
             cwd=self.folder,
             env=self.environment(),
             stdin=subprocess.DEVNULL,
-            capture_output=True,
             text=True,
             errors="replace",
             check=False,
-            **{"timeout": HANG, **options},
+            **{"timeout": HANG, "capture_output": True, **options},
         )
 
     def __call__(self, *args: object, **options: Any) -> subprocess.CompletedProcess[str]:

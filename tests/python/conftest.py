@@ -12,6 +12,7 @@ pytest.register_assert_rewrite("command", "store_double")
 
 import cloud_servers  # noqa: E402
 import cuda_double  # noqa: E402
+import fault_proxy  # noqa: E402
 import onnx_models  # noqa: E402
 import out_of_tree  # noqa: E402
 import store_double  # noqa: E402
@@ -182,6 +183,13 @@ def az(emulator):
 def bucket(request):
     """An empty bucket of each cloud. `parametrize(..., indirect=True)` chooses among them."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def serve():
+    """Starts a `fault_proxy.Server` with an answer, until the test ends."""
+    with contextlib.ExitStack() as running:
+        yield lambda *args: running.enter_context(fault_proxy.Server(*args))
 
 
 @pytest.fixture(scope="session")
