@@ -67,6 +67,7 @@ typedef struct PlugbayDeviceInfo PlugbayDeviceInfo;
 typedef struct PlugbayDeviceSink PlugbayDeviceSink;
 typedef struct PlugbayDeviceKind PlugbayDeviceKind;
 typedef struct PlugbayHostMemory PlugbayHostMemory;
+typedef struct PlugbayCuda PlugbayCuda;
 typedef struct PlugbayTensor PlugbayTensor;
 typedef struct PlugbayAttribute PlugbayAttribute;
 typedef struct PlugbayCall PlugbayCall;
@@ -496,6 +497,45 @@ struct PlugbayHostMemory {
     // file. It is only ever read. `deallocate` later frees the handle and leaves the memory. If
     // null or UNIMPLEMENTED, the host copies the data.
     PlugbayError *(*adopt)(void *device, const void *address, uint64_t size, void **handle);
+};
+
+// =================================================================================================
+// The native interface of CUDA devices.
+// =================================================================================================
+
+// The native interface `cuda.v1`: the device is an NVIDIA GPU, used through its primary context.
+// That context is current between the device's `enter` and `leave`, and so in the `create`,
+// `compute` and `destroy` of a kernel that names this interface. Such a kernel queues its work on
+// the call's stream, with the slots below or with any CUDA library, and does not wait for it.
+//
+// `device`, `stream` and `handle` are those of a `PlugbayCall` and its tensors. No slot is null.
+// Any thread may call any, and several at once. Only `compile` blocks.
+struct PlugbayCuda {
+    // `sizeof(PlugbayCuda)`.
+    uint64_t struct_size;
+    // Gives the device's number, as `cuDeviceGet` and `cudaSetDevice` take it.
+    uint32_t (*ordinal)(void *device);
+    // Gives the `CUcontext`, which lasts until the device is closed.
+    void *(*context)(void *device);
+    // Gives a stream's `CUstream`, which lasts as long as it. It is non-blocking: work on CUDA's
+    // default stream is not ordered with it.
+    void *(*stream)(void *device, void *stream);
+    // Gives the `CUdeviceptr` of an allocation, aligned to 256 bytes. Add a tensor's `offset`.
+    uint64_t (*address)(void *device, void *handle);
+    // Compiles CUDA C++17, which includes no header, and gives the `CUfunction` of the `extern "C"`
+    // kernel `name`. The device owns the function, which lasts until it is closed. One source is
+    // compiled once. If it does not compile, the error has the compiler's log.
+    PlugbayError *(*compile)(void *device, PlugbayStr source, PlugbayStr name, void **function);
+    // Queues a `CUfunction` of this context, as `cuLaunchKernel` does. `grid` and `block` have
+    // three sizes each, and `arguments` has the address of each of the kernel's arguments. All are
+    // copied before this returns.
+    PlugbayError *(*launch)(void *device,
+                            void *stream,
+                            void *function,
+                            const uint32_t *grid,
+                            const uint32_t *block,
+                            uint32_t shared_bytes,
+                            void **arguments);
 };
 
 // =================================================================================================
@@ -1142,6 +1182,13 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayHostMemory, struct_size), \
     PLUGBAY_FIELD(PlugbayHostMemory, address), \
     PLUGBAY_FIELD(PlugbayHostMemory, adopt), \
+    PLUGBAY_FIELD(PlugbayCuda, struct_size), \
+    PLUGBAY_FIELD(PlugbayCuda, ordinal), \
+    PLUGBAY_FIELD(PlugbayCuda, context), \
+    PLUGBAY_FIELD(PlugbayCuda, stream), \
+    PLUGBAY_FIELD(PlugbayCuda, address), \
+    PLUGBAY_FIELD(PlugbayCuda, compile), \
+    PLUGBAY_FIELD(PlugbayCuda, launch), \
     PLUGBAY_FIELD(PlugbayTensor, struct_size), \
     PLUGBAY_FIELD(PlugbayTensor, dtype), \
     PLUGBAY_FIELD(PlugbayTensor, flags), \

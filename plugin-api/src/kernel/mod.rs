@@ -6,6 +6,7 @@
 
 mod attribute;
 mod call;
+mod cuda;
 mod op;
 mod tensor;
 mod vtable;
@@ -14,6 +15,7 @@ use std::marker::PhantomData;
 
 pub use attribute::Attribute;
 pub use call::{Call, Node, Setup};
+pub use cuda::{Cuda, CudaDevice, CudaFunction};
 pub use op::{Inference, OpSpec};
 pub use tensor::{Input, Output, Tensor};
 

@@ -2,6 +2,7 @@
 //! opening comment gives the rules that hold for every struct and slot.
 
 mod base;
+mod cuda;
 mod device;
 mod fields;
 mod filesystem;
@@ -10,6 +11,7 @@ mod host;
 mod kernel;
 
 pub use base::*;
+pub use cuda::*;
 pub use device::*;
 pub use fields::FIELDS;
 pub use filesystem::*;
