@@ -1,0 +1,18 @@
+// LayerNormalization. The variance is of centred values, so a large mean does not cancel it away.
+#include "row.cuh"
+
+template <class R> INLINE void layer_norm(const Rows &p) {
+    R row(p);
+    float mean = row.sum([](float x) { return x; }) / float(p.n);
+    float variance = row.sum([&](float x) { return (x - mean) * (x - mean); }) / float(p.n);
+    float inverse = 1.0f / sqrtf(variance + p.epsilon);
+    row.write([&](typename R::Values &values, typename R::Index at) {
+        typename R::Values scale, bias = {};
+        R::read(reinterpret_cast<const T *>(p.scale) + at, scale);
+        if (p.bias) R::read(reinterpret_cast<const T *>(p.bias) + at, bias);
+        UNROLL for (int j = 0; j < R::WIDTH; j++) values[j] =
+            (values[j] - mean) * inverse * scale[j] + bias[j];
+    });
+}
+
+ROW_KERNELS(layer_norm)

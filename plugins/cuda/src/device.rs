@@ -1,0 +1,183 @@
+//! One GPU, as the host sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
+
+use plugbay_api::device::{At, Device, DeviceInfo, Extension, HostRange, Pinned, StreamDevice};
+use plugbay_api::{Code, Error, Host, Result};
+
+use crate::modules::{Builder, Modules};
+use crate::native;
+use crate::nvidia::Libraries;
+use crate::nvidia::blas::Blas;
+use crate::nvidia::context::{Context, Event, Memory, Stream};
+use crate::nvidia::driver::Card;
+use crate::settings::Settings;
+
+pub struct Gpu {
+    pub ordinal: u32,
+    pub context: Arc<Context>,
+    pub modules: Modules,
+    pub blas: Blas,
+    /// Whether the user has been told that cuBLASLt declined a product.
+    pub warned_of_slow_product: AtomicBool,
+    /// The bytes that `memory_limit` still allows.
+    allowance: Arc<AtomicU64>,
+}
+
+pub struct Allocation {
+    memory: Memory,
+    _charge: Charge,
+}
+
+impl Allocation {
+    pub fn address(&self) -> u64 {
+        self.memory.address
+    }
+}
+
+/// Bytes that go back to an allowance when this is dropped.
+struct Charge(Arc<AtomicU64>, u64);
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.0.fetch_add(self.1, Ordering::Relaxed);
+    }
+}
+
+pub fn address(at: At<'_, Gpu>) -> u64 {
+    at.memory.address() + at.offset
+}
+
+impl Device for Gpu {
+    type Memory = Allocation;
+
+    fn list(host: &Host) -> Result<Vec<DeviceInfo>> {
+        let settings = Settings::read(host)?;
+        let Libraries { driver, compiler, .. } = Libraries::open(&settings.libraries)?;
+        let cards = driver.cards()?;
+        if settings.precompile {
+            let builder = Builder::new(host, compiler, settings.cache);
+            cards.iter().try_for_each(|card| builder.precompile(card.capability))?;
+        }
+        let describe = |card: Card| {
+            let (major, minor) = (card.capability / 10, card.capability % 10);
+            let mut info =
+                DeviceInfo::new(format!("{}, compute capability {major}.{minor}", card.name));
+            info.total_memory = card.memory.min(settings.memory_limit);
+            info.alignment = 256;
+            info
+        };
+        Ok(cards.into_iter().map(describe).collect())
+    }
+
+    fn open(host: &Host, ordinal: u32) -> Result<Self> {
+        let settings = Settings::read(host)?;
+        let Libraries { driver, compiler, blas } = Libraries::open(&settings.libraries)?;
+        let card = driver.card(ordinal as i32)?;
+        if card.capability < 70 {
+            return Err(Error::new(
+                Code::FailedPrecondition,
+                format!("{} is too old: the kernels need compute capability 7.0", card.name),
+            ));
+        }
+        let context = Context::retain(driver, card)?;
+        let modules =
+            Modules::new(Builder::new(host, compiler, settings.cache), Arc::clone(&context));
+        Ok(Self {
+            ordinal,
+            modules,
+            blas: Blas::new(blas, Arc::clone(&context), settings.tf32),
+            context,
+            warned_of_slow_product: AtomicBool::new(false),
+            allowance: Arc::new(AtomicU64::new(settings.memory_limit)),
+        })
+    }
+
+    fn allocate(&self, size: u64) -> Result<Allocation> {
+        let order = Ordering::Relaxed;
+        (self.allowance.fetch_update(order, order, |left| left.checked_sub(size)))
+            .map_err(|_| Error::new(Code::ResourceExhausted, "cuda.memory_limit allows no more"))?;
+        let charge = Charge(Arc::clone(&self.allowance), size);
+        Ok(Allocation { memory: self.context.allocate(size)?, _charge: charge })
+    }
+
+    fn free_memory(&self) -> Result<u64> {
+        Ok(self.context.free_memory()?.min(self.allowance.load(Ordering::Relaxed)))
+    }
+
+    fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
+        // SAFETY: the table is the one that `cuda.v1` stands for.
+        (name == "cuda.v1").then(|| unsafe { Extension::new(&native::TABLE) })
+    }
+
+    fn enter(&self) -> Result<()> {
+        self.context.push()
+    }
+
+    fn leave(&self) {
+        self.context.pop();
+    }
+}
+
+impl StreamDevice for Gpu {
+    type Stream = Stream;
+    type Event = Event;
+
+    fn stream(&self) -> Result<Stream> {
+        self.context.stream()
+    }
+
+    fn write(&self, stream: &Stream, target: At<'_, Self>, source: HostRange) -> Result<()> {
+        // SAFETY: the host keeps both ranges in bounds, and alive until the copy has finished.
+        unsafe { stream.write(address(target), source.as_ptr()) }
+    }
+
+    fn read(&self, stream: &Stream, source: At<'_, Self>, target: HostRange) -> Result<()> {
+        // SAFETY: as in `write`.
+        unsafe { stream.read(address(source), target.as_ptr()) }
+    }
+
+    fn copy(
+        &self,
+        stream: &Stream,
+        target: At<'_, Self>,
+        peer: &Self,
+        source: At<'_, Self>,
+        length: u64,
+    ) -> Result<()> {
+        // SAFETY: as in `write`.
+        unsafe { stream.copy(address(target), &peer.context, address(source), length as usize) }
+    }
+
+    fn record(&self, stream: &Stream, timed: bool) -> Result<Event> {
+        stream.record(timed)
+    }
+
+    fn poll(&self, event: &Event) -> Result<bool> {
+        event.is_complete()
+    }
+
+    fn wait(&self, event: &Event) -> Result<()> {
+        event.wait()
+    }
+
+    fn stream_wait(&self, stream: &Stream, event: &Event) -> Result<()> {
+        stream.wait_for(event)
+    }
+
+    fn elapsed(&self, start: &Event, end: &Event) -> Result<Duration> {
+        end.since(start)
+    }
+
+    fn allocate_pinned(&self, size: usize) -> Result<Pinned> {
+        // SAFETY: nothing else knows of the memory.
+        self.context.allocate_pinned(size).map(|memory| unsafe { Pinned::new(memory) })
+    }
+
+    fn free_pinned(&self, memory: Pinned) {
+        // SAFETY: the host gives back only what it got above, and is done with it.
+        unsafe { self.context.free_pinned(memory.as_ptr()) }
+    }
+}

@@ -1,0 +1,105 @@
+//! Conv and FusedConv. The windows of many images are unfolded into one matrix, which each group's
+//! filters multiply; a last kernel puts the float32 sums in order and finishes them.
+
+use plugbay_api::{DType, Result};
+
+use super::job::{Job, PACK_BYTES, View, div_ceil};
+use super::{Kernels, gemm, window};
+use crate::modules::catalog::File;
+use crate::modules::parameters::{ACTIVATION_NONE, Convolve, Multiply, Unfold};
+
+/// Images are unfolded in batches that take about this much scratch memory.
+const USUAL_SCRATCH: i64 = 256 << 20;
+/// An image that alone would take more is convolved directly, which takes none.
+const MOST_SCRATCH: i64 = 2 << 30;
+/// With fewer filters in a group, as in a depthwise layer, unfolding costs more than convolving.
+const LEAST_FILTERS: i64 = 4;
+
+pub fn register(kernels: &mut Kernels) -> Result<()> {
+    kernels.add(window::spec("Conv"), |job| convolve(job, View::ABSENT, 3, ACTIVATION_NONE))?;
+    kernels.add(window::spec("FusedConv").domain("plugbay"), |job| {
+        convolve(job, job.optional_input(3)?, 4, gemm::activation(job)?)
+    })
+}
+
+fn convolve(job: &Job, residual: View, pads: usize, activation: u32) -> Result<()> {
+    let (x, weights, y) = (job.input(0)?, job.input(1)?, job.output()?);
+    let groups = job.call.attribute("group").int()?;
+    let layer = Convolve {
+        x: x.address,
+        weights: weights.address,
+        bias: job.optional_input(2)?.address,
+        residual: residual.address,
+        y: y.address,
+        items: y.count(),
+        filters: y.shape[1],
+        group_filters: y.shape[1] / groups,
+        group_channels: weights.shape[1],
+        window: window::window(job, &x, &y, &weights.shape[2..], pads)?,
+        activation,
+    };
+    let column_bytes = x.shape[1] * layer.window.tap_count * x.width() + layer.filters * 4;
+    let image_bytes = column_bytes.saturating_mul(layer.window.output_size);
+    if layer.group_filters < LEAST_FILTERS || x.count() == 0 || image_bytes > MOST_SCRATCH {
+        return job.launch_loop((File::Window.of(y.dtype), "convolve"), layer.items, &layer);
+    }
+    let images = y.shape[0];
+    by_products(job, &layer, y.dtype, images, (USUAL_SCRATCH / image_bytes).clamp(1, images))
+}
+
+fn by_products(job: &Job, layer: &Convolve, dtype: DType, images: i64, at_once: i64) -> Result<()> {
+    let &Convolve { filters, group_filters, group_channels, window, .. } = layer;
+    let (groups, positions) = (filters / group_filters, window.output_size);
+    let (channels, depth) = (groups * group_channels, group_channels * window.tap_count);
+    let view = |address| View { address, dtype, ..View::ABSENT };
+    let (width, pack) = (dtype.size() as i64, PACK_BYTES / dtype.size() as i64);
+    // Rows of whole packs let cuBLASLt use its fastest kernels, whatever the size of an image.
+    let pitch_for = |images: i64| div_ceil(images * positions, pack) * pack;
+    // The input of a 1×1 layer is already each image's matrix.
+    let is_pointwise = (window.tap_count, groups, positions % pack) == (1, 1, 0)
+        && (window.stride, window.before, window.input) == ([1; 3], [0; 3], window.output);
+    let sums = job.scratch(filters * pitch_for(at_once) * 4)?;
+    let unfolded =
+        if is_pointwise { 0 } else { job.scratch(groups * depth * pitch_for(at_once) * width)? };
+
+    for first in (0..images).step_by(at_once as usize) {
+        let count = at_once.min(images - first);
+        let x = view(layer.x).after(first * channels * window.input_size);
+        let (b, batch, n, weights_stride, sum_strides) = if is_pointwise {
+            (x, count, positions, 0, [filters * positions, positions, 1])
+        } else {
+            let pitch = pitch_for(count);
+            let unfold =
+                Unfold { x, y: unfolded, channels, columns: count * positions, pitch, window };
+            job.launch_loop((File::Window.of(dtype), "unfold"), channels * pitch, &unfold)?;
+            (unfolded, groups, pitch, group_filters * depth, [positions, pitch, 1])
+        };
+        let product = Multiply {
+            a: layer.weights,
+            b,
+            y: sums,
+            batch,
+            m: group_filters,
+            k: depth,
+            n,
+            a_strides: [weights_stride, depth, 1],
+            b_strides: [depth * n, n, 1],
+            y_stride: group_filters * n,
+            is_wide: 1,
+            ..Multiply::default()
+        };
+        gemm::multiply(job, dtype, &product)?;
+
+        let (shape, strides) = (&[count, filters, positions], &[filters * positions, positions, 1]);
+        let part = |address| View {
+            address: view(address).after(first * strides[0]),
+            dtype,
+            shape,
+            strides,
+        };
+        let sums = View { address: sums, dtype: DType::F32, shape, strides: &sum_strides };
+        let bias = View { address: layer.bias, dtype, shape, strides: &[0, 1, 0] };
+        gemm::finish(job, [part(layer.y), sums, bias, part(layer.residual)], layer.activation)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,61 @@
+//! Ops that normalise rows, in one launch: Softmax, LogSoftmax and LayerNormalization.
+
+use plugbay_api::{DType, Result};
+
+use super::job::{Job, PACK_BYTES, WARP, div_ceil};
+use super::{Kernels, Spec};
+use crate::modules::catalog::{FLOATS, File};
+use crate::modules::parameters::{BLOCK, HELD_IN_PACKS, HELD_SINGLY, LARGEST_BLOCK, Rows};
+
+/// How many loads a thread should have in flight to keep the memory busy.
+const LOADS: i64 = 4;
+
+pub fn register(kernels: &mut Kernels) -> Result<()> {
+    for (op, logarithm) in [("Softmax", 0), ("LogSoftmax", 1)] {
+        kernels.add(Spec::new(op, FLOATS).in_place(0), move |job| {
+            let x = job.input(0)?;
+            let [outer, n, inner] = x.sizes()?;
+            let rows =
+                Rows { x: x.address, rows: outer * inner, n, inner, logarithm, ..Rows::default() };
+            launch(job, File::Softmax, x.dtype, rows)
+        })?;
+    }
+    kernels.add(Spec::new("LayerNormalization", FLOATS).in_place(0), |job| {
+        let x = job.input(0)?;
+        let [rows, n] = x.sizes()?;
+        let (scale, bias) = (job.input(1)?.address, job.optional_input(2)?.address);
+        let epsilon = job.call.attribute("epsilon").float()? as f32;
+        let rows =
+            Rows { x: x.address, scale, bias, rows, n, inner: 1, epsilon, ..Rows::default() };
+        launch(job, File::LayerNorm, x.dtype, rows)
+    })
+}
+
+fn launch(job: &Job, file: File, dtype: DType, mut parameters: Rows) -> Result<()> {
+    parameters.y = job.output()?.address;
+    let Rows { x, y, scale, bias, rows, n, inner, .. } = parameters;
+    let row_bytes = n as u64 * dtype.size() as u64;
+    let is_packed =
+        inner == 1 && (x | y | scale | bias | row_bytes).is_multiple_of(PACK_BYTES as u64);
+    let (held, per_load) = if is_packed {
+        (HELD_IN_PACKS, PACK_BYTES / dtype.size() as i64)
+    } else {
+        (HELD_SINGLY, 1)
+    };
+    let lanes = if inner >= WARP && (n <= held || 8 * rows >= job.resident_threads()) {
+        // Neighbouring threads take neighbouring rows, whose elements are neighbours too.
+        1
+    } else {
+        // Up to a warp, which sums without shared memory. More only so that the row fits.
+        let wanted = div_ceil(n, LOADS * per_load).min(WARP);
+        (wanted.max(div_ceil(n, held)).min(LARGEST_BLOCK) as u32).next_power_of_two()
+    };
+    parameters.lanes = lanes;
+    let name = match (n <= i64::from(lanes) * held, is_packed) {
+        (true, true) => "rows_held_packs",
+        (true, false) => "rows_held",
+        (false, true) => "rows_packs",
+        (false, false) => "rows",
+    };
+    job.launch((file.of(dtype), name), rows * i64::from(lanes), lanes.max(BLOCK / 2), &parameters)
+}

@@ -1,0 +1,333 @@
+//! The structs and constants that launchers share with kernels. `parameters.cuh` is written from
+//! these, with assertions that the compiler lays each struct out as Rust does.
+
+use std::fmt::Write;
+use std::mem::offset_of;
+
+use plugbay_api::DType;
+use plugbay_api::kernel::Fault;
+
+/// A type that both languages have.
+pub trait Shared {
+    /// Its name in CUDA, or that of an array's elements.
+    const NAME: &str;
+
+    /// What follows a field's name.
+    fn extents() -> String {
+        String::new()
+    }
+}
+
+macro_rules! numbers {
+    ($($type:ty),*) => {$(
+        impl Shared for $type {
+            const NAME: &str = stringify!($type);
+        }
+    )*};
+}
+numbers!(i32, i64, u32, u64, f32);
+
+impl<T: Shared, const N: usize> Shared for [T; N] {
+    const NAME: &str = T::NAME;
+
+    fn extents() -> String {
+        format!("[{N}]{}", T::extents())
+    }
+}
+
+macro_rules! shared {
+    (
+        $($(#[$about:meta])* const $CONSTANT:ident: $width:ty = $value:expr;)*
+        ---
+        $($(#[$doc:meta])* struct $Struct:ident { $($(#[$note:meta])* $field:ident: $type:ty,)* })*
+    ) => {
+        $($(#[$about])* pub const $CONSTANT: $width = $value;)*
+
+        $(
+            $(#[$doc])*
+            #[derive(Clone, Copy)]
+            #[repr(C)]
+            pub struct $Struct { $($(#[$note])* pub $field: $type,)* }
+
+            impl Default for $Struct {
+                fn default() -> Self {
+                    // SAFETY: every field is `Shared`, and so is made of numbers.
+                    unsafe { std::mem::zeroed() }
+                }
+            }
+
+            impl Shared for $Struct {
+                const NAME: &str = stringify!($Struct);
+            }
+        )*
+
+        fn declarations(out: &mut String) -> std::fmt::Result {
+            $(writeln!(out, "constexpr u32 {} = {};", stringify!($CONSTANT), $CONSTANT)?;)*
+            $(
+                let name = $Struct::NAME;
+                writeln!(out, "struct {name} {{")?;
+                $(writeln!(out, "    {} {}{};", <$type>::NAME, stringify!($field), <$type>::extents())?;)*
+                writeln!(out, "}};\nstatic_assert(sizeof({name}) == {});", size_of::<$Struct>())?;
+                $(
+                    let (field, offset) = (stringify!($field), offset_of!($Struct, $field));
+                    writeln!(out, "ASSERT_OFFSET({name}, {field}, {offset})")?;
+                )*
+            )*
+            Ok(())
+        }
+    };
+}
+
+shared! {
+    /// The threads in a block, unless a row needs more.
+    const BLOCK: u32 = 256;
+    const LARGEST_BLOCK: i64 = 1024;
+    /// The side of a tile that is transposed.
+    const TILE: u32 = 32;
+    /// How many values of a row one thread keeps in registers.
+    const HELD_IN_PACKS: i64 = 32;
+    /// The same for values that each have an address of their own. More would spill to memory.
+    const HELD_SINGLY: i64 = 16;
+    /// The largest partial result of a reduction.
+    const PARTIAL_BYTES: i64 = 16;
+    const SOURCE_PACKS: u32 = 0;
+    const SOURCE_ELEMENTS: u32 = 1;
+    const SOURCE_PARTIALS: u32 = 2;
+    const ACTIVATION_NONE: u32 = 0;
+    const ACTIVATION_RELU: u32 = 1;
+    const ACTIVATION_GELU: u32 = 2;
+    const ACTIVATION_GELU_TANH: u32 = 3;
+    const COMBINE_ADD: u32 = 0;
+    const COMBINE_MUL: u32 = 1;
+    const COMBINE_MAX: u32 = 2;
+    const COMBINE_MIN: u32 = 3;
+    const FAULT_INDEX: u32 = Fault::Index as u32;
+    const FAULT_DIVISION: u32 = Fault::Division as u32;
+    ---
+
+    /// A size, and how to divide by it with a multiplication and a shift.
+    struct Divisor {
+        size: u32,
+        multiplier: u32,
+        shift: u32,
+    }
+
+    /// An output and up to three inputs of one shape. The innermost axis comes first.
+    struct Map {
+        addresses: [u64; 4],
+        fault: u64,
+        /// The threads that have work.
+        items: u32,
+        /// How many of them take a pack of elements, and not just one.
+        packs: u32,
+        rank: u32,
+        /// The kernel's own.
+        mode: u32,
+        alpha: f32,
+        beta: f32,
+        sizes: [Divisor; MOST_AXES],
+        strides: [[i32; 4]; MOST_AXES],
+    }
+
+    /// Moves between `whole`, [outer, n, inner], and `picked`, [outer, count, inner], which has
+    /// `items`. Those and `inner` count units of the kernel's width.
+    struct Indexed {
+        whole: u64,
+        indices: u64,
+        picked: u64,
+        fault: u64,
+        n: i64,
+        count: i64,
+        inner: i64,
+        items: i64,
+        /// For a scatter that combines: how many threads share a column, and how they combine.
+        parts: i64,
+        combination: u32,
+    }
+
+    struct Ravel {
+        indices: u64,
+        y: u64,
+        fault: u64,
+        items: i64,
+        sizes: [i64; 64],
+        rank: u32,
+        takes_negative: u32,
+    }
+
+    struct Scan {
+        x: u64,
+        y: u64,
+        rows: i64,
+        n: i64,
+        inner: i64,
+        /// 1, or a warp.
+        lanes: u32,
+        combination: u32,
+        exclusive: u32,
+        reverse: u32,
+    }
+
+    struct Reduce {
+        x: u64,
+        y: u64,
+        outputs: i64,
+        n: i64,
+        inner: i64,
+        /// Each output's `n` elements are cut into this many parts, of `span` elements.
+        parts: i64,
+        span: i64,
+        /// What a mean divides by.
+        terms: i64,
+        lanes: u32,
+        source: u32,
+        prefer_last: u32,
+    }
+
+    struct Rows {
+        x: u64,
+        y: u64,
+        scale: u64,
+        bias: u64,
+        rows: i64,
+        n: i64,
+        inner: i64,
+        lanes: u32,
+        logarithm: u32,
+        epsilon: f32,
+    }
+
+    /// Strides are of the batch, the rows and the columns. The residual lies as `y` does.
+    struct Multiply {
+        a: u64,
+        b: u64,
+        bias: u64,
+        residual: u64,
+        y: u64,
+        batch: i64,
+        m: i64,
+        k: i64,
+        n: i64,
+        a_strides: [i64; 3],
+        b_strides: [i64; 3],
+        y_stride: i64,
+        /// `y` is float32, whatever the inputs are.
+        is_wide: u32,
+    }
+
+    /// Tap `t` of output `o` reads input `o * stride + t * dilation - before`.
+    struct Window {
+        input: [i64; 3],
+        output: [i64; 3],
+        taps: [i64; 3],
+        stride: [i64; 3],
+        dilation: [i64; 3],
+        before: [i64; 3],
+        after: [i64; 3],
+        input_size: i64,
+        output_size: i64,
+        tap_count: i64,
+    }
+
+    struct Pool {
+        x: u64,
+        y: u64,
+        items: i64,
+        window: Window,
+        counts_padding: u32,
+    }
+
+    struct Unfold {
+        x: u64,
+        y: u64,
+        channels: i64,
+        columns: i64,
+        pitch: i64,
+        window: Window,
+    }
+
+    struct Convolve {
+        x: u64,
+        weights: u64,
+        bias: u64,
+        residual: u64,
+        y: u64,
+        items: i64,
+        filters: i64,
+        group_filters: i64,
+        group_channels: i64,
+        window: Window,
+        activation: u32,
+    }
+
+    /// `start` and `delta` are the bits of an integer, or of a float32.
+    struct Range {
+        y: u64,
+        items: i64,
+        start: u64,
+        delta: u64,
+    }
+}
+
+/// The most axes in one launch of a [`Map`].
+pub const MOST_AXES: usize = 8;
+
+impl Divisor {
+    /// `size` is from 1 to 2^31. This is Granlund and Montgomery's method.
+    pub fn new(size: u32) -> Self {
+        let shift = size.next_power_of_two().trailing_zeros();
+        let multiplier = (((1u64 << shift) - u64::from(size)) << 32) / u64::from(size) + 1;
+        Self { size, multiplier: multiplier as u32, shift }
+    }
+}
+
+/// What `prelude.cuh` calls a dtype.
+pub fn type_name(dtype: DType) -> String {
+    let shorter = [("bool", "boolean"), ("float", "f"), ("uint", "u"), ("int", "i")];
+    shorter.iter().fold(dtype.to_string(), |name, (long, short)| name.replace(long, short))
+}
+
+/// The value of a dtype's `DTYPE_` constant.
+pub fn type_code(dtype: DType) -> u32 {
+    DType::ALL.iter().take_while(|&&known| known != dtype).count() as u32
+}
+
+pub fn header() -> String {
+    // NVRTC has no offsetof, but takes the address of a member of a null pointer as a constant.
+    let mut out = String::from(
+        "#pragma once\n\
+         #ifdef __GNUC__\n\
+         #define ASSERT_OFFSET(S, field, at) static_assert(__builtin_offsetof(S, field) == at);\n\
+         #else\n\
+         #define ASSERT_OFFSET(S, field, at) static_assert(u64(__INTADDR__(&((S *)0)->field)) == at);\n\
+         #endif\n",
+    );
+    for &dtype in DType::ALL {
+        out += &format!(
+            "constexpr u32 DTYPE_{} = {};\n",
+            type_name(dtype).to_uppercase(),
+            type_code(dtype)
+        );
+    }
+    declarations(&mut out).expect("a string takes any text");
+    out
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_divisor_is_exact_for_every_index_that_a_launch_can_have() {
+        let top = i32::MAX as u32;
+        let near_powers = (2..31).flat_map(|bit| [(1 << bit) - 1, 1 << bit, (1 << bit) + 1]);
+        for size in (1..700).chain(near_powers).chain([50_257, top]) {
+            let Divisor { multiplier, shift, .. } = Divisor::new(size);
+            let last = top / size * size;
+            for index in [0, 1, size - 1, size, top / 3, last - 1, last, top] {
+                let high = ((u64::from(index) * u64::from(multiplier)) >> 32) as u32;
+                assert_eq!(high.wrapping_add(index) >> shift, index / size, "{index} / {size}");
+            }
+        }
+    }
+}

@@ -1,0 +1,330 @@
+//! A device's primary context, and the memory, streams, events and modules that live in it.
+//!
+//! The context is pushed for each call and popped after it, so the thread is left as it was found.
+//! Others in the process, such as PyTorch, keep their own idea of the current device there.
+
+use std::ffi::{CString, c_void};
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+use std::time::Duration;
+
+use cudarc::driver::sys::{self, CUcontext, CUevent, CUfunction, CUmodule, CUresult, CUstream};
+use parking_lot::Mutex;
+use plugbay_api::{Code, Error, Result};
+
+use super::driver::{Card, Driver, call};
+
+pub struct Context {
+    driver: Driver,
+    pub card: Card,
+    pub handle: CUcontext,
+    /// The devices that direct access has been asked for.
+    peers: Mutex<Vec<i32>>,
+}
+
+/// Proof that a context is current on this thread, until it is dropped.
+pub struct Current<'a>(&'a Context, PhantomData<*const ()>);
+
+pub struct Memory {
+    context: Arc<Context>,
+    pub address: u64,
+}
+
+pub struct Stream {
+    context: Arc<Context>,
+    pub handle: CUstream,
+}
+
+pub struct Event {
+    context: Arc<Context>,
+    handle: CUevent,
+}
+
+pub struct Module {
+    context: Arc<Context>,
+    handle: CUmodule,
+}
+
+/// A kernel. It lasts as long as its module.
+#[derive(Clone, Copy)]
+pub struct Function(pub CUfunction);
+
+macro_rules! thread_safe {
+    ($($type:ty),*) => {$(
+        // SAFETY: the driver lets any thread use a handle, and several at once.
+        unsafe impl Send for $type {}
+        // SAFETY: as above.
+        unsafe impl Sync for $type {}
+    )*};
+}
+thread_safe!(Context, Stream, Event, Module, Function);
+
+/// Calls the driver with a context current.
+macro_rules! within {
+    ($context:expr, $($call:tt)*) => {
+        $context.current().and_then(|current| call!(current.0.driver, $($call)*))
+    };
+}
+
+impl Context {
+    pub fn retain(driver: Driver, card: Card) -> Result<Arc<Self>> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the card is the driver's, and dropping the context releases it.
+        unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, card.handle))? };
+        Ok(Arc::new(Self { driver, card, handle, peers: Mutex::default() }))
+    }
+
+    pub fn current(&self) -> Result<Current<'_>> {
+        self.push().map(|()| Current(self, PhantomData))
+    }
+
+    pub fn push(&self) -> Result<()> {
+        // SAFETY: the context is retained.
+        unsafe { call!(self.driver, cuCtxPushCurrent_v2(self.handle)) }
+    }
+
+    /// Undoes this thread's last [`push`](Self::push).
+    pub fn pop(&self) {
+        // SAFETY: the result has a place.
+        unsafe { (self.driver.functions.cuCtxPopCurrent_v2)(&mut ptr::null_mut()) };
+    }
+
+    pub fn allocate(self: &Arc<Self>, size: u64) -> Result<Memory> {
+        let mut address = 0;
+        // SAFETY: the result has a place.
+        unsafe { within!(self, cuMemAlloc_v2(&mut address, size as usize))? };
+        Ok(Memory { context: Arc::clone(self), address })
+    }
+
+    pub fn free_memory(&self) -> Result<u64> {
+        let (mut free, mut total) = (0, 0);
+        // SAFETY: the results have places.
+        unsafe { within!(self, cuMemGetInfo_v2(&mut free, &mut total))? };
+        Ok(free as u64)
+    }
+
+    pub fn allocate_pinned(&self, size: usize) -> Result<NonNull<[u8]>> {
+        let mut address = ptr::null_mut();
+        // SAFETY: the result has a place.
+        unsafe {
+            within!(self, cuMemHostAlloc(&mut address, size, sys::CU_MEMHOSTALLOC_PORTABLE))?
+        };
+        (NonNull::new(address.cast()).map(|address| NonNull::slice_from_raw_parts(address, size)))
+            .ok_or_else(|| Error::new(Code::ResourceExhausted, "no memory could be pinned"))
+    }
+
+    /// # Safety
+    /// `memory` is from [`allocate_pinned`](Self::allocate_pinned), and is no longer used.
+    pub unsafe fn free_pinned(&self, memory: NonNull<[u8]>) {
+        // SAFETY: the caller's promise.
+        let _ = unsafe { within!(self, cuMemFreeHost(memory.as_ptr().cast())) };
+    }
+
+    /// A stream that does not wait for the default one, which other libraries fill.
+    pub fn stream(self: &Arc<Self>) -> Result<Stream> {
+        let (mut handle, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
+        // SAFETY: the result has a place.
+        unsafe { within!(self, cuStreamCreate(&mut handle, flags as u32))? };
+        Ok(Stream { context: Arc::clone(self), handle })
+    }
+
+    /// # Safety
+    /// `cubin` is what NVRTC made. The driver reads it with no regard to its length.
+    pub unsafe fn load(self: &Arc<Self>, cubin: &[u8]) -> Result<Module> {
+        let mut handle = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        unsafe { within!(self, cuModuleLoadData(&mut handle, cubin.as_ptr().cast()))? };
+        Ok(Module { context: Arc::clone(self), handle })
+    }
+
+    /// Lets copies from `peer` skip the host's memory, if the two are linked. They work either way.
+    fn reach(&self, peer: &Self) {
+        let mut peers = self.peers.lock();
+        if peers.contains(&peer.card.handle) {
+            return;
+        }
+        peers.push(peer.card.handle);
+        let mut linked = 0;
+        // SAFETY: both contexts are retained. Someone else may have enabled the access already.
+        unsafe {
+            let _ = call!(
+                self.driver,
+                cuDeviceCanAccessPeer(&mut linked, self.card.handle, peer.card.handle)
+            );
+            if linked != 0 {
+                let _ = within!(self, cuCtxEnablePeerAccess(peer.handle, 0));
+            }
+        }
+    }
+}
+
+impl Current<'_> {
+    /// # Safety
+    /// `parameters` points to each of the function's arguments, and they keep it in bounds.
+    pub unsafe fn launch(
+        &self,
+        stream: &Stream,
+        function: Function,
+        ([x, y, z], [width, height, depth]): ([u32; 3], [u32; 3]),
+        shared_bytes: u32,
+        parameters: *mut *mut c_void,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
+        unsafe {
+            call!(
+                self.0.driver,
+                cuLaunchKernel(
+                    function.0,
+                    x,
+                    y,
+                    z,
+                    width,
+                    height,
+                    depth,
+                    shared_bytes,
+                    stream.handle,
+                    parameters,
+                    ptr::null_mut()
+                )
+            )
+        }
+    }
+}
+
+impl Stream {
+    /// # Safety
+    /// Both ranges are valid until the copy has finished.
+    pub unsafe fn write(&self, target: u64, source: *const [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            within!(
+                self.context,
+                cuMemcpyHtoDAsync_v2(target, source.cast(), source.len(), self.handle)
+            )
+        }
+    }
+
+    /// # Safety
+    /// Both ranges are valid until the copy has finished.
+    pub unsafe fn read(&self, source: u64, target: *mut [u8]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            within!(
+                self.context,
+                cuMemcpyDtoHAsync_v2(target.cast(), source, target.len(), self.handle)
+            )
+        }
+    }
+
+    /// # Safety
+    /// Both ranges are valid until the copy has finished, and the source is in `peer`.
+    pub unsafe fn copy(
+        &self,
+        target: u64,
+        peer: &Context,
+        source: u64,
+        length: usize,
+    ) -> Result<()> {
+        let Self { context, handle } = self;
+        // SAFETY: the caller's promise.
+        unsafe {
+            if peer.handle == context.handle {
+                return within!(context, cuMemcpyDtoDAsync_v2(target, source, length, *handle));
+            }
+            context.reach(peer);
+            within!(
+                context,
+                cuMemcpyPeerAsync(target, context.handle, source, peer.handle, length, *handle)
+            )
+        }
+    }
+
+    pub fn record(&self, timed: bool) -> Result<Event> {
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        let (_current, mut handle) = (self.context.current()?, ptr::null_mut());
+        // SAFETY: the stream is alive, and so is the event once it is made.
+        unsafe {
+            call!(self.context.driver, cuEventCreate(&mut handle, flags))?;
+            let event = Event { context: Arc::clone(&self.context), handle };
+            call!(self.context.driver, cuEventRecord(handle, self.handle)).map(|()| event)
+        }
+    }
+
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both are alive.
+        unsafe { within!(self.context, cuStreamWaitEvent(self.handle, event.handle, 0)) }
+    }
+}
+
+impl Event {
+    pub fn is_complete(&self) -> Result<bool> {
+        let (_current, driver) = (self.context.current()?, &self.context.driver);
+        // SAFETY: the event is alive.
+        match unsafe { (driver.functions.cuEventQuery)(self.handle) } {
+            status if status == CUresult::CUDA_ERROR_NOT_READY as u32 => Ok(false),
+            status => driver.check("cuEventQuery", status).map(|()| true),
+        }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event is alive.
+        unsafe { within!(self.context, cuEventSynchronize(self.handle)) }
+    }
+
+    pub fn since(&self, start: &Self) -> Result<Duration> {
+        let mut milliseconds = 0.0;
+        // SAFETY: both events are alive.
+        unsafe {
+            within!(self.context, cuEventElapsedTime(&mut milliseconds, start.handle, self.handle))?
+        };
+        Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+    }
+}
+
+impl Module {
+    pub fn function(&self, name: &str) -> Result<Function> {
+        let symbol = CString::new(name).map_err(|_| Error::invalid("a kernel's name has a NUL"))?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the module is alive.
+        unsafe {
+            within!(self.context, cuModuleGetFunction(&mut handle, self.handle, symbol.as_ptr()))
+        }
+        .map(|()| Function(handle))
+        .map_err(|error| error.context(format_args!("the kernel {name}")))
+    }
+}
+
+impl Drop for Current<'_> {
+    fn drop(&mut self) {
+        self.0.pop();
+    }
+}
+
+/// A failure is dropped: it means that the device is lost, or that the process is exiting and the
+/// driver has shut down, and either way the handle is gone.
+macro_rules! release {
+    ($($type:ty: $($function:ident($field:ident)),*;)*) => {$(
+        impl Drop for $type {
+            fn drop(&mut self) {
+                // SAFETY: this owns the handle, and no queued work uses it.
+                $(let _ = unsafe { within!(self.context, $function(self.$field)) };)*
+            }
+        }
+    )*};
+}
+
+release! {
+    Memory: cuMemFree_v2(address);
+    // Destroying a stream does not stop its work, which must not outlive it.
+    Stream: cuStreamSynchronize(handle), cuStreamDestroy_v2(handle);
+    Event: cuEventDestroy_v2(handle);
+    Module: cuModuleUnload(handle);
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: everything in the context held this, so all of it is gone.
+        unsafe { (self.driver.functions.cuDevicePrimaryCtxRelease_v2)(self.card.handle) };
+    }
+}

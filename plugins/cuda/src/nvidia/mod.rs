@@ -1,0 +1,98 @@
+//! NVIDIA's three libraries: finding them, and owned types over their handles.
+//!
+//! cudarc supplies the types, and the signatures that each table is checked against. Its own loader
+//! is not used: that keeps one copy of a library for the process, cannot be told a folder, panics
+//! on a missing symbol, and returns status codes as enums that a newer driver can outgrow.
+
+pub mod blas;
+pub mod context;
+pub mod driver;
+pub mod nvrtc;
+mod search;
+
+use std::ffi::{CStr, c_char};
+use std::path::PathBuf;
+
+use plugbay_api::{Code, Error, Result};
+
+/// Declares a struct of a library's functions, and how to fill it. A function returns its status
+/// as a `u32`, unless another type is given.
+macro_rules! functions {
+    (@returns) => { u32 };
+    (@returns $type:ty) => { $type };
+    ($Table:ident in $sys:ident { $($name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
+        #[allow(non_snake_case)]
+        pub struct $Table {
+            $(pub(super) $name: unsafe extern "C" fn($($argument),*) -> functions!(@returns $($result)?),)*
+        }
+
+        const _: () = { $(let _: unsafe fn($($argument),*) -> _ = $sys::$name;)* };
+
+        impl $Table {
+            pub(super) fn new(library: &super::search::Library) -> plugbay_api::Result<Self> {
+                // SAFETY: each type is the function's own, as the constant above proves.
+                Ok(unsafe { Self { $($name: library.function(stringify!($name))?,)* } })
+            }
+        }
+    };
+}
+use functions;
+
+/// # Safety
+/// `text` is null, or ends in a NUL.
+unsafe fn text(text: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+/// All that a device needs.
+pub struct Libraries {
+    pub driver: driver::Driver,
+    pub compiler: nvrtc::Compiler,
+    pub blas: blas::Functions,
+}
+
+impl Libraries {
+    /// Starts the driver, and finds libraries that it can run. `chosen` replaces the usual places.
+    pub fn open(chosen: &[PathBuf]) -> Result<Self> {
+        let places = search::Places::new(chosen);
+        let driver = places.driver().map_err(|why| {
+            missing(format!(
+                "NVIDIA's driver (libcuda.so.1) {why}; install it, or in a container pass the \
+                 GPU in, as with `docker run --gpus all`"
+            ))
+        })?;
+        let driver = driver::Driver::new(&driver)?;
+        let version = driver.start()?;
+        // A driver runs what was built for its own major version or an earlier one.
+        let (majors, packages): (&[_], _) = match version / 1000 {
+            13.. => (&[13, 12], "'nvidia-cuda-nvrtc==13.*' 'nvidia-cublas==13.*'"),
+            12 => (&[12], "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12"),
+            major => {
+                return Err(missing(format!(
+                    "NVIDIA's driver is for CUDA {major}.{}, and CUDA 12 is needed; install \
+                     driver 525 or later",
+                    version % 1000 / 10
+                )));
+            }
+        };
+        let find = |title: &str, stem: &str| {
+            places.library(stem, majors).map_err(|why| {
+                missing(format!(
+                    "{title} ({stem}.so.{}) {why}; run `pip install {packages}` or install the \
+                     CUDA toolkit, and if it is in an unusual place set the option cuda.libraries",
+                    majors[0]
+                ))
+            })
+        };
+        Ok(Self {
+            driver,
+            compiler: nvrtc::Compiler::new(&find("NVRTC", "libnvrtc")?)?,
+            blas: blas::Functions::new(&find("cuBLASLt", "libcublasLt")?)?,
+        })
+    }
+}
+
+fn missing(message: String) -> Error {
+    Error::new(Code::FailedPrecondition, message)
+}

@@ -1,0 +1,71 @@
+//! The plugin's options, and the environment variables that stand in for some of them.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use plugbay_api::{Host, Registrar, Result};
+
+pub fn declare(registrar: &mut Registrar) -> Result<()> {
+    [
+        ("libraries", "Folders that hold NVRTC and cuBLASLt, separated by colons"),
+        ("cache", "The folder for compiled kernels, or `off`"),
+        ("precompile", "`true` compiles every kernel into the cache before a device is listed"),
+        ("tf32", "`true` lets float32 matrix products round their inputs to TF32"),
+        ("memory_limit", "The most memory to allocate on each device, in MiB"),
+    ]
+    .into_iter()
+    .try_for_each(|(key, description)| registrar.option(key, description))
+}
+
+pub struct Settings {
+    /// If empty, the usual places are searched.
+    pub libraries: Vec<PathBuf>,
+    pub cache: Option<PathBuf>,
+    pub precompile: bool,
+    pub tf32: bool,
+    /// In bytes.
+    pub memory_limit: u64,
+}
+
+impl Settings {
+    pub fn read(host: &Host) -> Result<Self> {
+        let text = |key, variable| -> Result<_> {
+            let value = host.option::<OsString>(key)?.or_else(|| env::var_os(variable));
+            Ok(value.filter(|value| !value.is_empty()))
+        };
+        let libraries = text("libraries", "PLUGBAY_CUDA_LIBRARIES")?.unwrap_or_default();
+        Ok(Self {
+            // An empty entry would mean the working directory.
+            libraries: (env::split_paths(&libraries))
+                .filter(|folder| !folder.as_os_str().is_empty())
+                .map(|folder| expand_home(&folder))
+                .collect(),
+            cache: match text("cache", "PLUGBAY_CUDA_CACHE")? {
+                Some(folder) => (folder != "off").then(|| expand_home(folder.as_ref())),
+                None => default_cache(),
+            },
+            precompile: host.option("precompile")?.unwrap_or(false),
+            tf32: host.option("tf32")?.unwrap_or(false),
+            memory_limit: (host.option::<std::num::NonZeroU64>("memory_limit")?)
+                .map_or(u64::MAX, |mib| mib.get().saturating_mul(1 << 20)),
+        })
+    }
+}
+
+/// A shell leaves the `~` in `--option cuda.cache=~/kernels` as it is.
+fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.into(),
+    }
+}
+
+fn default_cache() -> Option<PathBuf> {
+    let candidates = [
+        env::var_os("XDG_CACHE_HOME").map(PathBuf::from),
+        env::home_dir().map(|home| home.join(".cache")),
+    ];
+    let root = candidates.into_iter().flatten().find(|folder| folder.is_absolute())?;
+    Some(root.join("plugbay/cuda"))
+}
