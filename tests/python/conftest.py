@@ -8,7 +8,7 @@ import subprocess
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("command", "store_double")
+pytest.register_assert_rewrite("command", "op_checks", "store_double")
 
 import cloud_servers  # noqa: E402
 import cuda_double  # noqa: E402
@@ -20,6 +20,7 @@ from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
 from command import ROOT, Plugbay, built  # noqa: E402
 from gcs_double import serve as serve_gcs  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
+from op_checks import Checker  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -119,6 +120,12 @@ def on_doubles(plugbay, cuda_doubles, tmp_path):
     yield plugbay.using(cuda_doubles.variables(), CUDA_DOUBLE_REPORT=str(report))
     if report.exists():
         assert not cuda_double.complaints(cuda_double.take_report(report))
+
+
+@pytest.fixture
+def check(plugbay, devices):
+    """Compares uses of single ops with their answers, on each of `devices`."""
+    return Checker(plugbay, devices)
 
 
 @pytest.fixture(scope="session")

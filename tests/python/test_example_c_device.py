@@ -106,6 +106,12 @@ OPERANDS = {
     **dict.fromkeys(["MaxPool", "AveragePool", "GlobalMaxPool", "GlobalAveragePool"], (IMAGE,)),
     "Conv": (IMAGE, FINITE.reshape(2, 3, 2)),
     "BatchNormalization": (IMAGE, *np.abs(FINITE.T)),
+    **dict.fromkeys(["Swish", "Mish", "Hardmax"], (FINITE,)),
+    **dict.fromkeys(["SwiGLU", "GeGLU", "PRelu"], (FINITE, FINITE)),
+    "Tile": (X, [2, 1]),
+    "Pad": (X, [0, 1, 2, 0]),
+    "ReverseSequence": (X, [1, 3, 2, 3]),
+    "Einsum": (FINITE, FINITE),
     "Not": TRUTHS[:1],
     "Slice": (X, [2], [0], [1], [-1]),
     "Expand": (ROW, [3, 4]),
@@ -120,6 +126,7 @@ OPERANDS = {
 }
 ATTRIBUTES = {"Concat": {"axis": 1}, "Split": {"num_outputs": 1}, "ArgMin": {"axis": 1}}
 ATTRIBUTES |= {op: {"kernel_shape": [2]} for op in ["MaxPool", "AveragePool"]}
+ATTRIBUTES |= {"Einsum": {"equation": "ij,kj"}}
 
 
 def one_node(op):
@@ -129,7 +136,7 @@ def one_node(op):
     dtype = np.float32 if op == "Pow" else np.int64
     constants = {name: np.array(x, dtype) for name, x in operands.items() if name not in inputs}
     nodes = [node(op, " ".join(operands), "y", **ATTRIBUTES.get(op, {}))]
-    return model(nodes, inputs, ["y"], constants, opset=20), inputs
+    return model(nodes, inputs, ["y"], constants, opset=29), inputs
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,27 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
+#[cold]
+pub fn out_of_range(index: i64, size: i64) -> Error {
+    Error::new(
+        Code::OutOfRange,
+        format!("index {index} is out of range for an axis of size {size}"),
+    )
+}
+
+/// Refuses an index that is not within an axis of size `n`, counted from either end.
+pub fn check_indices(indices: &[i64], n: usize) -> Result<()> {
+    let size = n as i64;
+    let stray = indices.iter().find(|index| !(-size..size).contains(index));
+    stray.map_or(Ok(()), |&index| Err(out_of_range(index, size)))
+}
+
+/// The position of an index that has been checked.
+#[inline(always)]
+pub fn from_start(index: i64, n: usize) -> usize {
+    (if index < 0 { index + n as i64 } else { index }) as usize
+}
+
 fn gather<T: Element>(
     machine: &Machine,
     x: &[T],
@@ -22,12 +43,8 @@ fn gather<T: Element>(
     indices: &[i64],
     y: &mut [T],
 ) -> Result<()> {
-    let size = n as i64;
-    if let Some(index) = indices.iter().find(|index| !(-size..size).contains(index)) {
-        let message = format!("index {index} is out of range for an axis of size {n}");
-        return Err(Error::new(Code::OutOfRange, message));
-    }
-    let row = |index: i64| (if index < 0 { index + size } else { index }) as usize;
+    check_indices(indices, n)?;
+    let row = |index| from_start(index, n);
     machine.for_rows(y, inner, 2 * y.len(), &|first, mut y| {
         let mut rest = &indices[first % indices.len()..];
         for x in x.chunks(n * inner).skip(first / indices.len()) {

@@ -14,6 +14,7 @@ mod disjoint;
 mod elementwise;
 mod fold;
 mod gather;
+mod indexing;
 mod kernels;
 mod layer_norm;
 mod machine;
@@ -24,8 +25,10 @@ mod non_zero;
 mod number;
 mod range;
 mod reduce;
+mod scan;
 mod simd;
 mod softmax;
+mod sort;
 #[cfg(test)]
 mod testing;
 
@@ -50,11 +53,14 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     copy::register(kernels)?;
     elementwise::register(kernels)?;
     gather::register(kernels)?;
+    indexing::register(kernels)?;
     layer_norm::register(kernels)?;
     matmul::register(kernels)?;
     max_pool::register(kernels)?;
     non_zero::register(kernels)?;
     range::register(kernels)?;
     reduce::register(kernels)?;
+    scan::register(kernels)?;
+    sort::register(kernels)?;
     softmax::register(kernels)
 }

@@ -25,7 +25,7 @@ pub(super) struct Reference(Device);
 /// The inputs of the node that reaches a kernel as this problem.
 pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
     let mut inputs = problem.inputs.clone();
-    if op.starts_with("Reduce") {
+    if op.starts_with("Reduce") || op.starts_with("Cum") {
         inputs.push(Some(Array::vector([1_i64])));
     } else if matches!(op, "MaxPool" | "AveragePool" | "Conv" | "plugbay.FusedConv") {
         // The node has its pads as an attribute.

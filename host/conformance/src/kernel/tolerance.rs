@@ -61,7 +61,7 @@ pub(super) fn of(
     };
     let scaled = |factor: f64| sizes().map(|all| all.iter().map(|size| factor * size).collect());
     let units: Vec<f64> = match op {
-        "Add" | "Sub" | "Mul" => each(&|_, y| y),
+        "Add" | "Sub" | "Mul" | "Mod" => each(&|_, y| y),
         "Div" | "Reciprocal" | "Sqrt" => each(&|_, y| 4.0 * y),
         // A function that scales its argument first passes on that rounding.
         "Exp" => each(&|x, y| (4.0 + 2.0 * x) * y),
@@ -69,11 +69,17 @@ pub(super) fn of(
         "Sin" | "Cos" => each(&|x, _| 4.0 + x),
         "Log" => each(&|_, y| 2.0 + 4.0 * y),
         "Tanh" | "Sigmoid" => each(&|_, y| 4.0 + 8.0 * y),
+        "Log1p" | "Atan" => each(&|_, y| 8.0 * y),
+        "Expm1" => each(&|x, y| (8.0 + 2.0 * x.min(1e3)) * y),
+        "LeakyRelu" => each(&|_, y| 2.0 * y),
+        "HardSigmoid" => each(&|_, _| 4.0),
+        "HardSwish" => each(&|x, _| 4.0 * x),
+        "LogCumSumExp" => each(&|_, y| (16.0 + summing(shape[1])) * (1.0 + y)),
         "Erf" => each(&|_, y| 8.0 + 16.0 * y),
         "Gelu" => each(&|x, _| 16.0 * x),
         "Range" => y.iter().map(|y| 2.0 * (x[0].abs() + (y - x[0]).abs())).collect(),
-        "ReduceSum" | "ReduceMean" => scaled(summing(shape[1]))?,
-        "ReduceProd" => y.iter().map(|y| summing(shape[1]) * y.abs()).collect(),
+        "ReduceSum" | "ReduceMean" | "CumSum" => scaled(summing(shape[1]))?,
+        "ReduceProd" | "CumProd" => y.iter().map(|y| summing(shape[1]) * y.abs()).collect(),
         "MatMul" => scaled(summing(shape[shape.len() - 1]))?,
         "plugbay.FusedMatMul" => scaled(summing(shape[1]) + 16.0)?,
         "Conv" | "plugbay.FusedConv" => {

@@ -306,8 +306,9 @@ impl Assembler<'_> {
             };
             inputs.iter().enumerate().filter_map(slot)
         };
-        let fixed =
-            definition.pure && slots().all(|(_, slot)| slot.fixed || (describes && slot.stable));
+        let fixed = definition.pure
+            && slots()
+                .all(|(role, slot)| slot.fixed || (describes && role != Role::Host && slot.stable));
         let data_shaped = match &way {
             Way::Kernel(callee) => callee.kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0,
             Way::Builtin => matches!(definition.action, Action::Container(_)),
@@ -326,7 +327,7 @@ impl Assembler<'_> {
         for (index, item) in inputs.iter().enumerate() {
             refs.push(match (item, definition.role(index)) {
                 (None, _) => None,
-                (Some(item), _) if describes => Some(self.anywhere(item)),
+                (Some(item), _) if definition.reads_only_shape(index) => Some(self.anywhere(item)),
                 (Some(item @ Item::Constant(_)), Role::Host) => Some(self.anywhere(item)),
                 (Some(item), Role::Host) => Some(self.at(item, Place::Host)?),
                 // A kernel may yet consume it.

@@ -184,7 +184,8 @@ impl<'a> Runner<'a> {
                     array.bytes().clone(),
                 )?),
                 (Action::Reshape, _) => {
-                    Datum::View(self.reshape(&*self.view(first)?, &output.shape)?)
+                    let view = self.reshape(&*self.view(first)?, &output.shape)?;
+                    Datum::View(View { dtype: output.dtype, ..view })
                 }
                 (Action::View(layouts), _) => {
                     let view = self.view(first)?;

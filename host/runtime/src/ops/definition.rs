@@ -57,13 +57,13 @@ pub(crate) enum Action {
         Arrange,
         #[cfg_attr(not(test), expect(dead_code, reason = "a test prints it"))] &'static str,
     ),
-    /// Input 0's elements, in their order, take the output's shape.
+    /// Input 0's elements, in their order, take the output's shape and dtype.
     Reshape,
     /// Each output is a strided view of input 0, whose layout this gets.
     View(fn(&Site<'_>, &Layout, &[Type]) -> Result<Layouts>),
     /// The inputs are copied end to end along the attribute `axis`.
     Concat,
-    /// The result depends only on input 0's shape. `None` if the sizes that it needs are unknown.
+    /// The result depends only on shapes and host-valued inputs. `None` if those are not known yet.
     Describe(fn(&Site<'_>) -> Result<Option<Array>>),
     /// `lower` always rewrites it.
     Composite,
@@ -289,6 +289,11 @@ impl Definition {
     #[inline]
     pub(crate) fn role(&self, index: usize) -> Role {
         self.inputs.get(index).or(self.inputs.last()).map_or(Role::Data, |parameter| parameter.role)
+    }
+
+    /// Whether the op's result depends on input `index` only through its shape.
+    pub(crate) fn reads_only_shape(&self, index: usize) -> bool {
+        matches!(self.action, Action::Describe(_)) && self.role(index) != Role::Host
     }
 
     /// Refuses too many inputs, or a missing one. `given` says which are present.

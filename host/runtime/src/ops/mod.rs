@@ -11,11 +11,13 @@ mod definition;
 mod families;
 #[cfg(test)]
 mod forms;
+mod formula;
 mod kind;
 mod op;
 mod partial;
 mod program;
 mod site;
+mod step;
 
 pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named};
 pub(crate) use control::{

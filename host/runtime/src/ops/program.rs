@@ -204,9 +204,11 @@ impl<'a> Builder<'a> {
                 return Ok(smallvec![self.folded(array)]);
             }
         }
-        let from_shapes = matches!(definition.action, Action::Describe(_))
-            || definition.pure
-                && inputs.iter().flatten().all(|&input| self.program.facts(input).from_shapes);
+        let from_shapes = definition.pure
+            && inputs.iter().enumerate().all(|(index, input)| {
+                definition.reads_only_shape(index)
+                    || input.is_none_or(|input| self.program.facts(input).from_shapes)
+            });
         let mut types = types.into_iter();
         let outputs = (0..op.outputs).map(|_| Facts {
             ty: types.next(),

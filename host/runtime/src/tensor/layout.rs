@@ -128,6 +128,14 @@ impl Layout {
         Self::new(shape.into(), strides, self.offset)
     }
 
+    /// Keeps the elements whose indices agree on two axes of one size, and drops the later axis.
+    pub(crate) fn diagonal(&self, first: usize, second: usize) -> Self {
+        let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());
+        let step = strides.remove(second);
+        strides[first] += if shape.remove(second) > 1 { step } else { 0 };
+        Self::new(shape, strides, self.offset)
+    }
+
     /// The same elements in the same order under `shape`, which has as many, if strides can say so.
     pub(crate) fn reshaped(&self, shape: &[i64]) -> Option<Self> {
         if self.contiguous {

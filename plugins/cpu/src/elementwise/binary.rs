@@ -13,7 +13,7 @@ use crate::number::{BOOL, NUMBERS, NUMBERS_AND_BOOL, Number};
 use crate::simd::Simd;
 
 /// An op over slices of one length.
-type Loop<'a, T, U> = &'a (dyn Fn(Simd, &[T], &[T], &mut [U]) + Sync);
+pub type Loop<'a, T, U> = &'a (dyn Fn(Simd, &[T], &[T], &mut [U]) + Sync);
 
 /// The [`Loop`] that applies an expression to each pair of elements.
 macro_rules! pairs {
@@ -113,7 +113,7 @@ fn power(machine: &Machine, call: &Call) -> Result<()> {
 
 /// Applies `pairs`, whose elements cost `cost`, to inputs 0 and 1.
 #[inline(never)]
-fn run<T: Number, U: Number>(
+pub fn run<T: Number, U: Number>(
     machine: &Machine,
     call: &Call,
     cost: usize,

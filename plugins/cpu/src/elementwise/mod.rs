@@ -1,6 +1,8 @@
 //! Elementwise ops. Each is a loop over contiguous slices, which `operand` feeds from any layout.
 
 mod binary;
+mod bitwise;
+mod functions;
 mod operand;
 mod select;
 mod unary;
@@ -17,6 +19,8 @@ const SCALAR_CALL: usize = 32;
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     unary::register(kernels)?;
     binary::register(kernels)?;
+    bitwise::register(kernels)?;
+    functions::register(kernels)?;
     select::register(kernels)
 }
 

@@ -11,7 +11,7 @@ use crate::number::{BOOL, FLOATS, NUMBERS, Number};
 use crate::simd::Simd;
 
 /// An op over slices of one length.
-pub type Loop<T> = fn(Simd, &[T], &mut [T]);
+pub type Loop<'a, T> = &'a (dyn Fn(Simd, &[T], &mut [T]) + Sync);
 
 /// The [`Loop`] that applies an expression to each element.
 macro_rules! each {
@@ -19,7 +19,7 @@ macro_rules! each {
         each!(|_fma, $x| $value)
     };
     (|$fma:ident, $x:ident| $value:expr) => {
-        |simd, x: &[T], y: &mut [T]| {
+        &|simd, x: &[T], y: &mut [T]| {
             T::vectorised(
                 simd,
                 #[inline(always)]
@@ -65,7 +65,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
                 if call.input(0)?.dtype() == plugbay_api::DType::F32 {
                     return run(machine, call, POLYNOMIAL, each!(|fma, x| $single(fma, x)));
                 }
-                run::<f64>(machine, call, SCALAR_CALL, |_, x, y| {
+                run::<f64>(machine, call, SCALAR_CALL, &|_, x, y| {
                     y.iter_mut().zip(x).for_each(|(y, &x)| *y = $double(x));
                 })
             }

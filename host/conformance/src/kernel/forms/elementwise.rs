@@ -45,6 +45,7 @@ pub(super) fn unary(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
         }
         (Set::Edges, _) => vec![Problem::new([edges(maker.dtype)])],
         (_, "Sqrt" | "Log") => each_shape(set, |s| Problem::new([maker.between(s, 0.01, 9.0)])),
+        (_, "Log1p") => each_shape(set, |s| Problem::new([maker.between(s, -0.9, 3.0)])),
         (_, "Reciprocal") => each_shape(set, |shape| Problem::new([divisors(maker, shape)])),
         _ => each_shape(set, |shape| Problem::new([maker.ordinary(shape)])),
     };
@@ -55,6 +56,39 @@ pub(super) fn unary(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
         ["none", "tanh"].map(|how| problem.clone().attribute("approximate", how))
     };
     problems.into_iter().flat_map(both).collect()
+}
+
+pub(super) fn activation(op: &str, set: Set, maker: &Maker, listed: &[DType]) -> Vec<Problem> {
+    let problems = match set {
+        Set::Edges => unary("Relu", set, maker, listed),
+        _ => each_shape(set, |shape| Problem::new([maker.between(shape, -5.0, 5.0)])),
+    };
+    let settings = [(0.125, 0.5), (-0.75, 0.25), (0.5, 0.0)].into_iter().cycle();
+    let with = |(problem, (alpha, beta)): (Problem, (f64, f64))| match op {
+        "LeakyRelu" => problem.attribute("alpha", alpha),
+        "HardSigmoid" => problem.attribute("alpha", alpha).attribute("beta", beta),
+        _ => problem,
+    };
+    problems.into_iter().zip(settings).map(with).collect()
+}
+
+pub(super) fn remainder(_: &str, set: Set, maker: &Maker, listed: &[DType]) -> Vec<Problem> {
+    let both = |problem: Problem| [0, 1].map(|fmod| problem.clone().attribute("fmod", fmod));
+    binary("Div", set, maker, listed).into_iter().flat_map(both).collect()
+}
+
+pub(super) fn bitwise(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let width = 8.0 * maker.dtype.size() as f64;
+    let problems = match (set, op) {
+        (Set::Edges, _) => vec![Problem::new(pairs(&edges(maker.dtype)))],
+        (_, "BitShift") => {
+            each_shape(set, |s| Problem::new([maker.bits(s), maker.between(s, 0.0, width + 2.0)]))
+        }
+        _ => each_shape(set, |s| Problem::new([maker.bits(s), maker.bits(s)])),
+    };
+    let both =
+        |problem: Problem| ["LEFT", "RIGHT"].map(|way| problem.clone().attribute("direction", way));
+    if op == "BitShift" { problems.into_iter().flat_map(both).collect() } else { problems }
 }
 
 fn divisors(maker: &Maker, shape: &[i64]) -> Array {

@@ -2,8 +2,10 @@
 
 mod elementwise;
 mod indexing;
+mod ordering;
 mod products;
 mod reductions;
+mod scattering;
 mod windows;
 
 use plugbay::{Array, DType};
@@ -20,6 +22,7 @@ type Takes = fn(DType) -> bool;
 const ANY: Takes = |dtype| DType::ALL.contains(&dtype);
 const BOOLS: Takes = |dtype| dtype == DType::BOOL;
 const NUMBERS: Takes = |dtype| ANY(dtype) && !BOOLS(dtype);
+const INTEGERS: Takes = |dtype| ANY(dtype) && dtype.is_integer();
 const FLOATS: Takes = |dtype| ANY(dtype) && dtype.is_float();
 
 /// Forms, spelled as in `docs/forms.md`, that share their problems.
@@ -27,6 +30,10 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("Abs-6 Neg-6 Relu-6 Sign-9", NUMBERS, elementwise::unary),
     ("Ceil-6 Floor-6 Round-11 Reciprocal-6 Sqrt-6 Exp-6 Log-6", FLOATS, elementwise::unary),
     ("Sin-7 Cos-7 Tanh-6 Erf-9 Sigmoid-6 Gelu-20", FLOATS, elementwise::unary),
+    ("Log1p-29 Expm1-29 Atan-7", FLOATS, elementwise::unary),
+    ("LeakyRelu-6 HardSigmoid-6 HardSwish-14", FLOATS, elementwise::activation),
+    ("Mod-28", NUMBERS, elementwise::remainder),
+    ("BitwiseAnd-18 BitwiseOr-18 BitwiseXor-18 BitShift-28", INTEGERS, elementwise::bitwise),
     ("Not-1", BOOLS, elementwise::unary),
     ("Add-7 Sub-7 Mul-7 Div-7 Pow-7 Max-8 Min-8", NUMBERS, elementwise::binary),
     ("Less-7 Greater-7 LessOrEqual-12 GreaterOrEqual-12", NUMBERS, elementwise::binary),
@@ -46,6 +53,13 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("Conv-11 plugbay.FusedConv-1", FLOATS, windows::convolution),
     ("MaxPool-10", NUMBERS, windows::pool),
     ("AveragePool-19", FLOATS, windows::pool),
+    ("GatherElements-11", ANY, scattering::gather_elements),
+    ("plugbay.Scatter-1", ANY, scattering::scatter),
+    ("plugbay.Ravel-1", |dtype| dtype == DType::I64, scattering::ravel),
+    ("CumSum-11 CumProd-26", NUMBERS, ordering::scan),
+    ("LogCumSumExp-29", FLOATS, ordering::scan),
+    ("plugbay.ArgTopK-1", NUMBERS, ordering::top),
+    ("plugbay.DenseRank-1", ANY, ordering::dense_rank),
     ("NonZero-9", ANY, indexing::non_zero),
     ("Range-11", NUMBERS, indexing::range),
 ];

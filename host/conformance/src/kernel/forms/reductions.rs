@@ -8,7 +8,7 @@ use crate::kernel::problem::{Maker, Problem, Set};
 
 const INFINITY: f64 = f64::INFINITY;
 
-fn shapes(set: Set) -> &'static [[i64; 3]] {
+pub(super) fn shapes(set: Set) -> &'static [[i64; 3]] {
     match set {
         Set::Ordinary => &[
             [1, 1, 1],
@@ -31,7 +31,7 @@ fn shapes(set: Set) -> &'static [[i64; 3]] {
 }
 
 /// Every pair of a vector's elements, each along the middle axis.
-fn paired(values: &Array) -> Array {
+pub(super) fn paired(values: &Array) -> Array {
     let [first, second] = pairs(values);
     let bytes = [&first.bytes()[..], &second.bytes()[..]].concat();
     crate::kernel::elements::from_bytes(values.dtype(), &[1, 2, first.shape()[0]], bytes)

@@ -7,13 +7,13 @@ use crate::ir::dtype_from_onnx;
 use crate::ops::Rewrite;
 use crate::ops::definition::Infer;
 
-const NUMBERS: Infer = |site| Type::one(site.dtype(Takes::Numbers)?, site.broadcast()?);
-const FLOATS: Infer = |site| Type::one(site.dtype(Takes::Floats)?, site.broadcast()?);
+pub(super) const NUMBERS: Infer = |site| Type::one(site.dtype(Takes::Numbers)?, site.broadcast()?);
+pub(super) const FLOATS: Infer = |site| Type::one(site.dtype(Takes::Floats)?, site.broadcast()?);
 const BOOLS: Infer = |site| Type::one(site.dtype(Takes::Bools)?, site.broadcast()?);
 const ORDER: Infer =
     |site| site.dtype(Takes::Numbers).and_then(|_| Type::one(DType::BOOL, site.broadcast()?));
 
-fn unary(name: &str, form: u32, infer: Infer) -> Definition {
+pub(super) fn unary(name: &str, form: u32, infer: Infer) -> Definition {
     Definition::new(
         name,
         form,
@@ -23,7 +23,7 @@ fn unary(name: &str, form: u32, infer: Infer) -> Definition {
     )
 }
 
-fn binary(name: &str, form: u32, infer: Infer) -> Definition {
+pub(super) fn binary(name: &str, form: u32, infer: Infer) -> Definition {
     let action =
         Action::Kernel(Arrange::Broadcast, "A, B → C. A and B are broadcast to C's shape.");
     Definition::new(name, form, [data("A"), data("B")], infer, action)

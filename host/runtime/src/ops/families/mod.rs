@@ -1,23 +1,35 @@
 //! The host's ops, by family. Adding an op touches its family, and a kernel.
 
+mod activations;
 mod batch_norm;
+mod bitwise;
 mod constants;
 mod control;
 mod convolution;
+mod einsum;
 mod elementwise;
+mod functions;
+mod gathering;
 mod indexing;
+mod masks;
 mod matmul;
 mod normalization;
+mod padding;
 mod pooling;
 mod reduction;
 mod reshaping;
+mod scans;
+mod scattering;
 pub(super) mod sequences;
+mod sorting;
 mod views;
 mod windows;
 
 use super::definition::{Presence, data, fixed, host};
+use super::formula::formula;
 use super::program::{gives, optional, required};
 use super::site::{List, Takes};
+use super::step::{Axis, tabulate};
 use super::{
     Action, Arrange, Arrangement, Builder, Definition, Feed, Op, Site, Type, Types, Value, Values,
 };
@@ -26,18 +38,28 @@ use crate::{Array, Attribute, DType, Error, Result};
 
 pub(super) fn all() -> impl Iterator<Item = Definition> {
     let families = [
+        activations::ops,
         batch_norm::ops,
+        bitwise::ops,
         constants::ops,
-        convolution::ops,
         control::ops,
+        convolution::ops,
+        einsum::ops,
         elementwise::ops,
+        functions::ops,
+        gathering::ops,
         indexing::ops,
+        masks::ops,
         matmul::ops,
         normalization::ops,
+        padding::ops,
         pooling::ops,
         reduction::ops,
         reshaping::ops,
+        scans::ops,
+        scattering::ops,
         sequences::ops,
+        sorting::ops,
         views::ops,
         windows::ops,
     ];

@@ -59,7 +59,7 @@ pub(super) fn ops() -> Vec<Definition> {
 }
 
 /// Before opset 13, everything from `axis` on was one run, and `axis` was 1 by default.
-fn flattening_softmax(
+pub(super) fn flattening_softmax(
     b: &mut Builder<'_>,
     op: &Op,
     inputs: &[Option<Value>],
