@@ -72,9 +72,11 @@ template <class E, int COUNT> struct alignas(sizeof(E) * COUNT) Pack {
 
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
 
+template <class N> INLINE bool is_nan(N x) { return x != x; }
+
 // Unlike fmaxf and fminf, these keep a NaN.
-template <class N> INLINE N greatest(N a, N b) { return a > b || a != a ? a : b; }
-template <class N> INLINE N least(N a, N b) { return a < b || a != a ? a : b; }
+template <class N> INLINE N greatest(N a, N b) { return a > b || is_nan(a) ? a : b; }
+template <class N> INLINE N least(N a, N b) { return a < b || is_nan(a) ? a : b; }
 
 // This thread's number in the grid.
 INLINE i64 thread_number() { return i64(blockIdx.x) * blockDim.x + threadIdx.x; }

@@ -45,7 +45,9 @@ template <bool GREATEST> struct Position {
     static INLINE i64 finish(Candidate best, const Reduce &) { return best.index; }
 
     // NaN beats every number, as in NumPy.
-    static INLINE bool beats(W a, W b) { return (GREATEST ? a > b : a < b) || (a != a && b == b); }
+    static INLINE bool beats(W a, W b) {
+        return (GREATEST ? a > b : a < b) || (is_nan(a) && !is_nan(b));
+    }
 
     static INLINE Candidate combine(Candidate a, Candidate b, const Reduce &p) {
         if (a.index < 0 || b.index < 0) return a.index < 0 ? b : a;
