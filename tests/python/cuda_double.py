@@ -74,6 +74,8 @@ def make_nvrtc(folder: Path) -> None:
     flags = ["-isystem", str(wheel("nvidia-cuda-nvrtc", "include")), "-shared"]
     flags += strings(REAL_NVRTC=real / "libnvrtc.so.13")
     output = folder / "libnvrtc.so.13"
+    # Asked for that name, the loader must give this library and not the real one behind it.
+    flags += [f"-Wl,-soname,{output.name}"]
     subprocess.run([*COMPILER, *flags, SOURCES / "nvrtc.cpp", "-o", output], check=True)
     for builtins in real.glob("libnvrtc-builtins.so.*"):
         (folder / builtins.name).symlink_to(builtins)
@@ -102,7 +104,8 @@ def build() -> Doubles:
     FOLDER.mkdir(parents=True, exist_ok=True)
     with (FOLDER / "lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
-        nvrtc = made_once("nvrtc", [SOURCES / "nvrtc.cpp", SOURCES / "recipe.h"], make_nvrtc)
+        inputs = [SOURCES / "nvrtc.cpp", SOURCES / "recipe.h", Path(__file__)]
+        nvrtc = made_once("nvrtc", inputs, make_nvrtc)
         kernels = made_once("kernels", [SOURCES / name for name in TRANSLATOR], lambda _: None)
         sources = [path for path in SOURCES.glob("*.cpp") if path.name != "nvrtc.cpp"]
         inputs = [*sources, *SOURCES.glob("*.h"), SOURCES / "translate.py", Path(__file__)]
