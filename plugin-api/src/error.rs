@@ -123,6 +123,13 @@ impl Error {
         self
     }
 
+    /// The same kind of failure, in other words.
+    #[must_use]
+    pub fn with_message(mut self, message: impl Into<String>) -> Self {
+        self.0.message = message.into();
+        self
+    }
+
     /// Puts `subject` and a colon before the message.
     #[must_use]
     #[cold]

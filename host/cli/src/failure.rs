@@ -3,7 +3,9 @@
 use std::io;
 use std::process::ExitCode;
 
+use clap::error::ContextValue;
 use plugbay::Error;
+use plugbay::fs::Uri;
 
 use crate::logging::say;
 
@@ -58,6 +60,25 @@ pub fn for_each<T>(
         }
     }
     outcome
+}
+
+/// A usage error, whose quotes of the command line are shown as URIs are.
+pub fn without_secrets(mut error: clap::Error) -> clap::Error {
+    let shown = |text: &str| Uri::from(text).to_string();
+    let quotes: Vec<_> = error.context().map(|(kind, value)| (kind, value.clone())).collect();
+    for (kind, value) in quotes {
+        match value {
+            ContextValue::String(text) => error.insert(kind, ContextValue::String(shown(&text))),
+            // A tip repeats the argument.
+            ContextValue::StyledStrs(tips)
+                if tips.iter().any(|tip| tip.to_string().contains("://")) =>
+            {
+                error.remove(kind)
+            }
+            _ => None,
+        };
+    }
+    error
 }
 
 /// Says what went wrong, if anything did.

@@ -56,7 +56,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let matches = Global::add_to(Cli::command()).get_matches();
+    let matches = Global::add_to(Cli::command()).try_get_matches();
+    let matches = matches.unwrap_or_else(|error| failure::without_secrets(error).exit());
     let Cli { command } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     failure::exit_code(run(command, &Global::gather(&matches)))
 }

@@ -64,16 +64,13 @@ impl Rerun<'_> {
     }
 
     fn is_secret(&self, option: &PluginOption) -> bool {
-        !self.public_options.contains(&option.name())
+        !self.public_options.contains(&option.name()) || Uri::from(&option.value).has_secrets()
     }
 }
 
-/// A web address with a password or a query, which messages leave out too, comes from a variable.
+/// An address with a password or a query, which messages leave out too, comes from a variable.
 fn root_word(root: &[u8]) -> String {
-    let shown = Uri::from(root).to_string();
-    let is_abridged =
-        shown.as_bytes() != root && (shown.ends_with("?...") || shown.contains("//...@"));
-    if is_abridged { "\"${ROOT:?}\"".into() } else { quote(root) }
+    if Uri::from(root).has_secrets() { "\"${ROOT:?}\"".into() } else { quote(root) }
 }
 
 /// One shell word, on one line of valid text.

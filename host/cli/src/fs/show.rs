@@ -100,7 +100,7 @@ pub fn ls(files: &Files, args: &Ls) -> Outcome {
 fn entries(files: &Files, args: &Ls, uri: &Uri) -> Outcome<Vec<Entry>> {
     let entry = files.stat(uri)?;
     if entry.kind != EntryKind::Directory || args.directory {
-        return Ok(vec![entry.named(uri.as_bytes())]);
+        return Ok(vec![entry.named(without_secrets(uri))]);
     }
     let mut entries = match (args.recursive, args.long) {
         (true, _) => files.walk(uri)?,
@@ -111,6 +111,11 @@ fn entries(files: &Files, args: &Ls, uri: &Uri) -> Outcome<Vec<Entry>> {
         entries.iter_mut().for_each(|entry| entry.name = uri.join(&entry.name).as_bytes().into());
     }
     Ok(entries)
+}
+
+/// An operand, to be printed back.
+fn without_secrets(uri: &Uri) -> Vec<u8> {
+    if uri.has_secrets() { uri.to_string().into() } else { uri.as_bytes().into() }
 }
 
 fn letter(entry: &Entry) -> char {
@@ -133,7 +138,7 @@ pub fn stat(files: &Files, uris: &[OsString]) -> Outcome {
         let entry = files.stat(&uri)?;
         write!(names.out, "{gap}{:10}", "uri:")?;
         gap = "\n";
-        names.print(uri.as_bytes())?;
+        names.print(&without_secrets(&uri))?;
         let kind = match entry.kind {
             EntryKind::File => "file",
             EntryKind::Directory => "directory",

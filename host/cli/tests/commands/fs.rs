@@ -1,5 +1,9 @@
 //! `plugbay fs`, beside the coreutils where they do the same.
 
+use std::io::Write;
+use std::os::unix::process::ExitStatusExt;
+use std::process::Stdio;
+
 use crate::shell::Shell;
 
 const TREE: &str =
@@ -135,4 +139,31 @@ fn a_link_to_stdout_is_written_to_wherever_stdout_goes() {
     shell.ok("plugbay fs cp file stdout >> log");
     shell.fails("plugbay fs mv file stdout >> log", 1, "copy to it instead");
     assert_eq!(shell.ok("test -L stdout; cat log"), "first\nmiddle\nlast\nmiddle\n");
+}
+
+#[test]
+fn a_signal_cancels_a_copy_and_then_ends_the_command() {
+    let shell = Shell::after("echo old > kept");
+    for source in ["-", "/dev/stdin"] {
+        let mut command = shell.command(&format!("exec plugbay fs cp {source} kept"));
+        let mut child = command.stdin(Stdio::piped()).spawn().unwrap();
+        // More than a pipe holds, so the copy is under way once this returns.
+        let mut input = child.stdin.take().unwrap();
+        input.write_all(&[7; 2 << 20]).unwrap();
+        shell.ok(&format!("kill -TERM {}", child.id()));
+        drop(input);
+        assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGTERM));
+        assert_eq!((shell.tree(), shell.ok("cat kept")), ("kept".into(), "old\n".into()));
+    }
+}
+
+#[test]
+fn a_usage_error_does_not_repeat_a_signed_query() {
+    let shell = Shell::after("");
+    for line in ["inspect m", "run m --threads", "fs", "fs ls --zero=", "fs cp a --to="] {
+        let gap = if line.ends_with('=') { "" } else { " " };
+        let said =
+            shell.fails(&format!("plugbay {line}{gap}'x://me:hunter2@h/m?sig=hunter2'"), 2, "");
+        assert!(!said.contains("hunter2"), "{said}");
+    }
 }

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode, percent_encode};
 
+use crate::plugin::secrets;
+
 /// What a name must not hold as it is, where there are percent escapes.
 const ESCAPED: &AsciiSet =
     &NON_ALPHANUMERIC.remove(b'/').remove(b'-').remove(b'.').remove(b'_').remove(b'~');
@@ -26,6 +28,11 @@ impl Uri {
     /// The URI as it was typed.
     pub fn as_bytes(&self) -> &[u8] {
         &self.text
+    }
+
+    /// Whether it has a password or a query that is left out when it is displayed.
+    pub fn has_secrets(&self) -> bool {
+        matches!(secrets::hide_in_uri(&self.text), Cow::Owned(_))
     }
 
     /// The scheme as it was typed, or nothing for a plain path.
@@ -52,6 +59,12 @@ impl Uri {
             false => text.extend(name),
         }
         text.into()
+    }
+
+    /// The entry called `name` in this one's directory. It keeps a web address's query, which may be
+    /// what grants access to both.
+    pub(crate) fn sibling(&self, name: &[u8]) -> Self {
+        [&self.parent().join(name).text, &self.text[self.without_query().len()..]].concat().into()
     }
 
     /// The directory that holds this entry: `.` for a bare name, and itself for a root.
@@ -127,22 +140,11 @@ pub(super) fn trim_slashes(path: &[u8]) -> &[u8] {
     &path[..path.iter().rposition(|&byte| byte != b'/').map_or(0, |last| last + 1)]
 }
 
-/// Shows control characters and bytes that are not UTF-8 as escapes. Hides the password and the
-/// query of a web address, since messages end up in logs.
+/// Shows control characters and bytes that are not UTF-8 as escapes. Hides passwords, signed
+/// queries and any query of a web address, since messages end up in logs.
 impl fmt::Display for Uri {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut shown = Cow::from(self.without_query());
-        if shown.len() < self.text.len() {
-            shown.to_mut().extend(b"?...");
-        }
-        let start = self.authority_start();
-        let authority = &self.text[start..self.path_start()];
-        if self.is_web()
-            && let Some(at) = authority.iter().rposition(|&byte| byte == b'@')
-        {
-            shown.to_mut().splice(start..start + at, *b"...");
-        }
-        for chunk in shown.utf8_chunks() {
+        for chunk in secrets::hide_in_uri(&self.text).utf8_chunks() {
             for character in chunk.valid().chars() {
                 match character.is_control() {
                     true => write!(formatter, "{}", character.escape_default())?,

@@ -14,7 +14,7 @@ use plugbay_api::raw::*;
 use super::offer::{Offer, check_options};
 use super::pool::Pool;
 use super::registration::Transaction;
-use super::{Cancellation, OptionInfo, Options};
+use super::{Cancellation, OptionInfo, Options, secrets};
 use crate::{Code, Error, Result};
 
 /// How a plugin reads a URI of any scheme. The filesystem layer implements it.
@@ -49,16 +49,35 @@ struct State {
     identity: OnceLock<(String, Options)>,
     /// The options that it declared, once init has succeeded.
     declared: OnceLock<Vec<OptionInfo>>,
+    /// Which of those are secret.
+    secret_keys: Mutex<Vec<String>>,
     /// Present only during init.
     transaction: Mutex<Option<Transaction>>,
     /// What serves `open_uri` in place of the runtime's own filesystems.
     files: OnceLock<Weak<dyn OpenUri>>,
 }
 
+impl State {
+    fn censor(&self, text: &str) -> String {
+        let options = self.identity.get().map(|(_, options)| options);
+        let keys = self.secret_keys.lock();
+        secrets::hide_in_text(text, keys.iter().filter_map(|key| Some(options?.get(key)?.as_str())))
+    }
+}
+
 impl HostTable {
     fn new(services: Arc<Services>) -> Self {
-        let (identity, declared, transaction, files) = Default::default();
-        Self(Arc::new(State { table: TABLE, services, identity, declared, transaction, files }))
+        let (identity, declared, secret_keys, transaction, files) = Default::default();
+        let table = TABLE;
+        Self(Arc::new(State {
+            table,
+            services,
+            identity,
+            declared,
+            secret_keys,
+            transaction,
+            files,
+        }))
     }
 
     /// Runs a plugin's init, and returns all it registered or nothing.
@@ -73,7 +92,7 @@ impl HostTable {
         let host = Self::new(Arc::clone(services));
         *host.0.transaction.lock() = Some(transaction);
         // SAFETY: the caller's promise.
-        let returned = unsafe { Error::check(init(host.raw())) };
+        let returned = unsafe { Error::check(init(host.raw())) }.map_err(|it| host.censor(it));
         let transaction =
             host.0.transaction.lock().take().expect("only this function takes the transaction");
         let offer = transaction.finish(returned)?;
@@ -88,6 +107,7 @@ impl HostTable {
         merged.extend(options.clone());
         let host = Self::new(Arc::clone(&self.0.services));
         host.set_identity(name, merged);
+        *host.0.secret_keys.lock() = self.0.secret_keys.lock().clone();
         Ok(host)
     }
 
@@ -103,6 +123,18 @@ impl HostTable {
     /// The option values that the plugin sees.
     pub(super) fn options(&self) -> Option<&Options> {
         self.0.identity.get().map(|(_, options)| options)
+    }
+
+    /// Notes an option as one whose value, here and in any instance, must never be shown.
+    pub(super) fn mark_secret(&self, key: &str) {
+        self.0.secret_keys.lock().push(key.into());
+    }
+
+    /// One of the plugin's errors, without any secret that it quotes.
+    #[cold]
+    pub(crate) fn censor(&self, error: Error) -> Error {
+        let message = self.0.censor(error.message());
+        error.with_message(message)
     }
 
     /// What to pass to the plugin, valid while `self` is.
@@ -203,6 +235,7 @@ unsafe extern "C" fn error(code: u32, message: PlugbayStr) -> Status {
 unsafe extern "C" fn log(host: *const PlugbayHost, level: u32, message: PlugbayStr) {
     // SAFETY: the slot's contract.
     let (state, message) = unsafe { (state(host), message.text()) };
+    let message = state.censor(&message);
     let name = state.identity.get().map_or("", |(name, _)| name);
     match level {
         PLUGBAY_LOG_ERROR => tracing::error!("plugin {name}: {message}"),

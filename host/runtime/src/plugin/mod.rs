@@ -10,6 +10,7 @@ mod pool;
 mod registration;
 mod registry;
 mod report;
+pub(crate) mod secrets;
 
 pub use cancellation::Cancellation;
 pub(crate) use discovery::{discover, user_folder};

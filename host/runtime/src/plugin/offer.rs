@@ -35,7 +35,7 @@ impl Plugin {
     #[inline]
     pub(crate) unsafe fn check(&self, error: *mut PlugbayError) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { Error::check(error) }.map_err(|error| self.blame(error))
+        unsafe { Error::check(error) }.map_err(|error| self.blame(self.host.censor(error)))
     }
 
     /// Adds the plugin's name to an error.

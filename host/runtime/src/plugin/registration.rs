@@ -6,6 +6,7 @@ use std::sync::Arc;
 use plugbay_api::raw::*;
 
 use super::offer::Offer;
+use super::secrets::hide_in_uri;
 use super::{
     CustomOp, DeviceKind, Generation, HostTable, Kernel, OptionInfo, Options, Plugin, Scheme,
 };
@@ -122,7 +123,13 @@ impl Transaction {
         let offer = self.offer()?;
         let secret = flags & PLUGBAY_OPTION_SECRET != 0;
         let value = offer.plugin.host.options().and_then(|options| options.get(&key));
-        let value = value.map(|value| if secret { "(secret)".into() } else { value.clone() });
+        let value = value.map(|value| match secret {
+            true => "(secret)".into(),
+            false => String::from_utf8_lossy(&hide_in_uri(value.as_bytes())).into(),
+        });
+        if secret {
+            offer.plugin.host.mark_secret(&key);
+        }
         offer.options.push(OptionInfo { key, description, value });
         Ok(())
     }

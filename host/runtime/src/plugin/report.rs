@@ -124,6 +124,6 @@ pub struct OptionInfo {
     pub key: String,
     /// What it does.
     pub description: String,
-    /// What it is set to. A secret reads `(secret)`.
+    /// What it is set to. A secret reads `(secret)`, and an address's password or query `...`.
     pub value: Option<String>,
 }

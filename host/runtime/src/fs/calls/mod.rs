@@ -18,7 +18,7 @@ pub(super) use writing::OpenWriter;
 
 use super::place::Place;
 use super::{Capabilities, Entry, Uri};
-use crate::plugin::{Generation, HostTable, Scheme};
+use crate::plugin::{Generation, HostTable, Scheme, secrets};
 use crate::{Cancellation, Code, Error, Result};
 
 /// What a plugin gave for an instance, reader, writer or mapping.
@@ -43,7 +43,7 @@ pub(super) struct Instance {
     pub capabilities: Capabilities,
     handle: Handle,
     born: Generation,
-    _host: HostTable,
+    host: HostTable,
 }
 
 impl Instance {
@@ -53,12 +53,13 @@ impl Instance {
         if let Some(open) = open {
             let _span = trace_span!(target: "plugbay::io", "io", name = "open filesystem", uri = %scheme.name).entered();
             // SAFETY: the slot's contract; the instance keeps `host`.
-            unsafe { scheme.plugin.check(open(state, host.raw(), &mut kept, &mut handle))? };
+            unsafe { Error::check(open(state, host.raw(), &mut kept, &mut handle)) }
+                .map_err(|error| scheme.plugin.blame(host.censor(error)))?;
         }
         // Only declared capabilities are known to have their slots.
         let capabilities = Capabilities::from_bits(declared & (kept | PLUGBAY_FS_LAYERED));
         let born = Generation::current();
-        Ok(Self { scheme, capabilities, handle: Handle(handle), born, _host: host })
+        Ok(Self { scheme, capabilities, handle: Handle(handle), born, host })
     }
 
     /// Makes one call about `uri`, unless it was cancelled or the instance is another process's.
@@ -75,8 +76,15 @@ impl Instance {
         let Scheme { plugin, table, .. } = &*self.scheme;
         let allowed = plugin.check_use(self.born).and_then(|()| cancellation.check());
         // SAFETY: the caller's promise.
-        let called = || unsafe { plugin.check(call(table, cancellation.raw())) };
-        allowed.and_then(|()| span.in_scope(called)).map_err(|error| error.context(uri))
+        let called = || unsafe { Error::check(call(table, cancellation.raw())) };
+        // An instance may have secrets that its plugin's own options lack.
+        let blame = |error| {
+            let error = self.host.censor(error);
+            let message = secrets::hide_those_of(uri.as_bytes(), error.message());
+            plugin.blame(error.with_message(message))
+        };
+        (allowed.and_then(|()| span.in_scope(called).map_err(blame)))
+            .map_err(|error| error.context(uri))
     }
 
     /// Destroys a handle, or leaks it if it was inherited through a fork.

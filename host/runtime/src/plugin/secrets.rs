@@ -1,0 +1,115 @@
+//! Keeping passwords, signed queries and secret options out of whatever is shown or logged.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+/// Hiding every `1` or `on` would garble a message and protect nothing.
+const SHORTEST_OPTION: usize = 4;
+/// The same, for a part of a query that a plugin quotes alone.
+const SHORTEST_PART: usize = 8;
+
+/// A query parameter with one of these in its name is taken to grant access, on any scheme.
+const SIGNED: [&[u8]; 6] = [b"sig", b"token", b"credential", b"secret", b"password", b"key"];
+
+/// What a run of bytes is, which says where an address in it ends.
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Address,
+    Prose,
+}
+
+/// A URI, or an argument that holds one, with `...` for each secret, in every layer.
+pub(crate) fn hide_in_uri(uri: &[u8]) -> Cow<'_, [u8]> {
+    hide(uri, Kind::Address)
+}
+
+/// `text` with `...` for the secrets of the URIs in it, and `(secret)` for each of `values`.
+pub(crate) fn hide_in_text<'a>(text: &str, values: impl IntoIterator<Item = &'a str>) -> String {
+    let text = String::from_utf8_lossy(&hide(text.as_bytes(), Kind::Prose)).into_owned();
+    (values.into_iter().filter(|value| value.len() >= SHORTEST_OPTION))
+        .fold(text, |text, value| text.replace(value, "(secret)"))
+}
+
+/// `text` without the secrets of `uri`, even where it quotes them apart from their address.
+pub(crate) fn hide_those_of(uri: &[u8], text: &str) -> String {
+    let secrets = find(uri, Kind::Address).into_iter().map(|range| &uri[range]);
+    let parts = secrets.flat_map(|secret| secret.split(|byte| b"&=:/".contains(byte)));
+    let parts = parts.filter(|part| part.len() >= SHORTEST_PART).map(String::from_utf8_lossy);
+    parts.fold(text.into(), |text, part| text.replace(&*part, "..."))
+}
+
+fn hide(text: &[u8], kind: Kind) -> Cow<'_, [u8]> {
+    let mut shown = Cow::from(text);
+    for secret in find(text, kind).into_iter().rev() {
+        shown.to_mut().splice(secret, *b"...");
+    }
+    shown
+}
+
+/// Where the secrets are, in order.
+fn find(text: &[u8], kind: Kind) -> Vec<Range<usize>> {
+    let ends_address = |byte: &u8| kind == Kind::Prose && b" \t\r\n\"<>`".contains(byte);
+    let word = |start: usize| text[start..].split(ends_address).next().unwrap_or_default();
+    let (mut found, mut at) = (Vec::new(), 0);
+    let (mut schemes, mut is_web) = (0, false);
+    while at < text.len() {
+        let mut secret = at..at;
+        if text[at..].starts_with(b"://") {
+            let scheme = text[..at].rsplit(|byte| !byte.is_ascii_alphabetic()).next();
+            let is = |name: &[u8]| scheme.is_some_and(|scheme| scheme.eq_ignore_ascii_case(name));
+            (schemes, is_web) = (schemes + 1, is(b"http") || is(b"https"));
+            secret = at + 3..at + 3 + user_length(word(at + 3), is_web);
+        } else if ends_address(&text[at]) {
+            (schemes, is_web) = (0, false);
+        } else if text[at] == b'?' || text[at] == b'#' && is_web {
+            let mut query = word(at + 1);
+            // Under a layered scheme, a path follows the address.
+            if schemes > 1
+                && let Some(bang) = query.windows(2).rposition(|pair| pair == b"!/")
+            {
+                query = &query[..bang];
+            }
+            while let (Kind::Prose, [rest @ .., b':' | b';' | b',' | b'.' | b')' | b'\'']) =
+                (kind, query)
+            {
+                query = rest;
+            }
+            // In a file's name or an object's key, `?` is plain.
+            if is_web || (schemes > 0 || kind == Kind::Prose) && is_signed(query) {
+                secret = at + 1..at + 1 + query.len();
+            }
+        }
+        at = secret.end.max(at + 1);
+        found.extend((!secret.is_empty()).then_some(secret));
+    }
+    found
+}
+
+/// How much of what follows `://` is a user and a password. Outside the web, a name before `@` with
+/// no password is an account or a container.
+fn user_length(rest: &[u8], is_web: bool) -> usize {
+    let authority = rest.split(|byte| b"/?#".contains(byte)).next().unwrap_or_default();
+    let after_colon =
+        authority.iter().position(|&byte| byte == b':').map(|at| &authority[at + 1..]);
+    let is_at = |&byte: &u8| byte == b'@';
+    match (authority.iter().rposition(is_at), after_colon) {
+        (Some(at), password) if is_web || password.is_some() => at,
+        // What is neither a port nor an inner scheme is a password with a delimiter in it.
+        (None, Some(tail))
+            if !authority.starts_with(b"[")
+                && !rest[authority.len()..].starts_with(b"//")
+                && (tail.is_empty() || !tail.iter().all(u8::is_ascii_digit)) =>
+        {
+            rest.iter().position(is_at).unwrap_or(0)
+        }
+        _ => 0,
+    }
+}
+
+fn is_signed(query: &[u8]) -> bool {
+    query.split(|&byte| byte == b'&').any(|parameter| {
+        let name = parameter.iter().position(|&byte| byte == b'=').map(|end| &parameter[..end]);
+        let name = name.unwrap_or_default().to_ascii_lowercase();
+        SIGNED.iter().any(|word| name.windows(word.len()).any(|part| part == *word))
+    })
+}
