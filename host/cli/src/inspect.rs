@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::{self, Write};
 
-use plugbay::{Model, PlanOptions, RuntimeBuilder, ValueInfo};
+use plugbay::fs::Uri;
+use plugbay::{PlanOptions, RuntimeBuilder, ValueInfo};
 
 use crate::failure::Outcome;
 use crate::placement;
+use crate::progress::Bar;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -21,7 +23,11 @@ pub struct Args {
 pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
     let runtime = builder.build()?;
     let device = runtime.device(&args.device)?;
-    let model = Model::load(&runtime, args.model.as_os_str())?;
+    let uri = Uri::from(&args.model);
+    let bar = Bar::new(&uri);
+    let model = bar.load(runtime.files(), &uri)?;
+    let placed = model.placement(&device, &PlanOptions::default());
+    drop(bar);
     let mut out = io::stdout().lock();
 
     let opset = |(domain, version): (&str, i64)| {
@@ -37,14 +43,13 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
         .chain([format!("{count} node{}", if count == 1 { "" } else { "s" })])
         .chain(producer)
         .collect();
-    writeln!(out, "{}: {}", args.model.display(), facts.join(", "))?;
+    writeln!(out, "{uri}: {}", facts.join(", "))?;
     values(&mut out, "Inputs", model.inputs())?;
     values(&mut out, "Inputs that have defaults", model.optional_inputs())?;
     values(&mut out, "Outputs", model.outputs())?;
 
-    match model.plan(&device, &PlanOptions::default()) {
-        Ok(plan) => {
-            let nodes = plan.nodes();
+    match placed {
+        Ok(nodes) => {
             writeln!(out, "\nOps on {}:", device.name())?;
             placement::summarize(&mut out, &nodes)?;
             Ok(writeln!(
@@ -60,7 +65,7 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
             let width = counts.keys().map(String::len).max().unwrap_or(0);
             writeln!(out, "\nOps:")?;
             counts.iter().try_for_each(|(op, count)| writeln!(out, "  {op:width$}  {count:>4}"))?;
-            Err(error.context(args.model.display()).into())
+            Err(error.context(uri).into())
         }
     }
 }

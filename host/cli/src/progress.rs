@@ -7,7 +7,8 @@ use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
-use plugbay::fs::{Progress, TransferOptions, Uri};
+use plugbay::Model;
+use plugbay::fs::{Files, Progress, TransferOptions, Uri};
 
 /// Work that is done by now never shows a bar.
 const DELAY: Duration = Duration::from_millis(500);
@@ -68,6 +69,12 @@ impl Bar {
             self.bar.set_length(total);
         }
         self.bar.set_position(done);
+    }
+
+    /// Loads a model whose downloads, now and when it is planned, move this bar.
+    pub fn load(&self, files: &Files, model: &Uri) -> plugbay::Result<Model> {
+        let bar = Self { bar: self.bar.clone(), painter: None };
+        Model::load_with(files, model, move |bytes, total| bar.set(bytes, Some(total)))
     }
 
     /// Options under which a copy, a move or a removal moves this bar.

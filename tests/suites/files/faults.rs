@@ -1,24 +1,12 @@
 //! Plugins that fail, panic or give answers that cannot be true.
 
 use std::io::Write;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use plugbay::fs::{Capabilities, Entry, Files, WriteMode};
-use plugbay::{Code, Error, Result};
+use plugbay::{Code, Result};
 
-use crate::doubles::{Store, basic, cloud, with_store};
+use crate::doubles::{basic, cloud, with_store};
 use crate::scratch::{Scratch, pattern, refused};
-
-/// Makes the store's `n`th call from now fail, among those that can.
-fn fail_call(store: &Store, n: usize) {
-    let count = AtomicUsize::new(0);
-    store.on_call(move |call| {
-        match !call.starts_with("close") && count.fetch_add(1, Ordering::Relaxed) == n {
-            true => Err(Error::new(Code::Unavailable, format!("{call} was made to fail"))),
-            false => Ok(()),
-        }
-    });
-}
 
 #[test]
 fn a_move_out_of_a_store_that_fails_at_any_call_loses_nothing() {
@@ -27,7 +15,7 @@ fn a_move_out_of_a_store_that_fails_at_any_call_loses_nothing() {
         let ((files, store), scratch) = (with_store(basic(), &[]), Scratch::with(&[]));
         ["t/a", "t/d/b"].iter().for_each(|key| store.put(key, &content));
         store.quirks.lock().unwrap().transfer_limit = Some(400);
-        fail_call(&store, n);
+        store.fail_call(n);
         let moved = files.rename("mem://b/t", scratch.at("t"));
 
         let target = scratch.snapshot();
@@ -47,7 +35,7 @@ fn a_move_into_a_store_that_fails_at_any_call_keeps_the_source_and_the_old_targe
     for n in 0.. {
         let ((files, store), scratch) = (with_store(basic(), &["old"]), Scratch::with(&[]));
         store.quirks.lock().unwrap().transfer_limit = Some(400);
-        fail_call(&store, n);
+        store.fail_call(n);
         if files.rename(scratch.put("x", &content), "mem://b/old").is_ok() {
             assert!(n > 6 && store.get("old").unwrap() == content && scratch.names().is_empty());
             break;

@@ -5,26 +5,13 @@ use plugbay::fs::Capabilities;
 use plugbay::{Array, Code, Error, Model, PlanOptions};
 
 use crate::doubles::{cloud, link, with_store};
+use crate::encode::{self, external, output};
 use crate::scratch::{Scratch, local, refused};
-
-/// A protobuf field that holds fewer than 128 bytes.
-fn field(number: u8, parts: &[&[u8]]) -> Vec<u8> {
-    let content = parts.concat();
-    let length = i8::try_from(content.len()).unwrap() as u8;
-    [&[number << 3 | 2, length], &content[..]].concat()
-}
 
 /// An ONNX model whose outputs `a` and `b` are int32 scalars, at offsets 0 and 4 of `location`.
 fn model(location: &str) -> Vec<u8> {
-    let entry = |key: &[u8], value: &[u8]| field(13, &[&field(1, &[key]), &field(2, &[value])]);
-    let output = |name: &[u8], offset: &[u8]| {
-        let place = [entry(b"location", location.as_bytes()), entry(b"offset", offset)].concat();
-        let (int32, external) = (b"\x10\x06", b"\x70\x01");
-        let weight = field(5, &[int32, &field(8, &[name]), &place, external]);
-        [weight, field(12, &[&field(1, &[name])])].concat()
-    };
-    let (version_8, opset_17) = (b"\x08\x08".to_vec(), field(8, &[b"\x10\x11"]));
-    [version_8, field(7, &[&output(b"a", b"0"), &output(b"b", b"4")]), opset_17].concat()
+    let weight = |name, offset| [external(name, &[], location, offset), output(name)].concat();
+    encode::model(&[weight("a", 0), weight("b", 4)])
 }
 
 #[test]

@@ -12,13 +12,14 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use plugbay::fs::Uri;
-use plugbay::{Array, Device, Model, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats};
+use plugbay::{Array, Device, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats};
 use serde_json::json;
 pub use timeline::Timeline;
 
 use crate::failure::{Failure, Outcome};
 use crate::logging::say;
 use crate::placement;
+use crate::progress::Bar;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -91,10 +92,12 @@ fn milliseconds<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f64)> {
 
 fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     let (files, device) = (runtime.files(), runtime.device(&args.device)?);
-    let (model, read_ms) = milliseconds(|| Model::load(runtime, args.model.as_os_str()))?;
+    let uri = Uri::from(&args.model);
+    let bar = Bar::new(&uri);
+    let (model, read_ms) = milliseconds(|| bar.load(files, &uri))?;
     let sources = inputs::locate(files, &model, &args.inputs);
     if let Some(target) = args.output.as_deref() {
-        targets::check_output(files, &target.into(), (&model, &Uri::from(&args.model)), &sources)?;
+        targets::check_output(files, &target.into(), (&model, &uri), &sources)?;
     }
     let mut inputs = inputs::read(files, &model, &sources)?;
     if args.random_inputs {
@@ -106,10 +109,9 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     let optional = model.optional_inputs().iter().map(|input| input.name.clone());
     options.optional_inputs =
         optional.filter(|name| inputs.iter().any(|(given, _)| given == name)).collect();
-    let (plan, plan_ms) = milliseconds(|| {
-        model.plan(&device, &options).map_err(|error| error.context(args.model.display()))
-    })?;
-    drop(model);
+    let (plan, plan_ms) =
+        milliseconds(|| model.plan(&device, &options).map_err(|error| error.context(&uri)))?;
+    drop((model, bar));
 
     let (outputs, first_run_ms) = milliseconds(|| run_once(&plan, &device, &inputs))?;
     let repeats = (0..args.repeat.map_or(0, usize::from))

@@ -13,8 +13,8 @@ use super::route::{Way, choose};
 use super::routine::{Place, Ref, Step, Work};
 use super::{Datum, Device, Route, Routine, Runner};
 use crate::ops::{Action, Flow, Node, Program, Role, Type};
-use crate::tensor::View;
 use crate::tensor::shape::Dims;
+use crate::tensor::{Identity, View};
 use crate::{Array, Code, DType, Error, Result};
 
 /// How one of a program's nodes will run.
@@ -53,8 +53,8 @@ struct Assembler<'a> {
     constants: Vec<Datum>,
     /// Each slot's copy in the other place.
     moved: HashMap<usize, usize>,
-    /// Constants on a device, by their data's address. The array keeps that address from being reused.
-    uploaded: HashMap<(usize, DType, Dims, Place), (Array, usize)>,
+    /// Constants on a device, by their data.
+    uploaded: HashMap<(Identity, DType, Dims, Place), usize>,
     /// Of the node that is being added.
     label: Arc<str>,
     origins: SmallVec<[usize; 1]>,
@@ -114,6 +114,10 @@ fn assemble_body(
         .flat_map(|node| node.inputs.iter().flatten())
         .chain(&program.outputs)
         .for_each(|value| reads[value.0] += 1);
+    // What was only folded into other constants must not outlive them.
+    for value in (0..reads.len()).filter(|&value| reads[value] == 0) {
+        (items[value], program.values[value].constant) = (None, None);
+    }
     for (node, (way, reason)) in nodes.iter().zip(plans) {
         (assembler.label, assembler.origins) = (label(node).into(), node.origins.clone());
         let route = match way {
@@ -147,6 +151,10 @@ fn assemble_body(
     }
     let outputs = program.outputs.iter().enumerate().map(|(index, output)| {
         let item = defined(&items, output.0)?;
+        reads[output.0] -= 1;
+        if reads[output.0] == 0 {
+            (items[output.0], program.values[output.0].constant) = (None, None);
+        }
         if index < read {
             Ok(assembler.anywhere(&item))
         } else {
@@ -183,23 +191,23 @@ impl Assembler<'_> {
         self.constants.len() - 1
     }
 
-    fn key(&self, array: &Array, place: Place) -> (usize, DType, Dims, Place) {
-        (array.bytes().as_ptr().addr(), array.dtype(), array.shape().into(), self.actual(place))
+    fn key(&self, array: &Array, place: Place) -> (Identity, DType, Dims, Place) {
+        (array.identity(), array.dtype(), array.shape().into(), self.actual(place))
     }
 
     /// A constant in a device's memory. It is not kept unless it is passed to `keep`.
     fn upload(&self, array: &Array, place: Place) -> Result<Datum> {
         match self.uploaded.get(&self.key(array, place)) {
-            Some(&(_, index)) => Ok(self.constants[index].clone()),
+            Some(&index) => Ok(self.constants[index].clone()),
+            None if array.is_withheld() => Ok(Datum::Described(Type::of(array))),
             None => View::from_array(place.of(self.device).queue(), array).map(Datum::View),
         }
     }
 
     fn keep(&mut self, array: &Array, place: Place, uploaded: Datum) -> Ref {
         let key = self.key(array, place);
-        let index =
-            self.uploaded.get(&key).map(|pair| pair.1).unwrap_or_else(|| self.constant(uploaded));
-        self.uploaded.insert(key, (array.clone(), index));
+        let index = self.uploaded.get(&key).copied().unwrap_or_else(|| self.constant(uploaded));
+        self.uploaded.insert(key, index);
         Ref::Constant(index)
     }
 

@@ -51,7 +51,7 @@ impl Datum {
     pub(crate) fn bytes(&self) -> usize {
         match self {
             Self::View(view) => view.layout.span().count() * view.dtype.size(),
-            Self::Array(array) => array.bytes().len(),
+            Self::Array(array) => array.size(),
             Self::Sequence(all) => all.iter().map(|view| Self::View(view.clone()).bytes()).sum(),
             Self::Described(_) | Self::Nothing => 0,
         }

@@ -170,6 +170,10 @@ impl Device {
 
     /// Computes an op on constants, on the CPU.
     pub(crate) fn fold(&self, op: &Op, inputs: &[Option<&Array>]) -> Result<Vec<Array>> {
+        self.fold_later(op, inputs)?.map_or_else(|| self.fold_now(op, inputs), |it| Ok(vec![it]))
+    }
+
+    pub(super) fn fold_now(&self, op: &Op, inputs: &[Option<&Array>]) -> Result<Vec<Array>> {
         let runner = Runner::new(self.cpu());
         let outputs = runner
             .apply(op, &inputs.iter().map(|input| input.map(Source::Array)).collect::<Sources>())?;

@@ -11,6 +11,7 @@ mod datum;
 mod eager;
 mod handles;
 mod launch;
+mod postpone;
 mod route;
 mod route_cache;
 mod routine;

@@ -5,7 +5,7 @@ use super::onnx::outline::{Message, Outline};
 use crate::Error;
 
 /// How much of a file's start is looked at to tell text from binary data.
-const SAMPLE: usize = 512;
+pub(super) const SAMPLE: usize = 512;
 
 /// What a file holds.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -7,13 +7,17 @@ use crate::{Array, Code, DType, Error, Result};
 /// The side of the squares that a transposition moves, so that both sides stay in the cache.
 const TILE: usize = 32;
 
-/// An array over row-major, little-endian bytes. Files may spell `true` as any byte but zero, and
-/// kernels expect 1.
-pub(super) fn array(dtype: DType, shape: &[i64], mut bytes: Bytes) -> Result<Array> {
+/// An array over row-major, little-endian bytes.
+pub(super) fn array(dtype: DType, shape: &[i64], bytes: Bytes) -> Result<Array> {
+    Array::from_bytes(dtype, shape, normalized(dtype, bytes))
+}
+
+/// Files may spell `true` as any byte but zero, and kernels expect 1.
+pub(super) fn normalized(dtype: DType, bytes: Bytes) -> Bytes {
     if dtype == DType::BOOL && bytes.iter().fold(0, |bits, byte| bits | byte) > 1 {
-        bytes = bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
+        return bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
     }
-    Array::from_bytes(dtype, shape, bytes)
+    bytes
 }
 
 /// Zeroed memory, whose pages are not touched until they are written.

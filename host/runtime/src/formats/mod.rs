@@ -11,12 +11,10 @@ pub(crate) mod onnx;
 mod safetensors;
 mod target;
 
-use bytes::Bytes;
-
 pub use target::{check_target, write_tensors};
 
 use self::content::Content;
-use crate::fs::{EntryKind, Files, Uri};
+use crate::fs::{EntryKind, FileReader, Files, Uri};
 use crate::{Array, Code, Error, Result, spelling};
 
 const TENSOR_FILE: &str = "a tensor file (.npy, .npz, .safetensors or .pb)";
@@ -39,7 +37,7 @@ pub fn read_tensor(files: &Files, uri: impl Into<Uri>, name: &str) -> Result<Arr
 }
 
 fn read(files: &Files, uri: &Uri, only: Option<&str>) -> Result<Vec<(String, Array)>> {
-    let bytes = map(files, uri, TENSOR_FILE)?;
+    let bytes = open(files, uri, TENSOR_FILE)?.map()?;
     match Content::of(&bytes) {
         Content::Npy => npy::read(&bytes).map(|array| vec![(String::new(), array)]),
         Content::Zip => npz::read(&bytes, only),
@@ -60,9 +58,9 @@ fn select<N: AsRef<str>, T>(mut entries: Vec<(N, T)>, only: Option<&str>) -> Res
     Err(Error::invalid(format!("has no tensor named {name:?}; {hint}")))
 }
 
-/// Maps a file that should be what `wanted` describes. Errors name the URI.
-fn map(files: &Files, uri: &Uri, wanted: &str) -> Result<Bytes> {
-    files.map(uri).map_err(|error| {
+/// Opens a file that should be what `wanted` describes. Errors name the URI.
+fn open(files: &Files, uri: &Uri, wanted: &str) -> Result<FileReader> {
+    files.open(uri).map_err(|error| {
         let is_folder = error.code() == Code::FailedPrecondition
             && files.stat(uri).is_ok_and(|entry| entry.kind == EntryKind::Directory);
         if !is_folder {

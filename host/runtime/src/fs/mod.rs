@@ -36,6 +36,7 @@ use std::io::Read;
 use std::sync::Arc;
 
 use bytes::Bytes;
+pub(crate) use crew::REMOTE_WIDTH;
 pub use plugbay_api::fs::{Capabilities, Entry, EntryKind, WriteMode};
 pub use progress::{Progress, TransferOptions};
 pub use reader::FileReader;

@@ -10,7 +10,7 @@ use bytes::Bytes;
 
 use super::calls::OpenReader;
 use super::place::Place;
-use super::{Entry, Files};
+use super::{Capabilities, Entry, Files, Uri};
 use crate::plugin::ReadAt;
 use crate::{Cancellation, Code, Error, Result};
 
@@ -47,6 +47,24 @@ impl FileReader {
         &self.file.entry
     }
 
+    pub(crate) fn uri(&self) -> &Uri {
+        &self.file.uri
+    }
+
+    pub(crate) fn cancellation(&self) -> &Cancellation {
+        &self.files.cancellation
+    }
+
+    pub(crate) fn can_map(&self) -> bool {
+        self.file.instance.capabilities.contains(Capabilities::MAP)
+    }
+
+    /// Whether the file is best read in parts, in any order and at any later time.
+    pub(crate) fn suits_ranges(&self) -> bool {
+        let is_pinned = self.file.instance.capabilities.contains(Capabilities::PINNED_READS);
+        is_pinned && !self.can_map() && !self.entry().is_sequential
+    }
+
     /// Reads from `offset`. The count is short only at the end of the file.
     pub fn read_at(&self, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         self.file.read_at(&self.files.cancellation, offset, buffer)
@@ -60,13 +78,10 @@ impl FileReader {
     /// Reads each range whole: in one call, if the scheme can. One that passes the end of the file is
     /// [`Code::OutOfRange`].
     pub fn read_ranges(&self, ranges: &[Range<u64>]) -> Result<Vec<Vec<u8>>> {
-        let past_the_end = |Range { start, end }| {
-            self.error(Code::OutOfRange, format!("bytes {start} to {end} pass the end of the file"))
-        };
         let allocate = |range: &Range<u64>| match range.end.checked_sub(range.start) {
             None => Err(self.error(Code::InvalidArgument, format!("{range:?} runs backwards"))),
             Some(1..) if self.entry().size.is_some_and(|size| range.end > size) => {
-                Err(past_the_end(range.clone()))
+                Err(self.past_the_end(range.clone()))
             }
             Some(length) => self.zeroed(length),
         };
@@ -75,17 +90,27 @@ impl FileReader {
             .filter(|(range, _)| !range.is_empty())
             .map(|(range, buffer)| (range.start, buffer.as_mut_slice()))
             .collect();
-        if !wanted.is_empty() && !self.file.read_ranges(&self.files.cancellation, &mut wanted)? {
-            for (offset, buffer) in wanted {
-                if self.read_at(offset, buffer)? < buffer.len() {
-                    return Err(past_the_end(offset..offset + buffer.len() as u64));
-                }
-            }
-        }
+        self.fill(&self.files.cancellation, &mut wanted)?;
         Ok(buffers)
     }
 
-    pub(super) fn map(&self) -> Result<Bytes> {
+    /// Fills each buffer, none of them empty, from its offset.
+    pub(crate) fn fill(&self, stop: &Cancellation, wanted: &mut [(u64, &mut [u8])]) -> Result<()> {
+        if !wanted.is_empty() && !self.file.read_ranges(stop, wanted)? {
+            for (offset, buffer) in wanted {
+                if self.file.read_at(stop, *offset, buffer)? < buffer.len() {
+                    return Err(self.past_the_end(*offset..*offset + buffer.len() as u64));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn past_the_end(&self, Range { start, end }: Range<u64>) -> Error {
+        self.error(Code::OutOfRange, format!("bytes {start} to {end} pass the end of the file"))
+    }
+
+    pub(crate) fn map(&self) -> Result<Bytes> {
         let (words, length) = match self.file.map(&self.files.cancellation)? {
             Some(mapped) if mapped.as_ref().as_ptr().cast::<u128>().is_aligned() => {
                 return Ok(Bytes::from_owner(mapped));

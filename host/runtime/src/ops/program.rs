@@ -143,7 +143,7 @@ impl<'a> Builder<'a> {
     }
 
     fn value(&mut self, facts: Facts) -> Value {
-        self.budget += facts.constant.as_ref().map_or(0, |array| GROWTH * array.bytes().len());
+        self.budget += facts.constant.as_ref().map_or(0, |array| GROWTH * array.size());
         self.program.values.push(facts);
         Value(self.program.values.len() - 1)
     }
@@ -161,7 +161,7 @@ impl<'a> Builder<'a> {
     }
 
     fn folded(&mut self, array: Array) -> Value {
-        let (size, budget) = (array.bytes().len(), self.budget);
+        let (size, budget) = (array.size(), self.budget);
         let value = self.constant(array);
         self.budget = budget.saturating_sub(size);
         self.unread.insert(value, size);

@@ -1,5 +1,6 @@
 //! A model that is ready to run on one device.
 
+use std::borrow::Cow;
 use std::sync::OnceLock;
 
 use super::fuse::fuse;
@@ -58,13 +59,17 @@ pub struct Plan {
 impl Plan {
     /// `inputs` are those of the model's that runs will give.
     pub(crate) fn new(
-        module: &Module,
+        mut module: Cow<'_, Module>,
         inputs: Vec<ValueInfo>,
         device: &Device,
         strict: bool,
     ) -> Result<Self> {
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
-        let (mut program, sources) = import(module, &inputs, device)?;
+        let (mut program, sources) = import(&module, &inputs, device)?;
+        // With the program as their only holder, weights are freed as they reach the device.
+        if let Cow::Owned(module) = &mut module {
+            module.graph.initializers.clear();
+        }
         fuse_with_bodies(&mut program, device)?;
         let name = |node: &Node| {
             let label = |&index: &usize| sources[index].label(index);

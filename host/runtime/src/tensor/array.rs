@@ -1,21 +1,31 @@
 //! Dense data in the host's memory, belonging to no device.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
 
 use bytes::Bytes;
 use half::{bf16, f16};
 
+use super::pending::{Identity, Pending};
 use super::shape::{self, Dims};
 use crate::{DType, Error, Result};
 
 /// Row-major, little-endian elements in the host's memory: what files hold, and what goes to and
 /// comes from a device. Clones share the data.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(Clone)]
 pub struct Array {
     dtype: DType,
     shape: Dims,
+    data: Data,
+}
+
+#[derive(Clone)]
+enum Data {
     /// May have any alignment, as in a mapped file.
-    bytes: Bytes,
+    Ready(Bytes),
+    /// Only while a model is being read or planned can this still be to come.
+    Later(Arc<Pending>),
 }
 
 /// A Rust type that holds one element: `bool`, an integer, a float, or `half`'s `f16` or `bf16`.
@@ -65,14 +75,18 @@ impl Array {
 
     /// An array with no dimensions.
     pub fn scalar<T: Element>(value: T) -> Self {
-        Self { dtype: T::DTYPE, shape: Dims::new(), bytes: Bytes::from_owner(Values(vec![value])) }
+        Self {
+            dtype: T::DTYPE,
+            shape: Dims::new(),
+            data: Data::Ready(Bytes::from_owner(Values(vec![value]))),
+        }
     }
 
     /// An array with one dimension.
     pub fn vector<T: Element>(values: impl Into<Vec<T>>) -> Self {
         let values = values.into();
         let shape = Dims::from_slice(&[values.len() as i64]);
-        Self { dtype: T::DTYPE, shape, bytes: Bytes::from_owner(Values(values)) }
+        Self { dtype: T::DTYPE, shape, data: Data::Ready(Bytes::from_owner(Values(values))) }
     }
 
     /// Takes row-major, little-endian bytes with any alignment, without copying them.
@@ -89,7 +103,48 @@ impl Array {
                 "{dtype} of shape {shape:?} takes {needed} bytes, but there are {given}"
             )));
         }
-        Ok(Self { dtype, shape: Dims::from_slice(shape), bytes })
+        Ok(Self { dtype, shape: Dims::from_slice(shape), data: Data::Ready(bytes) })
+    }
+
+    /// An array whose data, which has the size that its shape needs, may still be to come.
+    pub(crate) fn later(dtype: DType, shape: &[i64], data: Arc<Pending>) -> Self {
+        Self { dtype, shape: Dims::from_slice(shape), data: Data::Later(data) }
+    }
+
+    /// Its data, if that is still to come. Whatever reads the elements then waits for it.
+    pub(crate) fn pending(&self) -> Option<&Pending> {
+        match &self.data {
+            Data::Later(pending) if !pending.is_settled() => Some(pending),
+            _ => None,
+        }
+    }
+
+    /// Whether it belongs to a plan that will never run, and so need not go to a device.
+    pub(crate) fn is_withheld(&self) -> bool {
+        self.pending().is_some_and(|pending| pending.batch.is_dry)
+    }
+
+    /// The length of [`bytes`](Self::bytes), which never waits.
+    pub(crate) fn size(&self) -> usize {
+        match &self.data {
+            Data::Ready(bytes) => bytes.len(),
+            Data::Later(pending) => pending.size,
+        }
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        match &self.data {
+            Data::Ready(bytes) => Identity::of(bytes),
+            Data::Later(pending) => Identity::of_pending(pending),
+        }
+    }
+
+    /// As [`bytes`](Self::bytes), but data that never came is an error at once.
+    pub(crate) fn try_bytes(&self) -> Result<&Bytes> {
+        match &self.data {
+            Data::Ready(bytes) => Ok(bytes),
+            Data::Later(pending) => pending.wait(),
+        }
     }
 
     /// The element type.
@@ -104,7 +159,10 @@ impl Array {
 
     /// The elements, as row-major, little-endian bytes.
     pub fn bytes(&self) -> &Bytes {
-        &self.bytes
+        match &self.data {
+            Data::Ready(bytes) => bytes,
+            Data::Later(pending) => pending.wait_or_zeros(),
+        }
     }
 
     /// Copies the elements out. `T` must be their type.
@@ -166,19 +224,33 @@ impl Array {
 
     /// The same array, copied if its elements are not aligned.
     pub(crate) fn aligned(self) -> Self {
-        if self.bytes.as_ptr().addr().is_multiple_of(self.dtype.size()) {
+        if self.bytes().as_ptr().addr().is_multiple_of(self.dtype.size()) {
             return self;
         }
-        let words = Values(bytemuck::pod_collect_to_vec::<u8, u64>(&self.bytes));
-        Self { bytes: Bytes::from_owner(words).slice(..self.bytes.len()), ..self }
+        let words = Values(bytemuck::pod_collect_to_vec::<u8, u64>(self.bytes()));
+        Self { data: Data::Ready(Bytes::from_owner(words).slice(..self.size())), ..self }
     }
 
     fn elements<T: Element>(&self) -> impl Iterator<Item = T> {
-        self.bytes.chunks_exact(size_of::<T>()).map(T::read)
+        self.bytes().chunks_exact(size_of::<T>()).map(T::read)
     }
 
     fn converted<T: Element, U>(&self, convert: impl Fn(T) -> U) -> Vec<U> {
         self.elements().map(convert).collect()
+    }
+}
+
+impl PartialEq for Array {
+    fn eq(&self, other: &Self) -> bool {
+        (self.dtype, &self.shape) == (other.dtype, &other.shape) && self.bytes() == other.bytes()
+    }
+}
+
+impl Eq for Array {}
+
+impl Hash for Array {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        (self.dtype, &self.shape, self.bytes()).hash(state);
     }
 }
 

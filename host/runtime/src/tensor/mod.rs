@@ -2,9 +2,11 @@
 
 mod array;
 mod layout;
+mod pending;
 pub(crate) mod shape;
 mod view;
 
 pub use array::{Array, Element};
 pub(crate) use layout::Layout;
+pub(crate) use pending::{Batch, Identity};
 pub(crate) use view::View;

@@ -33,7 +33,7 @@ impl View {
 
     /// Puts an array on a device, in place if the device can use it so.
     pub(crate) fn from_array(queue: &Arc<Queue>, array: &Array) -> Result<Self> {
-        let storage = Storage::from_bytes(queue, array.bytes(), array.dtype().size())?;
+        let storage = Storage::from_bytes(queue, array.try_bytes()?, array.dtype().size())?;
         Ok(Self { dtype: array.dtype(), layout: Layout::dense(array.shape().into()), storage })
     }
 

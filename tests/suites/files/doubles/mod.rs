@@ -8,11 +8,17 @@ mod objects;
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Condvar, Mutex};
+use std::time::Duration;
 
 use plugbay::Runtime;
 use plugbay::fs::{Capabilities, Entry, Files};
-use plugbay_api::{Host, Plugin, Registrar, Result};
+use plugbay_api::{Code, Error, Host, Plugin, Registrar, Result};
+
+/// How long a call waits for others that should be under way beside it, before the test fails.
+pub const PATIENCE: Duration = Duration::from_secs(60);
 
 /// What a cloud store can typically do.
 pub fn cloud() -> Capabilities {
@@ -97,6 +103,33 @@ impl Store {
         *self.hook.lock().unwrap() = Some(Arc::new(hook));
     }
 
+    /// Makes the `n`th call from now fail, among those that can.
+    pub fn fail_call(&self, n: usize) {
+        let count = AtomicUsize::new(0);
+        self.on_call(move |call| {
+            match !call.starts_with("close") && count.fetch_add(1, Ordering::Relaxed) == n {
+                true => Err(Error::new(Code::Unavailable, format!("{call} was made to fail"))),
+                false => Ok(()),
+            }
+        });
+    }
+
+    /// Numbers the calls to `name` from now, and holds those in `held` until all of them have come.
+    pub fn gather(&self, name: &'static str, held: Range<usize>) {
+        let (count, arrival) = (Mutex::new(0), Condvar::new());
+        self.on_call(move |call| {
+            let mut count = count.lock().unwrap();
+            let is_held = call == name && held.contains(&count);
+            *count += usize::from(call == name);
+            arrival.notify_all();
+            let waits = |count: &mut usize| is_held && *count < held.end;
+            match arrival.wait_timeout_while(count, PATIENCE, waits).unwrap().1.timed_out() {
+                true => Err(Error::invalid(format!("the calls to {name} did not come together"))),
+                false => Ok(()),
+            }
+        });
+    }
+
     fn enter(&self, name: &'static str) -> Result<Quirks> {
         self.calls.lock().unwrap().push(name);
         let hook = self.hook.lock().unwrap().clone();
@@ -113,6 +146,7 @@ thread_local! {
 fn register(registrar: &mut Registrar) -> Result<()> {
     let store = LINKING.take();
     registrar.option("endpoint", "A prefix for every key, which stands in for another server")?;
+    registrar.secret_option("token", "Never used")?;
     for scheme in ["mem", "alias"] {
         let store = Arc::clone(&store);
         let capabilities = store.capabilities;

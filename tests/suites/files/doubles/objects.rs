@@ -165,9 +165,11 @@ impl Filesystem for Bucket {
         Ok(())
     }
 
-    fn copy(&self, _: Context<'_>, source: Location<'_>, target: Location<'_>) -> Result<()> {
+    fn copy(&self, context: Context<'_>, source: Location<'_>, target: Location<'_>) -> Result<()> {
         self.store.enter("copy")?;
-        self.store.put(self.key(target)?, self.object(&self.key(source)?).ok_or_else(missing)?.0);
+        let (content, _) = self.object(&self.key(source)?).ok_or_else(missing)?;
+        context.report_progress(content.len() as u64 / 2);
+        self.store.put(self.key(target)?, content);
         Ok(())
     }
 }

@@ -1,40 +1,88 @@
 //! Weights that a model keeps in files beside it.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
+use std::slice;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::proto;
-use crate::formats::content::Content;
-use crate::formats::{cut_off, map};
-use crate::fs::{Files, Uri};
-use crate::{Code, Error, Result};
+use super::remote::Extent;
+use crate::formats::content::{self, Content};
+use crate::formats::{cut_off, elements};
+use crate::fs::{Capabilities, FileReader, Files, REMOTE_WIDTH, Uri};
+use crate::tensor::{Batch, Identity};
+use crate::{Array, Code, DType, Error, Result};
 
 const WANTED: &str = "the model's weights";
 
-/// The weight files of one model. Each is mapped once, however many tensors it holds.
+/// The weight files of one model. Each is opened once, however many tensors it holds.
 pub(super) struct WeightFiles<'a> {
     files: &'a Files,
     model: &'a Uri,
-    mapped: HashMap<Uri, Bytes>,
+    opened: HashMap<Uri, Result<WeightFile>>,
+    /// The tensors of remote files, which have not been read.
+    batch: Arc<Batch>,
+    /// Where the data that can be fetched later, or again, lies.
+    pub origins: HashMap<Identity, Extent>,
+}
+
+struct WeightFile {
+    /// All of it or, if it is `remote`, its start.
+    bytes: Bytes,
+    size: u64,
+    remote: Option<Arc<FileReader>>,
 }
 
 impl<'a> WeightFiles<'a> {
     pub(super) fn new(files: &'a Files, model: &'a Uri) -> Self {
-        Self { files, model, mapped: HashMap::new() }
+        let (opened, origins) = Default::default();
+        Self { files, model, opened, batch: Batch::new(false), origins }
     }
 
-    /// The files that have been read, in order of name.
+    /// The files that have been opened, in order of name.
     pub(super) fn uris(&self) -> Vec<Uri> {
-        let mut uris: Vec<_> = self.mapped.keys().cloned().collect();
+        let mut uris: Vec<_> = self.opened.keys().cloned().collect();
         uris.sort_unstable();
         uris
     }
 
-    /// The `size` bytes that a tensor's `external_data` points to.
-    pub(super) fn slice(&mut self, entries: &[proto::Entry], size: usize) -> Result<Bytes> {
-        let value = |key| entries.iter().rfind(|entry| entry.key == key).map(|entry| &entry.value);
+    /// Opens the files of `tensors` all at once, if each costs a round trip. Any error is kept for
+    /// the tensor that meets it.
+    pub(super) fn open_ahead(&mut self, tensors: &[proto::Tensor]) {
+        if self.files.capabilities(self.model).is_ok_and(|can| can.contains(Capabilities::MAP)) {
+            return;
+        }
+        let external = tensors.iter().filter(|it| it.fields.data_location == proto::EXTERNAL);
+        let uris = BTreeSet::from_iter(external.flat_map(|tensor| self.locate(&tensor.fields)));
+        let uris = Vec::from_iter(uris);
+        let opened = self.files.at_once(REMOTE_WIDTH, &uris, |uri| open(self.files, uri));
+        self.opened.extend(uris.into_iter().zip(opened));
+    }
+
+    fn locate(&self, tensor: &proto::TensorFields) -> Result<Uri> {
+        let location = value(tensor, "location").map_or(&[][..], |location| location);
+        Ok(self.model.sibling(&names(location)?.join(&b'/')))
+    }
+
+    /// The first failure to read a remote tensor.
+    pub(super) fn check(&self) -> Result<()> {
+        self.batch.check()
+    }
+
+    /// Reads the remote tensors that are still in use.
+    pub(super) fn fetch_the_rest(&self) -> Result<()> {
+        self.files.at_once(REMOTE_WIDTH, &self.batch.survivors(), |tensor| _ = tensor.wait());
+        self.batch.check()
+    }
+
+    /// The tensor of `size` bytes that `external_data` points to. A remote one is not read yet.
+    pub(super) fn array(
+        &mut self,
+        tensor: &proto::TensorFields,
+        dtype: DType,
+        size: usize,
+    ) -> Result<Array> {
         let number = |key| {
             let parse = |text: &Bytes| {
                 let text = String::from_utf8_lossy(text);
@@ -42,7 +90,7 @@ impl<'a> WeightFiles<'a> {
                     Error::invalid(format!("its external {key} {text:?} is not a count of bytes"))
                 })
             };
-            value(key).map(parse).transpose()
+            value(tensor, key).map(parse).transpose()
         };
         let offset = number("offset")?.unwrap_or(0);
         // Some exporters write a length of zero for one that they leave to the shape.
@@ -51,35 +99,58 @@ impl<'a> WeightFiles<'a> {
                 "its shape takes {size} bytes, but its external length is {length}; export it again"
             )));
         }
-        let location = value("location").map_or(&[][..], |location| location);
-        let uri = names(location)?.iter().fold(self.model.parent(), |uri, name| uri.join(name));
-        let file = match self.mapped.entry(uri.clone()) {
-            Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(open(self.files, &uri)?),
-        };
+        let uri = self.locate(tensor)?;
+        let file = self.opened.entry(uri.clone()).or_insert_with(|| open(self.files, &uri));
+        let file = file.as_ref().map_err(Error::clone)?;
         let end = offset.saturating_add(size as u64);
-        if end <= file.len() as u64 {
-            return Ok(file.slice(offset as usize..end as usize));
+        if end > file.size {
+            let error = match Content::of(&file.bytes) {
+                content @ (Content::Empty | Content::Text(_)) => content.in_place_of(WANTED),
+                _ => cut_off("the data up to this tensor", end, file.size as usize),
+            };
+            return Err(error.context(uri));
         }
-        let error = match Content::of(file) {
-            content @ (Content::Empty | Content::Text(_)) => content.in_place_of(WANTED),
-            _ => cut_off("the data up to this tensor", end, file.len()),
+        let Some(reader) = file.remote.clone() else {
+            let bytes = file.bytes.slice(offset as usize..end as usize);
+            return elements::array(dtype, &tensor.dims, bytes);
         };
-        Err(error.context(uri))
+        let extent = Extent { file: Arc::clone(&reader), offset, size };
+        let read = move || {
+            let bytes = reader.read_ranges(slice::from_ref(&(offset..end)))?.remove(0);
+            Ok(elements::normalized(dtype, bytes.into()))
+        };
+        let array = Array::later(dtype, &tensor.dims, self.batch.add(size, 0, read));
+        self.origins.insert(array.identity(), extent);
+        Ok(array)
     }
 }
 
-fn open(files: &Files, uri: &Uri) -> Result<Bytes> {
-    let bytes = map(files, uri, WANTED).map_err(|error| match error.code() {
+fn value<'a>(tensor: &'a proto::TensorFields, key: &str) -> Option<&'a Bytes> {
+    tensor.external_data.iter().rfind(|entry| entry.key == key).map(|entry| &entry.value)
+}
+
+fn open(files: &Files, uri: &Uri) -> Result<WeightFile> {
+    let reader = crate::formats::open(files, uri, WANTED).map_err(|error| match error.code() {
         Code::NotFound => {
             Error::new(Code::NotFound, format!("{error}; keep the model's weights beside it"))
         }
         _ => error,
     })?;
+    let file = match reader.entry().size.filter(|_| reader.suits_ranges()) {
+        Some(size) => {
+            let start = 0..size.min(content::SAMPLE as u64);
+            let bytes = reader.read_ranges(slice::from_ref(&start))?.remove(0).into();
+            WeightFile { bytes, size, remote: Some(Arc::new(reader)) }
+        }
+        None => {
+            let bytes = reader.map()?;
+            WeightFile { size: bytes.len() as u64, bytes, remote: None }
+        }
+    };
     // An error page can be longer than the weights that it stands for.
-    match Content::of_text(&bytes) {
+    match Content::of_text(&file.bytes) {
         Some(content) if content.is_placeholder() => Err(content.in_place_of(WANTED).context(uri)),
-        _ => Ok(bytes),
+        _ => Ok(file),
     }
 }
 

@@ -5,18 +5,21 @@ mod graph;
 mod order;
 pub(super) mod outline;
 mod proto;
+mod remote;
 mod tensor;
 #[cfg(all(test, feature = "linked-plugins"))]
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Write;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use prost::Message;
 
 use self::graph::GraphReader;
 use self::outline::Outline;
+pub(crate) use self::remote::{RemoteWeights, Report};
 use self::tensor::TensorReader;
 use super::content::Content;
 use super::{cut_off, damaged};
@@ -32,20 +35,38 @@ const OLDEST_OPSET: i64 = 7;
 /// The largest message that protobuf's own libraries read.
 const MAX_MESSAGE: usize = i32::MAX as usize;
 
-/// Reads a model, and maps and names the files of any weights that it keeps beside it.
-pub(crate) fn load(files: &Files, uri: &Uri) -> Result<(Module, Vec<Uri>)> {
-    let bytes = super::map(files, uri, WANTED)?;
-    module(files, uri, &bytes).map_err(|error| error.context(uri))
+/// A model, the files of any weights that it keeps beside it, and the weights that are yet to come.
+type Loaded = (Module, Vec<Uri>, RemoteWeights);
+
+/// Reads a model. `report` hears of its download, if it is one.
+pub(crate) fn load(files: &Files, uri: &Uri, report: &Report) -> Result<Loaded> {
+    let file = Arc::new(super::open(files, uri, WANTED)?);
+    let mut tensors = TensorReader::new(files, uri);
+    if let Some(size) = file.entry().size.filter(|_| !file.can_map())
+        && let Some(model) = remote::decode(&file, size, report, &mut tensors.weights.origins)?
+        && model.graph.is_some()
+    {
+        return decoded_module(tensors, model).map_err(|error| error.context(uri));
+    }
+    drop(tensors);
+    // Saying what is wrong with a file takes all of it.
+    module(files, uri, &file.map()?).map_err(|error| error.context(uri))
 }
 
-fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(Module, Vec<Uri>)> {
-    let (graph, mut model) = match proto::Model::decode(bytes.clone()) {
-        Ok(mut model) => (model.graph.take(), model),
-        Err(error) => return Err(not_a_model(bytes, error)),
-    };
-    let graph = graph.ok_or_else(|| not_a_model(bytes, "it has no graph, so it may be cut off"))?;
-    let mut reader = GraphReader::new(TensorReader::new(files, uri));
-    let graph = reader.main_graph(graph)?;
+fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<Loaded> {
+    match proto::Model::decode(bytes.clone()) {
+        Ok(model) if model.graph.is_some() => decoded_module(TensorReader::new(files, uri), model),
+        Ok(_) => Err(not_a_model(bytes, "it has no graph, so it may be cut off")),
+        Err(error) => Err(not_a_model(bytes, error)),
+    }
+}
+
+fn decoded_module(mut tensors: TensorReader<'_>, mut model: proto::Model) -> Result<Loaded> {
+    let graph = model.graph.take().unwrap_or_default();
+    tensors.weights.open_ahead(&graph.initializer);
+    let mut reader = GraphReader::new(tensors);
+    let graph = reader.main_graph(graph);
+    let mut graph = reader.tensors.weights.check().and(graph)?;
     let mut functions = BTreeMap::new();
     for function in std::mem::take(&mut model.functions) {
         let domain = ir::canonical_domain(&function.domain).to_owned();
@@ -60,7 +81,10 @@ fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(Module, Vec<Uri>)>
         [&model.producer_name, &model.producer_version].map(|text| String::from_utf8_lossy(text));
     let producer = format!("{name} {version}").trim().into();
     let opsets = opsets(model, reader.domains, functions.values())?;
-    Ok((Module { graph, opsets, functions, producer }, reader.tensors.weights.uris()))
+    let weights = reader.tensors.weights;
+    let remote = RemoteWeights::take_from(&mut graph, &weights.origins);
+    weights.fetch_the_rest()?;
+    Ok((Module { graph, opsets, functions, producer }, weights.uris(), remote))
 }
 
 fn not_a_model(bytes: &[u8], cause: impl std::fmt::Display) -> Error {
@@ -123,7 +147,9 @@ fn opsets<'a>(
 pub(super) fn read_tensor(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(String, Array)> {
     let tensor = proto::Tensor::decode(bytes.clone())
         .map_err(|error| undecodable("ONNX tensor", bytes, error))?;
-    Ok((tensor.fields.name.clone(), TensorReader::new(files, uri).dense(tensor)?))
+    let mut reader = TensorReader::new(files, uri);
+    let named = (tensor.fields.name.clone(), reader.dense(tensor)?);
+    reader.weights.fetch_the_rest().map(|()| named)
 }
 
 pub(super) fn write_tensor(mut writer: impl Write, name: &str, array: &Array) -> Result<()> {

@@ -28,10 +28,10 @@ impl<'a> TensorReader<'a> {
         if fields.segment.is_some() {
             return Err(Error::unimplemented("it is stored in segments; save it whole"));
         }
+        if fields.data_location == proto::EXTERNAL {
+            return self.weights.array(fields, dtype, size);
+        }
         let data = match &fields.raw_data {
-            _ if fields.data_location == proto::EXTERNAL => {
-                self.weights.slice(&fields.external_data, size)?
-            }
             Some(raw) if !raw.is_empty() => raw.clone(),
             _ => typed_data(dtype, &tensor)?,
         };

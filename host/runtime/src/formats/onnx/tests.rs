@@ -66,7 +66,7 @@ fn order(nodes: &str) -> String {
         proto::Node { input, output: vec![output.into()], ..Default::default() }
     };
     let graph = proto::Graph { node: nodes.split(' ').map(node).collect(), ..Default::default() };
-    let (module, _) = module(runtime().files(), &"m.onnx".into(), &encoded(graph, "a")).unwrap();
+    let (module, ..) = module(runtime().files(), &"m.onnx".into(), &encoded(graph, "a")).unwrap();
     module.graph.nodes.iter().map(|node| &*node.outputs[0]).collect()
 }
 
