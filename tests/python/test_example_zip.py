@@ -253,6 +253,21 @@ def test_a_model_runs_with_its_weights_and_input_in_an_archive(plugbay, fs, meth
     np.testing.assert_allclose(outcome.outputs["y"], x @ w + b, rtol=1e-5)
 
 
+@both_methods
+@pytest.mark.parametrize("bucket", ["gs", "s3"], indirect=True)
+def test_an_archive_on_a_store_is_unpacked_and_its_model_run(plugbay, fs, bucket, method):
+    x, w = (np.random.default_rng(0).random(shape, np.float32) for shape in [(3, 800), (800, 500)])
+    built = model([node("MatMul", "x w", "y")], {"x": x}, ["y"], {"w": w})
+    archive = pack({**TREE, "m.onnx": built.SerializeToString()}, method)
+    bucket.put("t.zip", archive)
+    ZipFile(io.BytesIO(archive)).extractall("want")
+    remote, root = plugbay.using(bucket.variables()), f"zip://{bucket / 't.zip'}!/"
+    remote(*fs, "cp", "-r", root, "got")
+    assert files_in(Path("got")) == files_in(Path("want"))
+    outcome = remote.run(root + "m.onnx", {"x": x}, *fs[:2])
+    np.testing.assert_allclose(outcome.outputs["y"], x @ w, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("method", "root"),
     [
