@@ -20,9 +20,9 @@ def build(folder: Path, fault: str = "", *, read_only: bool = False) -> Path:
     return library
 
 
-def check(plugbay: Plugbay, *args: object) -> Any:
+def check(plugbay: Plugbay, *args: object, **options: Any) -> Any:
     """The JSON report, which the exit status must agree with."""
-    done = plugbay.attempt("check", "--json", *args)
+    done = plugbay.attempt("check", "--json", *args, **options)
     assert done.stderr == ""
     report = json.loads(done.stdout)
     assert done.returncode == (0 if report["ok"] else 1)
