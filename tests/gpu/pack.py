@@ -1,0 +1,73 @@
+"""Fills the GPU bundle's folder from a finished build: programs, scripts and small cases."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import large_tensors
+import onnx_models as models
+import small_models
+from bandwidth_ops import OPS
+from command import ROOT, built
+
+LIMIT = 60 << 20
+PROGRAMS = ["plugbay", "plugbay-measure", "libplugbay_plugin_cuda.so"]
+SCRIPTS = [
+    *(f"gpu/{name}.py" for name in ("steps", "checks", "benchmarks", "bandwidth_ops", "job")),
+    *("gpu/random_models.py", "python/pytorch_models.py", "python/pytorch_export.py"),
+]
+
+
+def save_case(case: small_models.Case, folder: Path) -> None:
+    """Writes the files that `checks.compare` reads."""
+    folder.mkdir(parents=True)
+    models.save(case.model, folder / "model.onnx")
+    np.savez_compressed(folder / "inputs-0.npz", allow_pickle=False, **case.inputs)
+    np.savez_compressed(folder / "expected-0.npz", y=case.expected, tolerance=case.tolerance)
+
+
+def save_bandwidth_models(folder: Path) -> None:
+    folder.mkdir()
+    for dtype in ("f32", "f16"):
+        for name, op in OPS.items():
+            g = small_models.Graph(small_models.DTYPES[dtype], small_models.DTYPES[dtype])
+            operands = {x: g("Reshape", x, g.exactly([-1, op.columns])) for x in "ab"}
+            operands["row"] = g.weight(op.columns)
+            y = g(op.onnx, *(operands[x] for x in op.operands))
+            inputs = dict.fromkeys("ab", (g.dtype, ["n"]))
+            model = models.model(g.nodes, inputs, [y], g.weights, opset=22)
+            models.save(model, folder / f"{name}-{dtype}.onnx")
+
+
+def pack(folder: Path) -> None:
+    if (folder / "steps.py").exists():
+        shutil.rmtree(folder)
+    elif folder.exists() and any(folder.iterdir()):
+        sys.exit(f"{folder} holds something that is not a bundle; name a new or empty folder")
+    (folder / "bin").mkdir(parents=True)
+    for name in PROGRAMS:
+        subprocess.run(["strip", built(name), "-o", folder / "bin" / name], check=True)
+    for script in SCRIPTS:
+        shutil.copy(ROOT / "tests" / script, folder)
+    (folder / "run").write_text('#!/bin/sh\nexec python3 "$(dirname "$0")/steps.py" "$@"\n')
+    (folder / "run").chmod(0o755)
+
+    for kind in small_models.KINDS:
+        for dtype in small_models.DTYPES:
+            save_case(small_models.case(kind, dtype), folder / f"small/{kind}-{dtype}")
+    for op in large_tensors.OPS:
+        save_case(large_tensors.case(op, 1 << 32), folder / f"large/{op}")
+        save_case(large_tensors.case(op, 1 << 16), folder / f"large-rehearsal/{op}")
+    save_bandwidth_models(folder / "bandwidth")
+
+    size = sum(path.stat().st_size for path in folder.rglob("*"))
+    print(f"{folder}: {size / 2**20:.1f} MiB")
+    if size >= LIMIT:
+        sys.exit(f"the bundle must stay under {LIMIT >> 20} MiB")
+
+
+if __name__ == "__main__":
+    pack(Path(sys.argv[1]))
