@@ -80,6 +80,12 @@ macro_rules! primitives {
             $type: |x| Value::$variant(x.into()), |value| match value {
                 Value::Signed(x) => x as Self,
                 Value::Unsigned(x) => x as Self,
+                // The same result as `as`, in a way that vectorises. Quantising depends on it.
+                Value::Single(x) if size_of::<Self>() < 4 => {
+                    let inside = x.clamp(Self::MIN as f32, Self::MAX as f32);
+                    // SAFETY: the value is a number, and fits in 16 bits.
+                    unsafe { (if x.is_nan() { 0.0 } else { inside }).to_int_unchecked::<i32>() as Self }
+                }
                 Value::Single(x) => x as Self,
                 Value::Double(x) => x as Self,
             };

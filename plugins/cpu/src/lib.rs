@@ -6,8 +6,10 @@
 //! Each kernel module has a `register` function, a thin layer that unpacks the call, and routines
 //! over plain slices that do the work and are tested without a host.
 
+mod activation;
 mod arg_extreme;
 mod cast;
+mod conv;
 mod copy;
 mod device;
 mod disjoint;
@@ -20,9 +22,9 @@ mod layer_norm;
 mod machine;
 mod math;
 mod matmul;
-mod max_pool;
 mod non_zero;
 mod number;
+mod pool;
 mod range;
 mod reduce;
 mod scan;
@@ -31,6 +33,11 @@ mod softmax;
 mod sort;
 #[cfg(test)]
 mod testing;
+mod transpose;
+mod vector;
+mod weights;
+mod window;
+mod workspace;
 
 use plugbay_api::{Plugin, Registrar, Result};
 
@@ -50,14 +57,15 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     let kernels = &mut Kernels { registrar, kind, simd };
     arg_extreme::register(kernels)?;
     cast::register(kernels)?;
+    conv::register(kernels)?;
     copy::register(kernels)?;
     elementwise::register(kernels)?;
     gather::register(kernels)?;
     indexing::register(kernels)?;
     layer_norm::register(kernels)?;
     matmul::register(kernels)?;
-    max_pool::register(kernels)?;
     non_zero::register(kernels)?;
+    pool::register(kernels)?;
     range::register(kernels)?;
     reduce::register(kernels)?;
     scan::register(kernels)?;

@@ -87,6 +87,12 @@ pub fn share(count: usize, parts: usize, index: usize) -> Range<usize> {
     start(index)..start(index + 1)
 }
 
+/// Part `index` of `0..count`, cut into `parts` at multiples of `unit`.
+pub fn share_in_units(count: usize, unit: usize, parts: usize, index: usize) -> Range<usize> {
+    let units = share(count.div_ceil(unit), parts, index);
+    units.start * unit..count.min(units.end * unit)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

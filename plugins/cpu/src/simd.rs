@@ -1,6 +1,7 @@
 //! Chooses the SIMD level, and compiles a loop once for each level.
 //!
-//! Loops are plain Rust that the compiler vectorises, so every level runs the same source.
+//! Loops are plain Rust that the compiler vectorises, so every level runs the same source. The few
+//! that need explicit registers use [`crate::vector`].
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,6 +14,9 @@ pub enum Level {
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
+    /// Plain arrays with AVX-512's widths, so that any CPU can test the code that depends on them.
+    #[cfg(test)]
+    Emulated,
 }
 
 impl Level {
@@ -23,6 +27,8 @@ impl Level {
             Self::Portable => "portable",
             Self::Avx2 => "avx2",
             Self::Avx512 => "avx512",
+            #[cfg(test)]
+            Self::Emulated => "emulated",
         }
     }
 
@@ -31,6 +37,8 @@ impl Level {
         use std::arch::is_x86_feature_detected as has;
         match self {
             Self::Portable => true,
+            #[cfg(test)]
+            Self::Emulated => true,
             Self::Avx2 => has!("avx2") && has!("fma"),
             Self::Avx512 => {
                 Self::Avx2.is_available()
@@ -53,6 +61,9 @@ impl Level {
 pub struct Simd(Level);
 
 impl Simd {
+    #[cfg(test)]
+    pub const EMULATED: Self = Self(Level::Emulated);
+
     /// Every level that this CPU has, from the lowest.
     pub fn available() -> impl Iterator<Item = Self> {
         Level::ALL.into_iter().filter(|level| level.is_available()).map(Self)
@@ -64,6 +75,11 @@ impl Simd {
 
     pub fn level(self) -> Level {
         self.0
+    }
+
+    #[cfg(target_arch = "x86_64")]
+    pub fn has_avx2(self) -> bool {
+        matches!(self.0, Level::Avx2 | Level::Avx512)
     }
 
     /// Runs `body` compiled for this level. Only inlined code gains, so mark the closure and all
@@ -84,19 +100,19 @@ impl Simd {
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl")]
-fn with_avx512<R>(body: impl FnOnce(Fma) -> R) -> R {
+pub fn with_avx512<R>(body: impl FnOnce(Fma) -> R) -> R {
     body(Fma(true))
 }
 
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
-fn with_avx2<R>(body: impl FnOnce(Fma) -> R) -> R {
+pub fn with_avx2<R>(body: impl FnOnce(Fma) -> R) -> R {
     body(Fma(true))
 }
 
 /// Kept out of line like the others, so that a caller is only a jump.
 #[inline(never)]
-fn with_baseline<R>(body: impl FnOnce(Fma) -> R) -> R {
+pub fn with_baseline<R>(body: impl FnOnce(Fma) -> R) -> R {
     body(Fma::BASELINE)
 }
 

@@ -21,10 +21,10 @@ impl Pool for Threads {
     }
 }
 
-/// Each level that the CPU has, on one thread and on three.
+/// Each level that the CPU has and the emulation of the widest, on one thread and on three.
 pub fn machines() -> impl Iterator<Item = &'static Machine<'static>> {
     let pools: [&'static dyn Pool; 2] = [&Threads(1), &Threads(3)];
-    Simd::available()
+    (Simd::available().chain([Simd::EMULATED]))
         .flat_map(move |simd| pools.map(|pool| &*Box::leak(Box::new(Machine { simd, pool }))))
 }
 

@@ -18,6 +18,22 @@ pub struct Matrix<'a, T> {
 }
 
 impl<'a, T: Copy> Matrix<'a, T> {
+    /// The row-major matrix that `span` starts with.
+    pub fn dense(span: &'a [T], rows: usize, columns: usize) -> Self {
+        Self { span, origin: 0, rows, columns, row_stride: columns as isize, column_stride: 1 }
+    }
+
+    pub fn transposed(self) -> Self {
+        let Self { rows, columns, row_stride, column_stride, .. } = self;
+        Self {
+            rows: columns,
+            columns: rows,
+            row_stride: column_stride,
+            column_stride: row_stride,
+            ..self
+        }
+    }
+
     #[inline(always)]
     pub fn position(&self, row: usize, column: usize) -> usize {
         let offset = row as isize * self.row_stride + column as isize * self.column_stride;
@@ -60,7 +76,13 @@ pub struct Batch<'a, T> {
     strides: &'a [i64],
 }
 
-impl<'a, T: Element> Batch<'a, T> {
+impl<'a, T> From<Matrix<'a, T>> for Batch<'a, T> {
+    fn from(first: Matrix<'a, T>) -> Self {
+        Self { first, shape: &[], strides: &[] }
+    }
+}
+
+impl<'a, T: Copy> Batch<'a, T> {
     pub fn new(
         (span, origin): (&'a [T], usize),
         shape: &'a [i64],
@@ -89,7 +111,10 @@ impl<'a, T: Element> Batch<'a, T> {
         Ok(Self { first, shape: outer, strides: outer_strides })
     }
 
-    pub fn of(input: Input<'a>) -> Result<Self> {
+    pub fn of(input: Input<'a>) -> Result<Self>
+    where
+        T: Element,
+    {
         Self::new(input.reinterpret(T::DTYPE)?.span()?, input.shape(), input.strides())
     }
 

@@ -1,25 +1,32 @@
-//! `MatMul` and `plugbay.FusedMatMul`. A constant B is packed once, when the node is prepared.
+//! `MatMul`, `plugbay.FusedMatMul` and `MatMulInteger`. A constant B is packed once, when the node is prepared.
 
 mod epilogue;
 mod integer;
 mod matrix;
 mod microkernel;
 mod pack;
+mod quantized;
 #[cfg(test)]
 mod tests;
 mod tiling;
 
 use plugbay_api::{DType, Element, Result};
 
-use self::epilogue::{Activation, Epilogue};
-use self::matrix::{Batch, Matrix};
-use self::microkernel::Tiled;
+use self::epilogue::Epilogue;
+use self::matrix::Batch;
+pub use self::matrix::Matrix;
+pub use self::microkernel::{HEIGHT, Microkernel, Panels, Tiled};
+pub use self::pack::pack;
+pub use self::tiling::PRODUCTS_PER_COST;
 use self::tiling::{Finish, Right};
-use crate::kernels::{Call, Input, Kernels, Node, Setup, Spec, output, with_type};
+use crate::activation::Activation;
+use crate::kernels::{Call, Input, Kernels, Setup, Spec, output, with_type};
 use crate::machine::Machine;
 use crate::simd::Simd;
+use crate::weights;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
+    quantized::register(kernels)?;
     let simd = kernels.simd;
     let dtypes = [DType::F32, DType::F64, DType::I32, DType::I64, DType::U32, DType::U64];
     kernels.registrar.prepared_kernel(
@@ -31,14 +38,10 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     let fused = Spec::new("FusedMatMul", &[DType::F32]).domain("plugbay").strided();
     kernels.registrar.prepared_kernel(
         &kernels.kind,
-        fused.supports(|node| activation(node).map(drop)),
-        move |setup| Ok((activation(setup)?, Prepared::new(simd, setup)?)),
+        fused.supports(|node| Activation::of(node).map(drop)),
+        move |setup| Ok((Activation::of(setup)?, Prepared::new(simd, setup)?)),
         fused_mat_mul,
     )
-}
-
-fn activation(node: &Node) -> Result<Activation> {
-    Activation::named(node.attribute("activation").string()?)
 }
 
 struct Prepared {
@@ -54,9 +57,9 @@ impl Prepared {
         if packed {
             with_type!(b.dtype(), floats, T => {
                 let (b, width) = (Batch::<T>::of(b)?.first, T::microkernel(simd).width);
-                let memory = setup.retain(T::DTYPE, pack::packed_len(b.rows, b.columns, width))?;
+                let memory = weights::retain(setup, pack::packed_len(b.rows, b.columns, width))?;
                 let machine = &Machine { simd, pool: setup.host() };
-                pack::pack_in_parallel(machine, b, width, memory.values()?);
+                pack::pack_in_parallel(machine, b, width, memory);
                 Ok(())
             })?;
             setup.consume(1);
@@ -64,9 +67,9 @@ impl Prepared {
         Ok(Self { simd, packed })
     }
 
-    fn multiply<T: Tiled>(&self, call: &Call, finish: Option<Finish<T>>) -> Result<()> {
+    fn multiply<T: Tiled + Element>(&self, call: &Call, finish: Option<Finish<T>>) -> Result<()> {
         let b = match self.packed {
-            true => Right::Packed(call.retained(0)?.values()?),
+            true => Right::Packed(weights::retained(call)?),
             false => Right::Plain(Batch::of(call.input(1)?)?),
         };
         let n = call.describe_output(0)?.shape().last().map_or(1, |&n| n as usize);

@@ -2,9 +2,12 @@
 //!
 //! A panel holds `width` neighbouring columns, row after row. The last is padded with zeros.
 
+use bytemuck::Pod;
+
 use super::matrix::Matrix;
 use crate::machine::Machine;
-use crate::number::Number;
+use crate::simd::Simd;
+use crate::transpose::transpose;
 
 /// How many rows go to each panel in turn. They are read as that many sequential streams.
 const ROWS: usize = 16;
@@ -14,7 +17,7 @@ pub fn packed_len(rows: usize, columns: usize, width: usize) -> usize {
 }
 
 /// Packs all of a matrix that is not empty, on several threads if it is large.
-pub fn pack_in_parallel<T: Number>(
+pub fn pack_in_parallel<T: Pod + Send + Sync>(
     machine: &Machine,
     b: Matrix<T>,
     width: usize,
@@ -22,22 +25,27 @@ pub fn pack_in_parallel<T: Number>(
 ) {
     machine.for_rows(packed, b.rows * width, packed.len(), &|first, packed| {
         let left = first * width;
-        pack(b.block(0..b.rows, left..b.columns.min(left + packed.len() / b.rows)), width, packed);
+        pack(
+            machine.simd,
+            b.block(0..b.rows, left..b.columns.min(left + packed.len() / b.rows)),
+            width,
+            packed,
+        );
     });
 }
 
 /// Fills the first [`packed_len`] elements of `packed`.
-pub fn pack<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
+pub fn pack<T: Pod>(simd: Simd, b: Matrix<T>, width: usize, packed: &mut [T]) {
     // With the width a constant, a row is a few vector moves and not a call.
     match width {
-        16 => pack_panels(b, 16, packed),
-        64 => pack_panels(b, 64, packed),
-        _ => pack_panels(b, width, packed),
+        16 => pack_panels(simd, b, 16, packed),
+        64 => pack_panels(simd, b, 64, packed),
+        _ => pack_panels(simd, b, width, packed),
     }
 }
 
 #[inline(always)]
-fn pack_panels<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
+fn pack_panels<T: Pod>(simd: Simd, b: Matrix<T>, width: usize, packed: &mut [T]) {
     // A transposed matrix is sequential down its columns, so it goes a whole panel at a time.
     let step = if b.column_stride == 1 { ROWS } else { b.rows };
     for top in (0..b.rows).step_by(step) {
@@ -45,14 +53,14 @@ fn pack_panels<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
             let block = b.block(top..b.rows.min(top + step), left..b.columns.min(left + width));
             let target = &mut packed[left * b.rows + top * width..][..block.rows * width];
             if block.columns < width {
-                target.fill(T::ZERO);
+                target.fill(T::zeroed());
             }
             if block.column_stride == 1 && block.columns == width {
                 for (row, target) in target.chunks_exact_mut(width).enumerate() {
                     target.copy_from_slice(&block.span[block.position(row, 0)..][..width]);
                 }
             } else {
-                gather(block, width, target);
+                gather(simd, block, width, target);
             }
         }
     }
@@ -60,25 +68,15 @@ fn pack_panels<T: Number>(b: Matrix<T>, width: usize, packed: &mut [T]) {
 
 /// Packs a block that is strided, or narrower than its panel.
 #[inline(always)]
-fn gather<T: Number>(block: Matrix<T>, width: usize, target: &mut [T]) {
-    let mut done = 0;
-    if block.row_stride == 1 {
-        // Four columns at a time, so that each store is a vector.
-        while done + 4 <= block.columns {
-            let column = |at| &block.span[block.position(0, done + at)..][..block.rows];
-            let values = column(0).iter().zip(column(1)).zip(column(2)).zip(column(3));
-            for (target, (((&a, &b), &c), &d)) in target.chunks_exact_mut(width).zip(values) {
-                target[done..done + 4].copy_from_slice(&[a, b, c, d]);
-            }
-            done += 4;
-        }
+fn gather<T: Pod>(simd: Simd, block: Matrix<T>, width: usize, target: &mut [T]) {
+    if block.row_stride == 1 && block.column_stride > 1 {
+        let source = (&block.span[block.origin..], block.column_stride as usize);
+        return transpose(simd, [block.columns, block.rows], source, (target, width));
     }
-    if done < block.columns {
-        for (row, target) in target.chunks_exact_mut(width).enumerate() {
-            match block.row(row) {
-                Some(values) => target[..values.len()].copy_from_slice(values),
-                None => (done..block.columns).for_each(|at| target[at] = block.at(row, at)),
-            }
+    for (row, target) in target.chunks_exact_mut(width).enumerate() {
+        match block.row(row) {
+            Some(values) => target[..values.len()].copy_from_slice(values),
+            None => (0..block.columns).for_each(|at| target[at] = block.at(row, at)),
         }
     }
 }
@@ -96,7 +94,7 @@ mod tests {
             let b = Matrix { span: &span, origin: 0, rows, columns, row_stride, column_stride };
             for width in [2, 8, 16, 32, 64] {
                 let mut packed = vec![u32::MAX; packed_len(rows, columns, width)];
-                pack(b, width, &mut packed);
+                pack(Simd::best(), b, width, &mut packed);
                 for (at, &value) in packed.iter().enumerate() {
                     let (row, column) = (at / width % rows, at / width / rows * width + at % width);
                     assert_eq!(value, if column < columns { b.at(row, column) } else { 0 });

@@ -1,0 +1,82 @@
+//! Winograd's transforms along one axis, for a filter of three taps.
+//!
+//! A tile of `N` inputs gives `N - 2` outputs. The filter and the inputs are evaluated as polynomials
+//! at `N` points, multiplied there, and interpolated back. `N` is 4, with the points 0, ±1 and ∞, or
+//! 6, with 0, ±A, ±B and ∞.
+
+use crate::vector::Floats;
+
+/// Nearly reciprocal points lose far less precision than ±1 and ±2. Their powers are exact in `f32`.
+const A: f32 = 0.625;
+const B: f32 = 1.5;
+
+/// `x × factor + sum`.
+#[inline(always)]
+fn scaled<V: Floats>(x: V, factor: f32, sum: V) -> V {
+    x.mul_add(x.filled(factor), sum)
+}
+
+#[inline(always)]
+fn times<V: Floats>(x: V, factor: f32) -> V {
+    x.mul(x.filled(factor))
+}
+
+/// The first values of a tile. The rest repeat the first.
+#[inline(always)]
+fn tile<V: Floats, const N: usize>(values: &[V]) -> [V; N] {
+    let mut tile = [values[0]; N];
+    tile[..values.len()].copy_from_slice(values);
+    tile
+}
+
+/// The filter at each point, over the product of that point's distances from the others.
+#[inline(always)]
+pub fn filter<V: Floats, const N: usize>([first, middle, last]: [V; 3]) -> [V; N] {
+    #[inline(always)]
+    fn at<V: Floats>([first, middle, last]: [V; 3], point: f32, divisor: f32) -> V {
+        times(scaled(scaled(last, point, middle), point, first), 1.0 / divisor)
+    }
+    let g = [first, middle, last];
+    if N == 4 {
+        return tile(&[times(first, -1.0), at(g, 1.0, 2.0), at(g, -1.0, 2.0), last]);
+    }
+    let (near, far) = (2.0 * A * A * (A * A - B * B), 2.0 * B * B * (B * B - A * A));
+    let zero = times(first, 1.0 / (A * A * B * B));
+    tile(&[zero, at(g, A, near), at(g, -A, near), at(g, B, far), at(g, -B, far), last])
+}
+
+#[inline(always)]
+pub fn input<V: Floats, const N: usize>(d: [V; N]) -> [V; N] {
+    let d = &d[..];
+    if N == 4 {
+        return tile(&[d[2].sub(d[0]), d[2].add(d[1]), d[2].sub(d[1]), d[3].sub(d[1])]);
+    }
+    let (sum, product) = (A * A + B * B, A * A * B * B);
+    let (near_even, near_odd) = (scaled(d[2], -B * B, d[4]), scaled(d[1], -B * B, d[3]));
+    let (far_even, far_odd) = (scaled(d[2], -A * A, d[4]), scaled(d[1], -A * A, d[3]));
+    tile(&[
+        scaled(d[0], product, scaled(d[2], -sum, d[4])),
+        scaled(near_odd, A, near_even),
+        scaled(near_odd, -A, near_even),
+        scaled(far_odd, B, far_even),
+        scaled(far_odd, -B, far_even),
+        scaled(d[1], product, scaled(d[3], -sum, d[5])),
+    ])
+}
+
+/// Gives the outputs as the first `N - 2` values.
+#[inline(always)]
+pub fn output<V: Floats, const N: usize>(m: [V; N]) -> [V; N] {
+    let m = &m[..];
+    let (near_even, near_odd) = (m[1].add(m[2]), m[1].sub(m[2]));
+    if N == 4 {
+        return tile(&[m[0].add(near_even), near_odd.add(m[3])]);
+    }
+    let (far_even, far_odd) = (m[3].add(m[4]), m[3].sub(m[4]));
+    tile(&[
+        m[0].add(near_even).add(far_even),
+        scaled(near_odd, A, times(far_odd, B)),
+        scaled(near_even, A * A, times(far_even, B * B)),
+        scaled(near_odd, A * A * A, scaled(far_odd, B * B * B, m[5])),
+    ])
+}

@@ -1,0 +1,99 @@
+//! Transposes a matrix, in registers where its elements have four bytes.
+
+use bytemuck::Pod;
+
+use crate::simd::Simd;
+
+/// Copies `source[row * from + column]` to `target[column * to + row]`.
+pub fn transpose<T: Pod>(
+    simd: Simd,
+    [rows, columns]: [usize; 2],
+    (source, from): (&[T], usize),
+    (target, to): (&mut [T], usize),
+) {
+    if rows == 0 || columns == 0 {
+        return;
+    }
+    let source = &source[..(rows - 1) * from + columns];
+    let target = &mut target[..(columns - 1) * to + rows];
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 4 && rows >= 8 && columns >= 8 && simd.has_avx2() {
+        let (source, target) = (source.as_ptr().cast(), target.as_mut_ptr().cast());
+        // SAFETY: the CPU has AVX2, and both matrices were checked above.
+        return unsafe { x86::transpose([rows, columns], (source, from), (target, to)) };
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = simd;
+    for top in (0..rows).step_by(16) {
+        for column in 0..columns {
+            let run = &mut target[column * to..][top..rows.min(top + 16)];
+            run.iter_mut().zip(top..).for_each(|(y, row)| *y = source[row * from + column]);
+        }
+    }
+}
+
+#[cfg(target_arch = "x86_64")]
+mod x86 {
+    use std::arch::x86_64::*;
+
+    /// # Safety
+    /// The CPU has AVX2, and both matrices are in bounds and at least 8 by 8.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn transpose(
+        [rows, columns]: [usize; 2],
+        (source, from): (*const f32, usize),
+        (target, to): (*mut f32, usize),
+    ) {
+        // Sixteen rows at a time fill whole cache lines. The last block overlaps the one before.
+        for band in (0..rows).step_by(16) {
+            for left in (0..columns).step_by(8).map(|left| left.min(columns - 8)) {
+                for top in (band..rows.min(band + 16)).step_by(8).map(|top| top.min(rows - 8)) {
+                    // SAFETY: the block lies in both matrices.
+                    unsafe {
+                        let (source, target) =
+                            (source.add(top * from + left), target.add(left * to + top));
+                        four_columns((source, from), (target, to));
+                        four_columns((source.add(4), from), (target.add(4 * to), to));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Transposes eight rows of four elements.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    unsafe fn four_columns((source, from): (*const f32, usize), (target, to): (*mut f32, usize)) {
+        // SAFETY: the caller checked both blocks.
+        unsafe {
+            let row =
+                |at: usize| _mm256_loadu2_m128(source.add((at + 4) * from), source.add(at * from));
+            let (a, b, c, d) = (row(0), row(1), row(2), row(3));
+            let low = [_mm256_unpacklo_ps(a, b), _mm256_unpacklo_ps(c, d)];
+            let high = [_mm256_unpackhi_ps(a, b), _mm256_unpackhi_ps(c, d)];
+            for (at, [ab, cd]) in [(0, low), (2, high)] {
+                _mm256_storeu_ps(target.add(at * to), _mm256_shuffle_ps::<0x44>(ab, cd));
+                _mm256_storeu_ps(target.add((at + 1) * to), _mm256_shuffle_ps::<0xEE>(ab, cd));
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_element_moves_and_the_gaps_are_kept() {
+        let source: Vec<u32> = (1..3000).collect();
+        for (simd, [rows, columns]) in Simd::available()
+            .flat_map(|simd| [[1, 1], [7, 30], [8, 8], [16, 49], [35, 9]].map(|size| (simd, size)))
+        {
+            let mut target = vec![0; columns * 40];
+            transpose(simd, [rows, columns], (&source, 53), (&mut target, 40));
+            for (at, value) in target.into_iter().enumerate() {
+                assert_eq!(value, if at % 40 < rows { source[at % 40 * 53 + at / 40] } else { 0 });
+            }
+        }
+    }
+}
