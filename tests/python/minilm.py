@@ -33,6 +33,7 @@ PASSAGE = " ".join(SENTENCES * 5)
 @dataclass(frozen=True)
 class MiniLM:
     model: Path
+    quantized: Path
     tokenizer: Path
 
     def inputs(
@@ -51,9 +52,9 @@ class MiniLM:
 
 
 def fetch() -> MiniLM:
-    """Downloads the model and its tokenizer, unless they are already here."""
-    model, tokenizer = (
+    """Downloads the model, its int8 version and its tokenizer, unless they are already here."""
+    model, quantized, tokenizer = (
         Path(hf_hub_download(REPOSITORY, name, revision=REVISION, cache_dir=TOOLS / "models"))
-        for name in ("onnx/model.onnx", "tokenizer.json")
+        for name in ("onnx/model.onnx", "onnx/model_quantized.onnx", "tokenizer.json")
     )
-    return MiniLM(model, tokenizer)
+    return MiniLM(model, quantized, tokenizer)

@@ -80,6 +80,25 @@ def test_a_spelled_out_gelu_is_fused_only_with_its_own_constants(plugbay, order,
     assert set(agrees(plugbay, graph, {"x": floats(0, 100)})) == {route}
 
 
+@pytest.mark.parametrize("cube", [["Pow x three"], ["Mul x x", "Mul x c0"]], ids=str)
+@pytest.mark.parametrize(("factor", "route"), [(0.044715, "fused"), (0.045, "kernel")])
+def test_a_spelled_out_tanh_gelu_is_fused_only_with_its_own_constants(plugbay, cube, factor, route):
+    nodes = [node(*step.split(" ", 1), f"c{index}") for index, step in enumerate(cube)]
+    nodes += [
+        node("Mul", f"c{len(cube) - 1} factor", "cubic"),
+        node("Add", "x cubic", "sum"),
+        node("Mul", "scale sum", "scaled"),
+        node("Tanh", "scaled", "curve"),
+        node("Add", "curve one", "gate"),
+        node("Mul", "x half", "product"),
+        node("Mul", "product gate", "y"),
+    ]
+    weights = {"three": 3, "factor": factor, "scale": np.sqrt(2 / np.pi), "one": 1, "half": 0.5}
+    weights = {name: np.array(value, F32) for name, value in weights.items()}
+    graph = model(nodes, {"x": (F32, ["n"])}, ["y"], weights)
+    assert set(agrees(plugbay, graph, {"x": floats(0, 100)})) == {route}
+
+
 @pytest.mark.parametrize(
     ("a", "r"), [((2, 3), (2, 3, 5)), ((2, 3), (1, 3, 1)), ((1, 1), (4, 3, 5)), ((2, 0), (2, 1, 5))]
 )

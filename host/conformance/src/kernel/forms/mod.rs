@@ -48,6 +48,7 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("Softmax-13 LogSoftmax-13", FLOATS, reductions::softmax),
     ("LayerNormalization-17", FLOATS, reductions::layer_norm),
     ("MatMul-1", NUMBERS, products::plain),
+    ("MatMulInteger-10", |dtype| matches!(dtype, DType::U8 | DType::I8), products::quantized),
     ("plugbay.FusedMatMul-1", FLOATS, products::fused),
     ("Gather-1", ANY, indexing::gather),
     ("Conv-11 plugbay.FusedConv-1", FLOATS, windows::convolution),

@@ -98,3 +98,30 @@ pub(super) fn fused(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Proble
     }
     problems
 }
+
+pub(super) fn quantized(op: &str, set: Set, maker: &Maker, listed: &[DType]) -> Vec<Problem> {
+    let others: Vec<_> =
+        [DType::I8, DType::U8].into_iter().filter(|b| listed.contains(b)).collect();
+    // Two of the largest products overflow a 16-bit sum.
+    let values = |maker: &Maker, shape: &[i64]| match (set, maker.dtype) {
+        (Set::Edges, DType::U8) => maker.among(shape, &[0.0, 255.0]),
+        (Set::Edges, _) => maker.among(shape, &[-128.0, 127.0]),
+        _ => maker.bits(shape),
+    };
+    let mut problems = Vec::new();
+    for (turn, like) in plain(op, set, maker, listed).iter().enumerate() {
+        let (a, b) = (like.input(0).shape(), like.input(1).shape());
+        let (mut rows, mut columns) = (a.to_vec(), b.to_vec());
+        (rows[a.len() - 1], columns[b.len() - 2]) = (1, 1);
+        for choice in 0..4 {
+            let other = maker.of(others[(turn + choice) % others.len()]);
+            problems.push(Problem::with_optional([
+                Some(values(maker, a)),
+                Some(values(&other, b)),
+                (choice & 1 == 1).then(|| values(maker, &rows)),
+                (choice & 2 == 2).then(|| values(&other, &columns)),
+            ]));
+        }
+    }
+    problems
+}

@@ -1,7 +1,7 @@
 //! Convolution.
 
 use super::matmul::{activate, with_activation};
-use super::windows::{Sliding, completed, filtering, geometry, unfold};
+use super::windows::{Sliding, completed, filtering, geometry, unfold_with};
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
@@ -35,15 +35,9 @@ pub(crate) fn convolving(op: &Op) -> Vec<(&'static str, Attribute)> {
     attributes
 }
 
-fn sliding(site: &Site<'_>) -> Result<Sliding> {
-    Sliding::of(site.op, site.input(0).shape, Some(site.input(1).shape))
-}
-
-/// The residual may broadcast to the result, and either may broadcast along the batch. That makes
-/// fusing an Add right whatever the batch turns out to be.
-fn infer(site: &Site<'_>) -> Result<Types> {
-    let (x, w, group) = (site.input(0).shape, site.input(1).shape, site.op.int("group"));
-    let sliding = sliding(site)?;
+/// Checks that X and W suit a completed op and each other.
+pub(super) fn output_shape(op: &Op, x: &[i64], w: &[i64]) -> Result<Dims> {
+    let (sliding, group) = (Sliding::of(op, x, Some(w))?, op.int("group"));
     let fits = group > 0
         && (w[0] == UNKNOWN || w[0] % group == 0)
         && shape::unify(x[1], shape::product(&[w[1], group])).is_some();
@@ -55,12 +49,19 @@ fn infer(site: &Site<'_>) -> Result<Types> {
             Shown(w)
         )));
     }
+    Ok(sliding.output(x[0], w[0]))
+}
+
+/// The residual may broadcast to the result, and either may broadcast along the batch. That makes
+/// fusing an Add right whatever the batch turns out to be.
+fn infer(site: &Site<'_>) -> Result<Types> {
+    let (x, w) = (site.input(0).shape, site.input(1).shape);
+    let mut output = output_shape(site.op, x, w)?;
     let is_m = |sizes: &[i64]| matches!(sizes, &[size] if shape::unify(size, w[0]).is_some());
     if let Some(bias) = site.optional(2).filter(|bias| !is_m(bias.shape)) {
         let (wanted, given) = (Shown(&w[..1]), Shown(bias.shape));
         return Err(Error::invalid(format!("the bias must be {wanted}, but is {given}")));
     }
-    let mut output = sliding.output(x[0], w[0]);
     if let Some(residual) = site.optional(3) {
         let both = shape::broadcast(&output, residual.shape)?;
         let mut sizes = both.iter().zip(&output).skip(1);
@@ -83,13 +84,13 @@ fn arrange(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
         Feed::broadcast(output.into(), output),
     ];
     let feeds = feeds.into_iter().take(site.op.definition.inputs.len());
-    arrangement(feeds.chain([Feed::Ints(sliding(site)?.pads)]), output)
+    arrangement(feeds.chain([Feed::Ints(Sliding::of(site.op, &x, Some(w))?.pads)]), output)
 }
 
 /// A vector with a value for each channel, shaped to broadcast against a tensor of this rank.
 pub(super) fn per_channel(b: &mut Builder<'_>, values: Value, rank: usize) -> Result<Value> {
     let own = b.ty(values)?.shape.len();
-    if own + 1 >= rank {
+    if own == 0 || own + 1 >= rank {
         return Ok(values);
     }
     let axes = b.ints((own as i64..rank as i64 - 1).collect::<Vec<_>>());
@@ -97,15 +98,16 @@ pub(super) fn per_channel(b: &mut Builder<'_>, values: Value, rank: usize) -> Re
 }
 
 /// A convolution with no bias, as `product` of the filters [group, M/group, K] and the windows
-/// [N, group, K, count].
+/// [N, group, K, count], which are padded with the scalar `fill`.
 pub(super) fn multiply_windows(
     b: &mut Builder<'_>,
     op: &Op,
     [x, w]: [Value; 2],
+    fill: Value,
     product: impl FnOnce(&mut Builder<'_>, [Value; 2]) -> Result<Value>,
 ) -> Result<Value> {
     let rank = b.ty(x)?.shape.len() as i64;
-    let windows = unfold(b, op, (x, Some(w)), [0.0; 2])?;
+    let windows = unfold_with(b, op, (x, Some(w)), [fill; 2])?;
     let mut sizes = |of, start: i64, end: i64| {
         b.call_with("Shape", &[of], &[("start", start.into()), ("end", end.into())])
     };
@@ -125,7 +127,9 @@ pub(super) fn multiply_windows(
 }
 
 fn as_product(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let y = multiply_windows(b, op, required(inputs), |b, pair| b.call("MatMul", &pair))?;
+    let [x, w] = required(inputs);
+    let zero = b.number(x, 0.0)?;
+    let y = multiply_windows(b, op, [x, w], zero, |b, pair| b.call("MatMul", &pair))?;
     let Some(bias) = optional(inputs, 2) else { return gives(Ok(y)) };
     let bias = per_channel(b, bias, b.ty(y)?.shape.len())?;
     gives(b.call("Add", &[y, bias]))

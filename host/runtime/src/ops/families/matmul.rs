@@ -35,15 +35,15 @@ pub(super) fn ops() -> Vec<Definition> {
 }
 
 /// The sizes of a product. A vector has no M, or no N.
-struct Product {
+pub(super) struct Product {
     batch: Dims,
-    m: Option<i64>,
+    pub m: Option<i64>,
     k: i64,
-    n: Option<i64>,
+    pub n: Option<i64>,
 }
 
 impl Product {
-    fn of(site: &Site<'_>) -> Result<Self> {
+    pub fn of(site: &Site<'_>) -> Result<Self> {
         let (a, b) = (site.input(0).shape, site.input(1).shape);
         let mismatch = || Error::invalid(format!("cannot multiply {} by {}", Shown(a), Shown(b)));
         let (a_batch, m, a_k) = match *a {
@@ -60,11 +60,11 @@ impl Product {
         Ok(Self { batch, m, k: shape::unify(a_k, b_k).ok_or_else(mismatch)?, n })
     }
 
-    fn with(&self, last: impl IntoIterator<Item = i64>) -> Dims {
+    pub fn with(&self, last: impl IntoIterator<Item = i64>) -> Dims {
         self.batch.iter().copied().chain(last).collect()
     }
 
-    fn shape(&self) -> Dims {
+    pub fn shape(&self) -> Dims {
         self.with(self.m.into_iter().chain(self.n))
     }
 }
@@ -73,7 +73,7 @@ fn infer(site: &Site<'_>) -> Result<Types> {
     Type::one(site.dtype(Takes::Numbers)?, Product::of(site)?.shape())
 }
 
-fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
+pub(super) fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
     let product = Product::of(site)?;
     let (m, k, n) = (product.m.unwrap_or(1), product.k, product.n.unwrap_or(1));
     if site.input(1).shape.len() <= 2 {

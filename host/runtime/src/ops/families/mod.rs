@@ -16,6 +16,7 @@ mod matmul;
 mod normalization;
 mod padding;
 mod pooling;
+mod quantization;
 mod reduction;
 mod reshaping;
 mod scans;
@@ -25,6 +26,7 @@ mod sorting;
 mod views;
 mod windows;
 
+pub(crate) use self::convolution::convolving;
 use super::definition::{Presence, data, fixed, host};
 use super::formula::formula;
 use super::program::{gives, optional, required};
@@ -54,6 +56,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         normalization::ops,
         padding::ops,
         pooling::ops,
+        quantization::ops,
         reduction::ops,
         reshaping::ops,
         scans::ops,

@@ -247,8 +247,19 @@ pub(crate) fn geometry(op: &Op) -> Vec<(&'static str, Attribute)> {
 pub(super) fn unfold(
     b: &mut Builder<'_>,
     op: &Op,
-    (mut x, filters): (Value, Option<Value>),
+    (x, filters): (Value, Option<Value>),
     fill: [f64; 2],
+) -> Result<Value> {
+    let fill = [b.number(x, fill[0])?, b.number(x, fill[1])?];
+    unfold_with(b, op, (x, filters), fill)
+}
+
+/// [`unfold`], where the fills are scalars that need not be constant.
+pub(super) fn unfold_with(
+    b: &mut Builder<'_>,
+    op: &Op,
+    (mut x, filters): (Value, Option<Value>),
+    fill: [Value; 2],
 ) -> Result<Value> {
     let filter_shape = filters.map(|w| b.ty(w).map(|ty| ty.shape.clone())).transpose()?;
     let Sliding { window, pads, .. } = Sliding::of(op, &b.ty(x)?.shape, filter_shape.as_deref())?;
@@ -258,10 +269,10 @@ pub(super) fn unfold(
     if filters.is_none() {
         attributes.push(("kernel_shape", window.to_vec().into()));
     }
-    let mut extend = |axis: usize, fill: f64, sides: [Option<&str>; 2]| {
+    let mut extend = |axis: usize, fill: Value, sides: [Option<&str>; 2]| {
         let mut margin = |part: &str| {
             let place = [("axis", (axis as i64).into()), ("part", part.into())];
-            let inputs: Vec<_> = [b.number(x, fill)?, x].into_iter().chain(filters).collect();
+            let inputs: Vec<_> = [fill, x].into_iter().chain(filters).collect();
             b.call_with("plugbay.Margin", &inputs, &[&attributes[..], &place].concat())
         };
         let [before, after] = sides.map(|part| part.map(&mut margin).transpose());

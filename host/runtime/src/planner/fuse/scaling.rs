@@ -1,0 +1,81 @@
+//! Folds a product or a sum with a constant for each channel, such as batch normalisation leaves,
+//! into the weights of the convolution before it. That helps on every device.
+
+use super::graph::{Graph, Links, either_way};
+use crate::ops::{Facts, Node, Op, Program, Type, Value};
+use crate::tensor::shape::Dims;
+use crate::{Array, Code, DType, Device, Result};
+
+pub(super) fn fold_into_convolutions(program: &mut Program, device: &Device) -> Result<()> {
+    let (links, given) = (Links::of(program), program.values.len());
+    for index in 0..program.nodes.len() {
+        let last = &program.nodes[index];
+        let Some((convolution, values)) = find(&links.over(program), last) else { continue };
+        let mut node = Node { outputs: last.outputs.clone(), ..convolution.clone() };
+        node.origins.extend_from_slice(&last.origins);
+        let weights = match folded(device, program, &node, &last.op, values) {
+            Err(error) if error.code() == Code::Unimplemented => continue,
+            weights => weights?,
+        };
+        node.inputs.resize(3, None);
+        for (input, array) in node.inputs[1..].iter_mut().zip(weights) {
+            let Some(array) = array else { continue };
+            // What an earlier step of this chain made has no other use.
+            if let Some(step) = input.filter(|value| value.0 >= given) {
+                program.values[step.0].constant = None;
+            }
+            *input = Some(Value(program.values.len()));
+            let mut facts = Facts { ty: Some(Type::of(&array)), ..Facts::default() };
+            (facts.constant, facts.from_shapes) = (Some(array), true);
+            program.values.push(facts);
+        }
+        node.inputs.pop_if(|bias| bias.is_none());
+        program.nodes[index] = node;
+    }
+    program.prune();
+    Ok(())
+}
+
+/// The convolution with constant weights that leads only to `last`, and the value that `last`
+/// applies to each of its channels.
+fn find<'a>(graph: &Graph<'a>, last: &Node) -> Option<(&'a Node, Array)> {
+    either_way(last).filter(|_| last.op.is("Mul") || last.op.is("Add")).find_map(|(y, other)| {
+        let (_, convolution) = graph.only(y, "Conv")?;
+        let mut weights = convolution.inputs[1..].iter().flatten();
+        let (array, sizes) = (graph.constant(other)?, graph.shape(y)?);
+        let mut own = array.shape().iter().zip(sizes.len().checked_sub(array.shape().len())?..);
+        let fits = sizes[1] > 0
+            && weights.all(|&value| graph.constant(value).is_some())
+            && own.all(|(&size, axis)| size == 1 || axis == 1 && size == sizes[1])
+            // A narrower weight would lose digits, and an infinite factor would meet weights of 0.
+            && matches!(array.dtype(), DType::F32 | DType::F64)
+            && array.to_f64().iter().all(|value| value.is_finite());
+        let bytes = fits.then(|| {
+            array.bytes().repeat(sizes[1] as usize * array.dtype().size() / array.bytes().len())
+        })?;
+        Some((convolution, Array::from_bytes(array.dtype(), &sizes[1..2], bytes).ok()?))
+    })
+}
+
+/// The filters and the bias after `op` with `values`, where they change.
+fn folded(
+    device: &Device,
+    program: &Program,
+    convolution: &Node,
+    op: &Op,
+    values: Array,
+) -> Result<[Option<Array>; 2]> {
+    let weight = |index: usize| program.facts((*convolution.inputs.get(index)?)?).constant.as_ref();
+    let apply =
+        |a: &Array, b: &Array| device.fold(op, &[Some(a), Some(b)]).map(|mut y| y.remove(0));
+    let bias = weight(2).map(|bias| apply(bias, &values)).transpose()?;
+    if op.is("Add") {
+        return Ok([None, bias.or(Some(values))]);
+    }
+    let scale = |filters: &Array| {
+        let mut sizes = Dims::from_elem(1, filters.shape().len());
+        sizes[0] = filters.shape()[0];
+        apply(filters, &Array::from_bytes(values.dtype(), &sizes, values.bytes().clone())?)
+    };
+    Ok([weight(1).map(scale).transpose()?, bias])
+}
