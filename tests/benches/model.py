@@ -1,22 +1,34 @@
-"""Times MiniLM in `plugbay run` and in ONNX Runtime, alternating, at equal threads."""
+"""Times real models in `plugbay run` and in ONNX Runtime, alternating, at equal threads."""
 
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
 from command import Arrays, Plugbay, built
+from exported import export
 from minilm import PASSAGE, fetch
 
-ROUNDS = 7
-# Batch, tokens, and the timed runs in each round.
-SIZES = ((1, 16, 100), (1, 128, 20), (8, 128, 4))
+ROUNDS = 5
 
 
-def time_peer(model: Path, inputs: Arrays, threads: int, repeat: int) -> tuple[float, float]:
+@dataclass(frozen=True)
+class Work:
+    name: str
+    model: Path
+    inputs: Arrays
+    # The timed runs in each round.
+    repeat: int
+
+
+def time_peer(work: Work, threads: int) -> tuple[float, float]:
     """Milliseconds to load and give the first result, and the median of the runs after that.
 
     The session ends with the call, so that its spinning threads do not slow the other side.
@@ -25,46 +37,80 @@ def time_peer(model: Path, inputs: Arrays, threads: int, repeat: int) -> tuple[f
     options.intra_op_num_threads = threads
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     marks = [time.perf_counter()]
-    session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
-    for _ in range(1 + repeat):
-        session.run(None, inputs)
+    session = onnxruntime.InferenceSession(work.model, options, providers=["CPUExecutionProvider"])
+    for _ in range(1 + work.repeat):
+        session.run(None, work.inputs)
         marks.append(time.perf_counter())
     first, *rest = np.diff(marks) * 1e3
     return float(first), float(np.median(rest))
 
 
-def time_plugbay(
-    plugbay: Plugbay, model: Path, inputs: Arrays, threads: int, repeat: int
-) -> tuple[float, float]:
+def time_plugbay(plugbay: Plugbay, work: Work, threads: int) -> tuple[float, float]:
     """The same two figures, through the cpu and posix `.so` files."""
-    report = plugbay.run(model, inputs, "--threads", threads, "--repeat", repeat).report
+    args = ("--threads", threads, "--repeat", work.repeat)
+    report = plugbay.run(work.model, work.inputs, *args).report
     return report["load_ms"] + report["first_run_ms"], report["median_run_ms"]
 
 
-def row(work: str, threads: int, ours: list[float], theirs: list[float]) -> str:
-    ratio = statistics.median(a / b for a, b in zip(ours, theirs, strict=True))
-    times = f"{statistics.median(ours):.1f} ms | {statistics.median(theirs):.1f} ms"
-    return f"| {work} | {threads} | {times} | {ratio:.2f} |"
+def row(name: str, threads: int, rounds: Sequence[tuple[float, float]]) -> float:
+    """Prints the medians of our times, the peer's, and their ratios. Gives the last."""
+    ratio = statistics.median(ours / theirs for ours, theirs in rounds)
+    ours, theirs = np.median(rounds, axis=0)
+    print(f"| {name} | {threads} | {ours:.1f} ms | {theirs:.1f} ms | {ratio:.2f} |", flush=True)
+    return ratio
+
+
+def compare(plugbay: Plugbay, work: Work, threads: int, with_load: bool = False) -> float:
+    rounds = [
+        (time_plugbay(plugbay, work, threads), time_peer(work, threads)) for _ in range(ROUNDS)
+    ]
+    ratio = row(work.name, threads, [(ours[1], theirs[1]) for ours, theirs in rounds])
+    if with_load:
+        firsts = [(ours[0], theirs[0]) for ours, theirs in rounds]
+        row(f"Loading, and the first {work.name}", threads, firsts)
+    return ratio
+
+
+def resident_mib(plugbay: Plugbay, work: Work) -> float:
+    """The most memory that a command has resident as it loads a model and gives one result.
+
+    A child's peak starts from its parent's size, so a small process of its own starts the command.
+    """
+    np.savez(plugbay.folder / "in.npz", allow_pickle=False, **work.inputs)
+    command = [str(plugbay.executable), "run", str(work.model), "--input", "in.npz"]
+    measure = (
+        "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
+        "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
+    )
+    printed = subprocess.check_output([sys.executable, "-c", measure, *command], cwd=plugbay.folder)
+    return int(printed.split()[-1]) / 1024
 
 
 def main() -> None:
-    minilm = fetch()
+    minilm, resnet, gpt = fetch(), export("resnet18"), export("distilgpt2")
+    short, usual, batched = (
+        Work(f"MiniLM {n} x {tokens}", minilm.model, minilm.inputs([PASSAGE] * n, tokens), repeat)
+        for n, tokens, repeat in ((1, 16, 60), (1, 128, 15), (8, 128, 3))
+    )
+    exports = [
+        Work("ResNet-18 1 x 224 x 224", resnet.model, resnet.samples()[1], 15),
+        Work("distilgpt2 1 x 64", gpt.model, gpt.samples()[1], 7),
+    ]
+    quantized = Work("MiniLM 1 x 128, int8", minilm.quantized, usual.inputs, usual.repeat)
     print(f"| Work | Threads | Plugbay | ONNX Runtime {onnxruntime.__version__} | Ratio |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         plugbay = Plugbay(built("plugbay"), Path(folder))
         for threads in (1, 2):
-            for batch, tokens, repeat in SIZES:
-                inputs = minilm.inputs([PASSAGE] * batch, tokens)
-                ours, theirs = [], []
-                for _ in range(ROUNDS):
-                    ours.append(time_plugbay(plugbay, minilm.model, inputs, threads, repeat))
-                    theirs.append(time_peer(minilm.model, inputs, threads, repeat))
-                size = f"{batch}x{tokens}"
-                print(row(size, threads, [t[1] for t in ours], [t[1] for t in theirs]), flush=True)
-                if (batch, tokens) == (1, 128):
-                    work = f"load and first {size}"
-                    print(row(work, threads, [t[0] for t in ours], [t[0] for t in theirs]))
+            works = [short, usual, batched, *exports]
+            ratios = [compare(plugbay, work, threads, with_load=work is usual) for work in works]
+            mean = statistics.geometric_mean(ratios)
+            print(
+                f"| **Geometric mean of the five models' runs** | {threads} | | | **{mean:.2f}** |"
+            )
+            compare(plugbay, quantized, threads)
+        memory = resident_mib(plugbay, usual)
+        print(f"\nLoading, and the first {usual.name}: at most {memory:.0f} MiB resident.")
 
 
 if __name__ == "__main__":
