@@ -142,7 +142,7 @@ impl<const LANES: usize> Floats for [f32; LANES] {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod x86 {
+pub mod x86 {
     use std::arch::x86_64::*;
 
     use super::*;
@@ -200,6 +200,28 @@ mod x86 {
     #[target_feature(enable = "avx512bw")]
     fn add_products_512(a: __m512i, b: __m512i, sum: __m512i) -> __m512i {
         _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
+    }
+
+    /// AVX-512 with VNNI, which multiplies pairs and adds them to a sum in one instruction.
+    #[derive(Clone, Copy)]
+    #[repr(transparent)]
+    pub struct Vnni(__m512i);
+
+    impl Vector for Vnni {
+        type Element = i32;
+        const LANES: usize = 16;
+
+        #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        unsafe fn enter<R>(body: impl FnOnce(Fma) -> R) -> R {
+            body(Fma::BASELINE)
+        }
+
+        intrinsics! {
+            [unsafe] splat(value: i32) = Self(__m512i::splat(value));
+            [unsafe] load(from: *const i32) = Self(__m512i::load(from));
+            [] add(self, other: Self) = Self(_mm512_add_epi32(self.0, other.0));
+            [] mul_add(self, factor: Self, sum: Self) = Self(_mm512_dpwssd_epi32(sum.0, self.0, factor.0));
+        }
     }
 
     impl Floats for __m256 {
