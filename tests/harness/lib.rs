@@ -1,4 +1,7 @@
-//! Finds what `cargo build --release --workspace` made, for the suites and benchmarks.
+//! What the suites and benchmarks share, starting with finding what the build made.
+
+pub mod computations;
+pub mod gradients;
 
 use std::path::{Path, PathBuf};
 

@@ -129,6 +129,20 @@ def check(plugbay, devices):
 
 
 @pytest.fixture(scope="session")
+def opencl(tmp_path_factory, unavailable):
+    """The plugin of examples/opencl, if it finds a device."""
+    library = out_of_tree.build("opencl", tmp_path_factory.mktemp("opencl"))
+    with pytest.MonkeyPatch.context() as patch:
+        # Each test has a new home folder, where PoCL would compile everything again.
+        patch.setenv("POCL_CACHE_DIR", str(library.parent / "pocl"))
+        devices = Plugbay(built("plugbay"), library.parent).json("devices", "--plugin", library)
+        first = next(device for device in devices if device["kind"] == "opencl")
+        if "error" in first:
+            unavailable(first["error"])
+        yield library
+
+
+@pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """Builds the double of an object store, with a planted fault if one is named."""
     return functools.partial(store_double.build, tmp_path_factory.mktemp("store"))

@@ -6,27 +6,14 @@ import numpy as np
 import pytest
 
 import out_of_tree
-from command import Plugbay, built
 from minilm import SENTENCES
 from onnx_models import model, node, reference, save
 
 
-@pytest.fixture(scope="module")
-def library(tmp_path_factory):
-    return out_of_tree.build("opencl", tmp_path_factory.mktemp("opencl"))
-
-
-@pytest.fixture(scope="module")
-def on_opencl(library, unavailable):
+@pytest.fixture
+def on_opencl(opencl):
     """The arguments that put all of a run on the device."""
-    with pytest.MonkeyPatch.context() as patch:
-        # Each test has a new home folder, where PoCL would compile everything again.
-        patch.setenv("POCL_CACHE_DIR", str(library.parent / "pocl"))
-        devices = Plugbay(built("plugbay"), library.parent).json("devices", "--plugin", library)
-        first = next(device for device in devices if device["kind"] == "opencl")
-        if "error" in first:
-            unavailable(first["error"])
-        yield "--plugin", library, "--device", "opencl", "--strict"
+    return "--plugin", opencl, "--device", "opencl", "--strict"
 
 
 def test_minilm_runs_with_no_fallback_and_agrees_with_onnx_runtime(plugbay, on_opencl, minilm):
@@ -92,11 +79,11 @@ def test_running_out_of_memory_is_an_error_at_the_allocation(plugbay, on_opencl,
     assert "bytes are left" in plugbay.fails("run", path, "--random-inputs", *on_opencl)
 
 
-def test_without_the_library_there_is_no_device_and_a_reason(plugbay, library, lookup, monkeypatch):
+def test_without_the_library_there_is_no_device_and_a_reason(plugbay, opencl, lookup, monkeypatch):
     (plugbay.folder / "libOpenCL.so.1").touch()
     monkeypatch.setenv("LD_LIBRARY_PATH", str(plugbay.folder))
-    assert "libOpenCL.so.1 cannot be loaded" in plugbay("devices", "--plugin", library).stdout
-    message = plugbay.fails("inspect", lookup[0], "--plugin", library, "--device", "opencl")
+    assert "libOpenCL.so.1 cannot be loaded" in plugbay("devices", "--plugin", opencl).stdout
+    message = plugbay.fails("inspect", lookup[0], "--plugin", opencl, "--device", "opencl")
     assert "libOpenCL.so.1 cannot be loaded" in message
 
 
@@ -107,6 +94,6 @@ def test_without_a_driver_there_is_no_device_and_a_reason(plugbay, on_opencl, lo
     assert "no OpenCL driver is installed" in message and "pocl-opencl-icd" in message
 
 
-def test_it_passes_the_check(plugbay, library, on_opencl):
-    passed = out_of_tree.passed_cases(plugbay, library)
+def test_it_passes_the_check(plugbay, opencl):
+    passed = out_of_tree.passed_cases(plugbay, opencl)
     assert {name.split("/")[0] for name in passed} >= {"device", "kernel"}

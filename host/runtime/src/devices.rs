@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 use plugbay_api::device::DeviceInfo;
 
 use crate::device::{self, Instance};
+use crate::dispatch::Settings;
 use crate::plugin::{PerProcess, Registry};
 use crate::{Code, Device, Error, Result, spelling};
 
@@ -24,13 +25,14 @@ pub struct DeviceListing {
 
 pub(crate) struct Devices {
     registry: Arc<Registry>,
+    settings: Settings,
     /// By the address of the kind, which each device keeps alive, and the ordinal.
     open: PerProcess<Mutex<HashMap<(usize, u32), Device>>>,
 }
 
 impl Devices {
-    pub(crate) fn new(registry: Arc<Registry>) -> Self {
-        Self { registry, open: PerProcess::default() }
+    pub(crate) fn new(registry: Arc<Registry>, settings: Settings) -> Self {
+        Self { registry, settings, open: PerProcess::default() }
     }
 
     pub(crate) fn list(&self) -> Vec<DeviceListing> {
@@ -70,7 +72,8 @@ impl Devices {
         let cpu = (name != "cpu" || ordinal != 0).then(|| self.open("cpu", 0)).transpose();
         let cpu = cpu.map_err(|error| error.context("every device needs cpu:0 behind it"))?;
         // Opened with no lock held. If another thread was quicker, this one is closed again.
-        let device = Device::new(&Instance::open(kind, ordinal)?, &self.registry, cpu)?;
+        let device =
+            Device::new(&Instance::open(kind, ordinal)?, &self.registry, cpu, self.settings)?;
         let winner = self.open.get().lock().entry(key).or_insert_with(|| device.clone()).clone();
         Ok(winner)
     }

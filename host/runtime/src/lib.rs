@@ -22,9 +22,12 @@
 //! # Ok::<(), plugbay::Error>(())
 //! ```
 
+mod autodiff;
 mod device;
 mod devices;
 mod dispatch;
+mod eager;
+mod function;
 mod ir;
 mod model;
 mod ops;
@@ -34,14 +37,19 @@ mod runtime;
 mod spelling;
 mod tensor;
 
+pub mod checkpoint;
 pub mod formats;
 pub mod fs;
 #[doc(hidden)]
 pub mod probe;
+pub mod wrappers;
 
+pub use autodiff::{Tape, custom_gradient};
 pub use device::MemoryUse;
 pub use devices::DeviceListing;
-pub use dispatch::{Device, Route, Tensor};
+pub use dispatch::{Device, Placement, Route, Tensor, synchronous};
+pub use eager::Operand;
+pub use function::Function;
 pub use ir::{Attribute, Dim, ValueInfo};
 pub use model::Model;
 pub use planner::{NodePlan, Plan, PlanOptions};

@@ -9,9 +9,10 @@ use std::thread;
 use plugbay_api::raw::PlugbayInit;
 
 use crate::devices::Devices;
+use crate::dispatch::Settings;
 use crate::fs::Files;
 use crate::plugin::{self, Options, Registry};
-use crate::{Device, DeviceListing, Error, PluginInfo, PluginSource, Result};
+use crate::{Device, DeviceListing, Error, Placement, PluginInfo, PluginSource, Result};
 
 /// A set of loaded plugins. Two runtimes share nothing. Clones share everything, and what a runtime
 /// has made keeps working after it is dropped.
@@ -30,6 +31,7 @@ pub struct RuntimeBuilder {
     plugins: Vec<PathBuf>,
     options: BTreeMap<String, Options>,
     threads: Option<NonZeroUsize>,
+    settings: Settings,
     discover: bool,
     linked_plugins: bool,
 }
@@ -50,6 +52,19 @@ impl RuntimeBuilder {
     /// How many threads an op may use, the caller's included, up to 1024. By default, one for each core.
     pub fn threads(self, threads: NonZeroUsize) -> Self {
         Self { threads: Some(threads), ..self }
+    }
+
+    /// What eager ops do with inputs on other devices, outside a [`Placement::scope`]. By default
+    /// they copy them.
+    pub fn placement(mut self, placement: Placement) -> Self {
+        self.settings.placement = placement;
+        self
+    }
+
+    /// Whether every op is waited for, outside a [`synchronous`](crate::synchronous) scope. Off by default.
+    pub fn synchronous(mut self, synchronous: bool) -> Self {
+        self.settings.synchronous = synchronous;
+        self
     }
 
     /// Whether to look in `PLUGBAY_PLUGIN_PATH`, in the user's plugin folder and beside the
@@ -83,7 +98,7 @@ impl RuntimeBuilder {
             unsafe { registry.load_init(init, PluginSource::Linked)? };
         }
         registry.check_options()?;
-        let devices = Arc::new(Devices::new(Arc::clone(&registry)));
+        let devices = Arc::new(Devices::new(Arc::clone(&registry), self.settings));
         Ok(Runtime { devices, files: Files::new(Arc::clone(&registry)), registry })
     }
 }
@@ -106,8 +121,15 @@ impl Runtime {
 
     /// Starts configuring a runtime.
     pub fn builder() -> RuntimeBuilder {
-        let (plugins, options) = Default::default();
-        RuntimeBuilder { plugins, options, threads: None, discover: true, linked_plugins: true }
+        let (plugins, options, settings) = Default::default();
+        RuntimeBuilder {
+            plugins,
+            options,
+            settings,
+            threads: None,
+            discover: true,
+            linked_plugins: true,
+        }
     }
 
     /// The user's plugin folder, `$XDG_DATA_HOME/plugbay/plugins`, by default under

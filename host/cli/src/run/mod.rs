@@ -5,6 +5,7 @@ mod random;
 mod summary;
 mod targets;
 mod timeline;
+mod verify;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -40,6 +41,12 @@ pub struct Args {
     /// List how each node ran
     #[arg(long)]
     explain: bool,
+    /// First run each op on the CPU too, and fail at the first that differs. -v lists them
+    #[arg(long, value_name = "TOLERANCE", num_args = 0..=1, require_equals = true)]
+    verify: Option<Option<f64>>,
+    /// Wait for each op, so that an error or a crash comes from the op that caused it
+    #[arg(long)]
+    sync: bool,
     /// The threads that an op may use [default: one for each core]
     #[arg(long, value_name = "N")]
     threads: Option<NonZeroUsize>,
@@ -73,6 +80,7 @@ pub fn run(args: &Args, builder: RuntimeBuilder, timeline: Option<Timeline>) -> 
             "--output and --trace cannot write to -; name a file, or ./- for one of that name";
         return Err(Failure::Usage(message.into()));
     }
+    let builder = builder.synchronous(args.sync);
     let runtime = args.threads.into_iter().fold(builder, RuntimeBuilder::threads).build()?;
     let files = runtime.files();
     trace.iter().try_for_each(|uri| targets::check_trace(files, uri))?;
@@ -111,7 +119,11 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
         optional.filter(|name| inputs.iter().any(|(given, _)| given == name)).collect();
     let (plan, plan_ms) =
         milliseconds(|| model.plan(&device, &options).map_err(|error| error.context(&uri)))?;
-    drop((model, bar));
+    drop(bar);
+    if let Some(tolerance) = args.verify {
+        verify::against_the_cpu(&model, &device, &inputs, tolerance)?;
+    }
+    drop(model);
 
     let (outputs, first_run_ms) = milliseconds(|| run_once(&plan, &device, &inputs))?;
     let repeats = (0..args.repeat.map_or(0, usize::from))

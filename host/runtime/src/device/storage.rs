@@ -107,6 +107,11 @@ impl Storage {
         drop(old);
     }
 
+    /// Waits for the launches that the content depends on, and reports the first that met bad data.
+    pub(crate) fn check_faults(&self) -> Result<()> {
+        self.faults().check()
+    }
+
     pub(super) fn faults(&self) -> Faults {
         self.written.lock().faults.clone()
     }

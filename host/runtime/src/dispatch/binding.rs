@@ -14,7 +14,7 @@ use tracing::span::EnteredSpan;
 use super::arrange::arrange;
 use super::datum::Data;
 use super::launch::{Argument, Arguments, Callee, MOST_DENSE_INPUTS, Made, Request, fits};
-use super::{Datum, Runner, Source, Tensor};
+use super::{Datum, Runner, Source};
 use crate::device::{Fault, Faults, Instance};
 use crate::ops::{Action, Arrange, Site, Type, Types};
 use crate::plugin::{Generation, Kernel};
@@ -250,32 +250,33 @@ impl Binding {
             && !queue.instance.has_streams()
     }
 
-    /// Whether the inputs are here, contiguous, not empty, and of one shape.
-    #[inline]
-    pub(super) fn takes_dense(&self, inputs: &[&Tensor]) -> bool {
-        let Some(first) = inputs.first().filter(|first| first.view.layout.count() > 0) else {
-            return false;
-        };
-        let suits = |view: &View| {
-            view.is_on(&self.callee.queue)
-                && view.layout.is_contiguous()
-                && view.shape().iter().eq(first.shape())
-        };
-        inputs.len() <= MOST_DENSE_INPUTS && inputs.iter().all(|input| suits(&input.view))
-    }
-
-    /// What [`run`](Self::run) comes to when the two checks above pass and the inputs have the
-    /// dtypes that the node was routed for. That leaves nothing to infer or arrange, which is most
-    /// of the cost of a small eager op.
+    /// What [`run`](Self::run) comes to for an [elementwise](Self::is_elementwise) kernel, if the
+    /// inputs are here, contiguous, not empty and of one shape. They have the dtypes that the node
+    /// was routed for. That leaves nothing to infer or arrange, which is most of the cost of a small
+    /// eager op.
     #[inline(always)]
-    pub(super) fn run_dense(&self, inputs: &[&Tensor]) -> Result<View> {
+    pub(super) fn run_dense<'a>(
+        &self,
+        mut inputs: impl Iterator<Item = Option<&'a View>>,
+    ) -> Option<Result<View>> {
         let (callee, table) = (&self.callee, &self.callee.kernel.table);
+        let suits = |view: &&View| view.is_on(&callee.queue) && view.layout.is_contiguous();
+        let first = inputs.next()?.filter(|first| suits(first) && first.layout.count() > 0)?;
+        let (mut views, mut count) = ([first; MOST_DENSE_INPUTS], 1);
+        for input in inputs {
+            *views.get_mut(count)? =
+                input.filter(|view| suits(view) && view.shape().iter().eq(first.shape()))?;
+            count += 1;
+        }
         let _span = self.span();
-        let output = inputs[0].view.new_like(&callee.queue, self.planned[0].dtype)?;
         let compute = table.compute.expect("registration checked this slot");
-        // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
-        unsafe { callee.call_dense(inputs, &output, |call| compute(table.state, call))? };
-        Ok(output)
+        Some(first.new_like(&callee.queue, self.planned[0].dtype).and_then(|output| {
+            // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
+            unsafe {
+                callee.call_dense(&views[..count], &output, |call| compute(table.state, call))?
+            };
+            Ok(output)
+        }))
     }
 
     #[inline]

@@ -1,7 +1,8 @@
 //! Runs the bodies of If and Loop nodes.
 
 use super::datum::Data;
-use super::routine::{Context, Fallbacks};
+use super::routine::Fallbacks;
+use super::thread::check_cancellation;
 use super::{Datum, Memo, Routine, Runner, Source};
 use crate::ops::{Flow, LoopLayout, Type, common_length, integer, truth};
 use crate::tensor::View;
@@ -14,7 +15,6 @@ const TURNS_AHEAD: i64 = 1024;
 /// One run of one node.
 pub(super) struct Nested<'a> {
     pub runner: &'a Runner<'a>,
-    pub context: Context<'a>,
     /// Gains those of the bodies.
     pub fallbacks: &'a mut Fallbacks,
 }
@@ -50,7 +50,7 @@ impl Nested<'_> {
         inputs: impl Iterator<Item = Datum>,
         memo: Option<&Memo>,
     ) -> Result<(Data, Option<Memo>)> {
-        let outcome = body.run_in(self.runner.device, inputs, memo, self.context)?;
+        let outcome = body.run(self.runner.device, inputs, memo, self.runner.strict)?;
         for fallback in outcome.fallbacks {
             if self.fallbacks.iter().all(|known| known.0 != fallback.0) {
                 self.fallbacks.push(fallback);
@@ -80,7 +80,7 @@ impl Nested<'_> {
         // Shape arithmetic is done again only when a carried value changes its shape.
         let (mut shapes, mut memo) = (Vec::<Dims>::new(), None);
         for turn in 0..count {
-            self.context.cancellation.map_or(Ok(()), |flag| flag.check())?;
+            check_cancellation()?;
             if (turn + 1) % TURNS_AHEAD == 0 {
                 runner.device.synchronize()?;
             }

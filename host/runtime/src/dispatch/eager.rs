@@ -3,18 +3,24 @@
 
 use std::sync::Arc;
 
+use smallvec::SmallVec;
+
 use super::binding::Binding;
 use super::datum::{Data, Sources};
 use super::route::find_kernel;
-use super::route_cache::{CopyKernel, Entry, Key, short_length};
-use super::{Datum, Device, Route, Runner, Source, Tensor, assemble};
+use super::route_cache::{CopyKernel, EagerWay, Entry, Key, short_length};
+use super::{
+    Datum, Device, Operation, Origin, Route, Runner, Scope, Source, Tensor, Tensors, assemble,
+};
 use crate::ops::{self, Builder, Facts, Op, Operand, Role, Site, Type};
+use crate::tensor::View;
 use crate::tensor::shape::{Dims, MAX_RANK, UNKNOWN};
 use crate::{Array, Attribute, DType, Error, Result};
 
 impl Device {
     /// Runs an op that has one output, as ONNX's newest opset defines it. `op` is a name such as
-    /// `Add`, or `com.example.Foo` in another domain. Inputs on other devices are copied here.
+    /// `Add`, or `com.example.Foo` in another domain. Inputs on other devices are copied here, as
+    /// the [`Placement`](crate::Placement) policy allows.
     ///
     /// If the device has no kernel, the op runs as other ops or, failing that, on the CPU, which
     /// [`fallbacks`](Self::fallbacks) counts.
@@ -24,15 +30,18 @@ impl Device {
         inputs: &[&Tensor],
         attributes: &[(&str, Attribute)],
     ) -> Result<Tensor> {
-        let tensors = inputs.iter().map(|&tensor| Some(tensor));
-        let entry = self.entry(op, tensors.clone(), attributes, 1)?;
-        if let Some(binding) = entry.dense.as_ref().filter(|binding| binding.takes_dense(inputs)) {
-            return binding
-                .run_dense(inputs)
-                .map(|view| self.tensor(view))
-                .map_err(|error| error.context(op));
+        let (mut key, tensors) = (Key::default(), inputs.iter().map(|&tensor| Some(tensor)));
+        self.key(&mut key, op, tensors.clone(), attributes, 1);
+        let entry =
+            self.routes().entry(&key, attributes.is_empty(), || self.op(op, attributes, 1))?;
+        if !Scope::is_intercepted()
+            && let Some(outcome) = self.try_dense(&entry, tensors.clone())
+        {
+            return outcome;
         }
-        self.finish(self.run_entry(&entry, tensors)?.swap_remove(0))
+        let mut inputs = SmallVec::<[_; 4]>::new();
+        tensors.for_each(|tensor| inputs.push(tensor));
+        Ok(self.dispatch(&entry, &inputs)?.swap_remove(0))
     }
 
     /// As [`call`](Self::call), with `None` for an optional input that is left out, and any number
@@ -44,10 +53,28 @@ impl Device {
         attributes: &[(&str, Attribute)],
         outputs: usize,
     ) -> Result<Vec<Tensor>> {
-        let tensors = inputs.iter().copied();
-        let data =
-            self.run_entry(&*self.entry(op, tensors.clone(), attributes, outputs)?, tensors)?;
-        data.into_iter().take(outputs).map(|datum| self.finish(datum)).collect()
+        let mut key = Key::default();
+        self.key(&mut key, op, inputs.iter().copied(), attributes, outputs);
+        let entry = self.routes().entry(&key, false, || self.op(op, attributes, outputs))?;
+        Ok(self.dispatch(&entry, inputs)?.into_iter().take(outputs).collect())
+    }
+
+    /// A scalar constant here.
+    pub(crate) fn number(&self, dtype: DType, value: f64) -> Result<Tensor> {
+        let scope = Scope::current();
+        if scope.traces() {
+            return scope.constant(self, &Array::number(dtype, value)?);
+        }
+        if self.is_wrapper() {
+            return self.broadcast(|member| member.number(dtype, value));
+        }
+        let (numbers, key) = (&self.routes().numbers, (dtype, value.to_bits()));
+        Ok(self.tensor(match numbers.get(&key) {
+            Some(view) => view,
+            None => {
+                numbers.insert(key, View::from_array(self.queue(), &Array::number(dtype, value)?)?)
+            }
+        }))
     }
 
     #[inline]
@@ -58,73 +85,82 @@ impl Device {
         }))
     }
 
-    /// The route of a call by name.
-    #[inline]
-    fn entry<'a>(
+    #[inline(always)]
+    fn key<'a>(
         &self,
+        key: &mut Key,
         name: &str,
-        tensors: impl Iterator<Item = Option<&'a Tensor>> + Clone,
+        tensors: impl Iterator<Item = Option<&'a Tensor>>,
         attributes: &[(&str, Attribute)],
         outputs: usize,
-    ) -> Result<Arc<Entry>> {
-        let inputs = tensors.map(|tensor| tensor.map(|tensor| Source::View(&tensor.view)));
-        let mut key = Key::default();
-        key.start(self, false, name, outputs, inputs.clone());
+    ) {
+        key.start(self, false, name, outputs, tensors.map(|tensor| tensor.map(Tensor::operand)));
         for (name, value) in attributes {
             key.bytes(name.as_bytes());
             key.attribute(value);
         }
-        if let Some(entry) = self.routes().ops.get(key.words()) {
-            return Ok(entry);
-        }
-        let op = ops::find_named(self.registry(), name)
-            .and_then(|found| Op::new(found, attributes, outputs));
-        self.add_route(&key, op.map_err(|error| error.context(name))?, &inputs.collect::<Sources>())
+    }
+
+    #[cold]
+    fn op(&self, name: &str, attributes: &[(&str, Attribute)], outputs: usize) -> Result<Op> {
+        (ops::find_named(self.registry(), name))
+            .and_then(|found| Op::new(found, attributes, outputs))
+            .map_err(|error| error.context(name))
     }
 
     #[inline(never)]
-    fn run_entry<'a>(
+    fn dispatch(&self, entry: &Entry, inputs: &[Option<&Tensor>]) -> Result<Tensors> {
+        Scope::current().place(&Operation {
+            device: self,
+            inputs,
+            origin: Origin::default(),
+            entry,
+        })
+    }
+
+    /// Runs an elementwise op the short way, if its inputs allow.
+    #[inline(always)]
+    fn try_dense<'a>(
         &self,
         entry: &Entry,
-        tensors: impl Iterator<Item = Option<&'a Tensor>> + Clone,
-    ) -> Result<Data> {
+        inputs: impl Iterator<Item = Option<&'a Tensor>>,
+    ) -> Option<Result<Tensor>> {
+        let binding = entry.way.get()?.dense.as_ref()?;
+        let outcome = binding.run_dense(inputs.map(|input| input?.view()))?;
+        Some(outcome.map(|view| self.tensor(view)).map_err(|error| error.context(&entry.op)))
+    }
+
+    /// Inputs that are elsewhere are host-valued, or come from a wrapper's own code.
+    #[inline(never)]
+    fn run_entry(&self, entry: &Entry, inputs: &[Option<&Tensor>]) -> Result<Tensors> {
+        let is_here = |tensor: &Tensor| tensor.view().is_some_and(|view| view.is_on(self.queue()));
+        let mut fetched = SmallVec::<[_; 1]>::new();
+        let mut sources = Sources::new();
+        for (index, input) in inputs.iter().enumerate() {
+            if let Some(tensor) = input.filter(|tensor| !is_here(tensor)) {
+                if entry.op.definition.role(index) != Role::Host {
+                    return Err(tensor.unreadable().context(&entry.op));
+                }
+                fetched.push((index, tensor.to_array().map_err(|error| error.context(&entry.op))?));
+            }
+            sources.push(input.and_then(Tensor::view).map(Source::View));
+        }
+        fetched.iter().for_each(|(index, array)| sources[*index] = Some(Source::Array(array)));
         let runner = Runner::new(self);
-        let data = if tensors.clone().flatten().all(|tensor| tensor.view.is_on(self.queue())) {
-            let inputs = tensors.map(|tensor| tensor.map(|tensor| Source::View(&tensor.view)));
-            runner.follow(entry, &inputs.collect::<Sources>())
-        } else {
-            self.follow_from_elsewhere(&runner, entry, tensors)
-        };
+        let data = runner.follow(entry, &sources);
         if let Some(reason) = runner.fallback.take() {
             tracing::debug!("{} ran on the CPU: {reason}", entry.op);
             self.count_fallback();
         }
-        data
+        let mut outputs = Tensors::new();
+        for datum in data?.into_iter().take(entry.op.outputs) {
+            outputs.push(self.finish(datum)?);
+        }
+        Ok(outputs)
     }
 
     #[cold]
-    fn follow_from_elsewhere<'a>(
-        &self,
-        runner: &Runner<'_>,
-        entry: &Entry,
-        tensors: impl Iterator<Item = Option<&'a Tensor>>,
-    ) -> Result<Data> {
-        let bring = |index, tensor: &Tensor| match entry.op.definition.role(index) {
-            Role::Host => tensor.to_array().map(Datum::Array),
-            _ => tensor.to(self).map(|moved| Datum::View(moved.view)),
-        };
-        let moved = tensors
-            .enumerate()
-            .map(|(index, tensor)| tensor.map(|tensor| bring(index, tensor)).transpose());
-        let moved = moved.collect::<Result<Vec<_>>>()?;
-        runner.follow(
-            entry,
-            &moved.iter().map(|datum| datum.as_ref().map(Datum::source)).collect::<Sources>(),
-        )
-    }
-
-    #[cold]
-    fn add_route(&self, key: &Key, op: Op, inputs: &[Option<Source<'_>>]) -> Result<Arc<Entry>> {
+    fn find_way(&self, op: &Op, inputs: &[Option<Source<'_>>]) -> Result<EagerWay> {
         let fold = |op: &Op, inputs: &[Option<&Array>]| self.fold(op, inputs);
         let mut builder = Builder::new(&fold);
         let mut values = Vec::new();
@@ -141,7 +177,7 @@ impl Device {
                 })
             }));
         }
-        let outputs = builder.apply(op.clone(), &values).map_err(|error| error.context(&op))?;
+        let outputs = builder.apply(op.clone(), &values).map_err(|error| error.context(op))?;
         let mut program = builder.program;
         if outputs.iter().any(|&output| program.facts(output).container.is_some()) {
             let message = format!("{op}: only a model can hold a sequence or an optional value");
@@ -162,10 +198,7 @@ impl Device {
             .filter(|binding| binding.is_elementwise())
             .cloned();
         let fallback = decisions.into_iter().find_map(|decision| decision.reason);
-        Ok(self
-            .routes()
-            .ops
-            .insert(key.words().into(), Arc::new(Entry { op, routine, dense, fallback })))
+        Ok(EagerWay { routine, dense, fallback })
     }
 
     /// Computes an op on constants, on the CPU.
@@ -209,36 +242,59 @@ impl Device {
     }
 }
 
+impl Operation<'_> {
+    /// Runs it on its device, below every tape.
+    #[inline]
+    pub(super) fn execute(&self) -> Result<Tensors> {
+        if self.device.is_wrapper() {
+            return self.execute_wrapped();
+        }
+        match self.device.try_dense(self.entry, self.inputs.iter().copied()) {
+            Some(outcome) => outcome.map(|output| SmallVec::from_buf([output])),
+            None => self.device.run_entry(self.entry, self.inputs),
+        }
+    }
+}
+
+impl Scope {
+    /// Runs an op that is already checked, through these interceptors.
+    pub(crate) fn apply(
+        &self,
+        device: &Device,
+        op: &Op,
+        inputs: &[Option<&Tensor>],
+        origin: Origin<'_>,
+    ) -> Result<Tensors> {
+        let mut key = Key::default();
+        key.of_op(device, op, inputs.iter().map(|input| input.map(Tensor::operand)));
+        let entry = device.routes().entry(&key, false, || Ok(op.clone()))?;
+        self.place(&Operation { device, inputs, origin, entry: &entry })
+    }
+}
+
 impl Runner<'_> {
     /// Routes an op for these inputs, and runs it.
     pub(super) fn apply(&self, op: &Op, inputs: &[Option<Source<'_>>]) -> Result<Data> {
         let mut key = Key::default();
-        key.start(self.device, true, &op.definition.name, op.outputs, inputs.iter().copied());
-        key.bytes(op.definition.domain.as_bytes());
-        // The entry keeps a custom op alive, so its address is not reused while the key is there.
-        key.word(
-            op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64),
-        );
-        key.word(op.definition.control.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
-        for value in &op.attributes {
-            key.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));
-        }
-        let cached = self.device.routes().ops.get(key.words());
-        self.follow(
-            &*cached.map_or_else(|| self.device.add_route(&key, op.clone(), inputs), Ok)?,
-            inputs,
-        )
+        key.of_op(self.device, op, inputs.iter().map(|input| input.map(Source::operand)));
+        let entry = self.device.routes().entry(&key, false, || Ok(op.clone()))?;
+        self.follow(&entry, inputs)
     }
 
     #[inline]
     fn follow(&self, entry: &Entry, inputs: &[Option<Source<'_>>]) -> Result<Data> {
-        if let Some(reason) = &entry.fallback {
+        // It is found with no lock held. If another thread was quicker, this one's is dropped.
+        if entry.way.get().is_none() {
+            _ = entry.way.set(self.device.find_way(&entry.op, inputs)?);
+        }
+        let way = entry.way.get().expect("it was just set");
+        if let Some(reason) = &way.fallback {
             self.fall_back(reason.clone())?;
         }
-        if let Some(step) = entry.routine.sole_step(inputs.len()) {
+        if let Some(step) = way.routine.sole_step(inputs.len()) {
             return step.run(self, inputs, 0).map_err(|error| error.context(&step.label));
         }
-        let outcome = entry.routine.run(
+        let outcome = way.routine.run(
             self.device,
             inputs.iter().flatten().map(|source| source.to_datum()),
             None,

@@ -1,4 +1,4 @@
-//! The devices and tensors that users hold.
+//! The devices that users hold.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,11 +7,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use plugbay_api::device::DeviceInfo;
 
 use super::route_cache::Routes;
-use super::{Runner, Source};
+use super::tensor::Body;
+use super::wrapper::Wrapping;
+use super::{Settings, Tensor};
 use crate::device::{Instance, Queue};
 use crate::plugin::Registry;
 use crate::tensor::View;
-use crate::{Array, Code, DType, Error, MemoryUse, Result};
+use crate::{Array, Code, Error, MemoryUse, Result};
 
 /// An open device, and one stream of it. Clones share that stream, and any thread may use them.
 ///
@@ -21,7 +23,10 @@ use crate::{Array, Code, DType, Error, MemoryUse, Result};
 pub struct Device(Arc<State>);
 
 struct State {
+    /// A wrapper has its first member's, and never queues work on it.
     queue: Arc<Queue>,
+    wrapping: Option<Wrapping>,
+    settings: Settings,
     registry: Arc<Registry>,
     /// Where fallback and shape arithmetic run. `None` if that is this device.
     cpu: Option<Device>,
@@ -42,6 +47,7 @@ impl Device {
         instance: &Arc<Instance>,
         registry: &Arc<Registry>,
         cpu: Option<Self>,
+        settings: Settings,
     ) -> Result<Self> {
         if cpu.is_none() && !instance.is_addressable() {
             let message = "the device kind cpu must be synchronous and publish host.v1; give yours another name";
@@ -50,6 +56,8 @@ impl Device {
         let (routes, fallbacks) = Default::default();
         Ok(Self(Arc::new(State {
             queue: Queue::new(instance)?,
+            wrapping: None,
+            settings,
             registry: Arc::clone(registry),
             cpu,
             routes,
@@ -57,18 +65,34 @@ impl Device {
         })))
     }
 
-    /// Its kind and ordinal, such as `cuda:0`.
-    pub fn name(&self) -> &str {
-        &self.0.queue.instance.name
+    pub(super) fn of_wrapping(wrapping: Wrapping) -> Self {
+        let (first, (routes, fallbacks)) = (&wrapping.members[0], Default::default());
+        Self(Arc::new(State {
+            queue: Arc::clone(first.queue()),
+            settings: first.settings(),
+            registry: Arc::clone(first.registry()),
+            cpu: Some(first.cpu().clone()),
+            wrapping: Some(wrapping),
+            routes,
+            fallbacks,
+        }))
     }
 
-    /// What its plugin says of it.
+    /// Its kind and ordinal, such as `cuda:0`; or the name that a wrapper was given.
+    pub fn name(&self) -> &str {
+        self.wrapping().map_or(&self.0.queue.instance.name, |wrapping| &wrapping.name)
+    }
+
+    /// What its plugin says of it, or of a wrapper's first member.
     pub fn info(&self) -> &DeviceInfo {
         &self.0.queue.instance.info
     }
 
     /// Makes a tensor here. A device that computes on the host's memory shares the array's.
     pub fn upload(&self, array: &Array) -> Result<Tensor> {
+        if self.is_wrapper() {
+            return self.broadcast(|member| member.upload(array));
+        }
         Ok(self.tensor(View::from_array(self.queue(), array)?))
     }
 
@@ -76,8 +100,11 @@ impl Device {
     /// freely between streams: the host orders the work. A synchronous device returns itself.
     pub fn new_stream(&self) -> Result<Self> {
         let instance = &self.0.queue.instance;
-        if instance.has_streams() {
-            Self::new(instance, self.registry(), self.0.cpu.clone())
+        if let Some(wrapping) = self.wrapping() {
+            let members = wrapping.members.iter().map(Self::new_stream).collect::<Result<_>>()?;
+            Ok(Self::of_wrapping(Wrapping { members, ..wrapping.clone() }))
+        } else if instance.has_streams() {
+            Self::new(instance, self.registry(), self.0.cpu.clone(), self.settings())
         } else {
             Ok(self.clone())
         }
@@ -85,22 +112,61 @@ impl Device {
 
     /// Waits for the work queued on this stream. Fails only if the device cannot be used.
     pub fn synchronize(&self) -> Result<()> {
-        self.0.queue.synchronize()
+        self.leaves().iter().try_for_each(|leaf| leaf.queue().synchronize())
     }
 
-    /// How much of the device's memory this runtime has.
+    /// How much of the device's memory this runtime has. For a wrapper, the sum over its members.
     pub fn memory(&self) -> Result<MemoryUse> {
-        self.0.queue.memory()
+        let mut leaves = self.leaves();
+        leaves.dedup_by_key(|leaf| Arc::as_ptr(&leaf.queue().instance));
+        leaves[1..].iter().try_fold(leaves[0].queue().memory()?, |sum, leaf| {
+            let MemoryUse { in_use, cached, free } = leaf.queue().memory()?;
+            let free = sum.free.zip(free).map(|(sum, free)| sum + free);
+            Ok(MemoryUse { in_use: sum.in_use + in_use, cached: sum.cached + cached, free })
+        })
     }
 
     /// Waits for every stream, and gives the memory that is cached for reuse back to the device.
     pub fn release_cached_memory(&self) -> Result<()> {
-        self.0.queue.release_cached()
+        self.leaves().iter().try_for_each(|leaf| {
+            leaf.routes().numbers.clear();
+            leaf.queue().release_cached()
+        })
     }
 
     /// How many eager calls on this stream have run on the CPU, wholly or in part.
     pub fn fallbacks(&self) -> u64 {
-        self.0.fallbacks.load(Ordering::Relaxed)
+        self.leaves().iter().map(|leaf| leaf.0.fallbacks.load(Ordering::Relaxed)).sum()
+    }
+
+    /// The plugins' devices that do its work, each once, with the streams of a device together.
+    fn leaves(&self) -> Vec<&Self> {
+        let Some(wrapping) = self.wrapping() else { return vec![self] };
+        let mut leaves: Vec<_> = wrapping.members.iter().flat_map(Self::leaves).collect();
+        leaves.sort_by_key(|leaf| (Arc::as_ptr(&leaf.queue().instance), Arc::as_ptr(&leaf.0)));
+        leaves.dedup_by(|a, b| a.is(b));
+        leaves
+    }
+
+    /// Whether the two are clones of one value.
+    #[inline]
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    #[inline]
+    pub(super) fn wrapping(&self) -> Option<&Wrapping> {
+        self.0.wrapping.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn is_wrapper(&self) -> bool {
+        self.0.wrapping.is_some()
+    }
+
+    #[inline]
+    pub(super) fn settings(&self) -> Settings {
+        self.0.settings
     }
 
     pub(super) fn count_fallback(&self) {
@@ -132,58 +198,12 @@ impl Device {
 
     #[inline]
     pub(crate) fn tensor(&self, view: View) -> Tensor {
-        Tensor { view, device: self.clone() }
+        Tensor::new(Body::Concrete(view), self)
     }
 }
 
 impl fmt::Debug for Device {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.pad(self.name())
-    }
-}
-
-/// Elements on a device, perhaps as a strided view of another tensor's. A tensor never changes,
-/// and clones share its memory.
-#[derive(Clone)]
-pub struct Tensor {
-    pub(crate) view: View,
-    device: Device,
-}
-
-impl Tensor {
-    /// The element type.
-    pub fn dtype(&self) -> DType {
-        self.view.dtype
-    }
-
-    /// The size of each dimension.
-    pub fn shape(&self) -> &[i64] {
-        self.view.shape()
-    }
-
-    /// The step of each dimension, in elements.
-    pub fn strides(&self) -> &[i64] {
-        self.view.layout.strides()
-    }
-
-    /// Where it is.
-    pub fn device(&self) -> &Device {
-        &self.device
-    }
-
-    /// The same values on a device, copied unless they are there already.
-    pub fn to(&self, device: &Device) -> Result<Self> {
-        Ok(device.tensor(Runner::new(&self.device).send(Source::View(&self.view), device)?))
-    }
-
-    /// Waits for the values, and gives them on the host.
-    pub fn to_array(&self) -> Result<Array> {
-        Runner::new(&self.device).to_array(Source::View(&self.view))
-    }
-}
-
-impl fmt::Debug for Tensor {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Tensor({}{:?} on {})", self.dtype(), self.shape(), self.device.name())
     }
 }

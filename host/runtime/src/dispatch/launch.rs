@@ -9,7 +9,6 @@ use std::sync::Arc;
 use plugbay_api::raw::*;
 use smallvec::SmallVec;
 
-use super::Tensor;
 use crate::device::Queue;
 use crate::ops::{HostValue, Op, Operand, Type, stated_type};
 use crate::plugin::{Kernel, status};
@@ -160,14 +159,14 @@ impl Callee {
     #[inline]
     pub(super) unsafe fn call_dense(
         &self,
-        inputs: &[&Tensor],
+        inputs: &[&View],
         output: &View,
         callback: impl FnOnce(*const PlugbayCall) -> *mut PlugbayError,
     ) -> Result<()> {
         let mut tensors = [const { MaybeUninit::uninit() }; MOST_DENSE_INPUTS];
         let mut pointers = [ptr::null(); MOST_DENSE_INPUTS];
         for ((tensor, pointer), input) in tensors.iter_mut().zip(&mut pointers).zip(inputs) {
-            *pointer = tensor.write(self.describe(&input.view));
+            *pointer = tensor.write(self.describe(input));
         }
         let (output, request) =
             (self.describe(output), Request { works: true, ..Request::default() });

@@ -1,9 +1,9 @@
 //! The routes that eager calls have found, and the keys that they are kept under.
 
-use std::borrow::Borrow;
+use std::borrow::{Borrow, Cow};
 use std::hash::Hash;
 use std::mem;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use parking_lot::RwLock;
@@ -11,19 +11,30 @@ use plugbay_api::raw::PlugbayDType;
 use smallvec::SmallVec;
 
 use super::binding::Binding;
-use super::{Device, Routine, Source};
+use super::{Device, Routine, Script};
 use crate::ops::{Op, Operand};
 use crate::plugin::PerProcess;
+use crate::tensor::View;
 use crate::tensor::shape::{MAX_RANK, UNKNOWN};
-use crate::{Attribute, DType};
+use crate::{Attribute, DType, Result};
 
 /// A cache with this many routes is emptied. That takes attributes that keep changing.
 const MOST_ROUTES: usize = 4096;
+const MOST_NUMBERS: usize = 256;
+/// The places for routes that are read with no lock.
+const PINNED_BITS: u32 = 8;
 
 /// One stream's cached routes. Keys start with the registry's revision, so a new plugin is seen.
 #[derive(Default)]
 pub(super) struct Routes {
-    pub ops: Cache<Box<[u64]>, Arc<Entry>>,
+    ops: Cache<Box<[u64]>, Arc<Entry>>,
+    /// The first routes with no attributes to ask for each place. They stay for good, so a thread
+    /// borrows one without writing to memory that other threads read.
+    pinned: PerProcess<Pinned>,
+    /// Ops written as others, by their inputs' shapes and host values.
+    pub expansions: Cache<Box<[u64]>, Option<Arc<Script>>>,
+    /// Scalars on the device, by their dtype and the bits of their value.
+    pub numbers: Cache<(DType, u64), View, MOST_NUMBERS>,
     /// By element size and rank.
     pub copies: Cache<(u64, usize, usize), Option<CopyKernel>>,
 }
@@ -31,8 +42,56 @@ pub(super) struct Routes {
 /// A `Copy` kernel, and the dtype to call it with.
 pub(super) type CopyKernel = (Arc<Binding>, DType);
 
+type Keyed = (Box<[u64]>, Arc<Entry>);
+
+struct Pinned([OnceLock<Keyed>; 1 << PINNED_BITS]);
+
+impl Default for Pinned {
+    fn default() -> Self {
+        Self([const { OnceLock::new() }; _])
+    }
+}
+
+impl Routes {
+    /// The entry for a key, made with `op` if there is none.
+    #[inline(always)]
+    pub(super) fn entry(
+        &self,
+        key: &Key,
+        pin: bool,
+        op: impl FnOnce() -> Result<Op>,
+    ) -> Result<Cow<'_, Arc<Entry>>> {
+        let words = key.words();
+        let mix = |hash: u64, word: &u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let place =
+            &self.pinned.get().0[(words.iter().fold(0, mix) >> (64 - PINNED_BITS)) as usize];
+        match place.get() {
+            Some((own, entry)) if own.iter().eq(words) => Ok(Cow::Borrowed(entry)),
+            taken => {
+                let entry = self.ops.get(words).map_or_else(|| self.add(words, op()?), Ok)?;
+                if pin && taken.is_none() && entry.way.get().is_some() {
+                    _ = place.set((words.into(), Arc::clone(&entry)));
+                }
+                Ok(Cow::Owned(entry))
+            }
+        }
+    }
+
+    #[cold]
+    fn add(&self, words: &[u64], op: Op) -> Result<Arc<Entry>> {
+        let entry = Entry { op: Arc::new(op), way: OnceLock::new() };
+        Ok(self.ops.insert(words.into(), Arc::new(entry)))
+    }
+}
+
+/// An op, for inputs of some dtypes and ranks.
 pub(super) struct Entry {
-    pub op: Op,
+    pub op: Arc<Op>,
+    /// Found when the op first reaches a plugin's device.
+    pub way: OnceLock<EagerWay>,
+}
+
+pub(super) struct EagerWay {
     pub routine: Routine,
     /// The routine's one kernel, if it is elementwise.
     pub dense: Option<Arc<Binding>>,
@@ -40,15 +99,15 @@ pub(super) struct Entry {
     pub fallback: Option<String>,
 }
 
-pub(super) struct Cache<K, V>(PerProcess<RwLock<HashMap<K, V>>>);
+pub(super) struct Cache<K, V, const MOST: usize = MOST_ROUTES>(PerProcess<RwLock<HashMap<K, V>>>);
 
-impl<K, V> Default for Cache<K, V> {
+impl<K, V, const MOST: usize> Default for Cache<K, V, MOST> {
     fn default() -> Self {
         Self(PerProcess::default())
     }
 }
 
-impl<K: Hash + Eq + Send + Sync, V: Clone + Send + Sync> Cache<K, V> {
+impl<K: Hash + Eq + Send + Sync, V: Clone + Send + Sync, const MOST: usize> Cache<K, V, MOST> {
     #[inline]
     pub(super) fn get<Q: Hash + Eq + ?Sized>(&self, key: &Q) -> Option<V>
     where
@@ -59,12 +118,17 @@ impl<K: Hash + Eq + Send + Sync, V: Clone + Send + Sync> Cache<K, V> {
 
     pub(super) fn insert(&self, key: K, value: V) -> V {
         let mut map = self.0.get().write();
-        let evicted = (map.len() >= MOST_ROUTES).then(|| mem::take(&mut *map));
+        let evicted = (map.len() >= MOST).then(|| mem::take(&mut *map));
         let replaced = map.insert(key, value.clone());
         // Dropping a route can call its plugin, which must not happen under the lock.
         drop(map);
         drop((evicted, replaced));
         value
+    }
+
+    pub(super) fn clear(&self) {
+        let evicted = mem::take(&mut *self.0.get().write());
+        drop(evicted);
     }
 }
 
@@ -107,7 +171,7 @@ impl Key {
         positional: bool,
         name: &str,
         outputs: usize,
-        inputs: impl Iterator<Item = Option<Source<'a>>>,
+        inputs: impl Iterator<Item = Option<Operand<'a>>>,
     ) {
         // No op has a name this long or this many outputs, so no route has a count that was capped.
         let [length, outputs] = [name.len(), outputs].map(|count| count.min(0xf_ffff) as u64);
@@ -118,11 +182,30 @@ impl Key {
         );
         self.packed(name.as_bytes());
         for input in inputs {
-            self.word(input.map(Source::operand).map_or(0, |Operand { dtype, shape, .. }| {
+            self.word(input.map_or(0, |Operand { dtype, shape, .. }| {
                 let PlugbayDType { code, bits, .. } = dtype.into();
                 let (rank, length) = (shape.len() as u8, short_length(shape) as u8);
                 u32::from_le_bytes([code, bits, rank, length]).into()
             }));
+        }
+    }
+
+    /// The key of an op whose attributes are already in order.
+    pub(super) fn of_op<'a>(
+        &mut self,
+        device: &Device,
+        op: &Op,
+        inputs: impl Iterator<Item = Option<Operand<'a>>>,
+    ) {
+        self.start(device, true, &op.definition.name, op.outputs, inputs);
+        self.bytes(op.definition.domain.as_bytes());
+        // What is cached keeps a custom op alive, so its address is not reused while the key is there.
+        self.word(
+            op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64),
+        );
+        self.word(op.definition.control.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
+        for value in &op.attributes {
+            self.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));
         }
     }
 
@@ -143,7 +226,7 @@ impl Key {
                 self.bytes(array.bytes());
             }
             // No op takes these, so no route is ever stored under them.
-            Attribute::Graph(_) | Attribute::Reference(_) | Attribute::Other(_) => {}
+            Attribute::Graph(_) | Attribute::Reference(..) | Attribute::Other(_) => {}
         }
     }
 }

@@ -8,9 +8,10 @@ use smallvec::{SmallVec, smallvec};
 use super::binding::Binding;
 use super::control::Nested;
 use super::datum::{Data, Sources};
+use super::thread::check_cancellation;
 use super::{Datum, Device, Runner, Source};
 use crate::ops::{Flow, Op};
-use crate::{Cancellation, Code, Error, Result};
+use crate::{Code, Error, Result};
 
 /// Where a step runs: on the routine's device, or on the CPU behind it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -71,14 +72,16 @@ impl Step {
         inputs: &[Option<Source<'_>>],
         dying: u64,
     ) -> Result<Data> {
-        match &self.work {
+        let data = match &self.work {
             Work::Kernel(binding) => binding.run(runner, inputs, dying),
             Work::Builtin(op) => runner.builtin(op, inputs),
             Work::Deferred(op) => runner.apply(op, inputs),
             Work::Move | Work::Control(_) => {
                 Err(Error::new(Code::Internal, "only a routine can run this step"))
             }
-        }
+        }?;
+        runner.settle(&data)?;
+        Ok(data)
     }
 }
 
@@ -101,15 +104,6 @@ impl Memo {
 
 /// Steps that were planned for the device but needed the CPU: their origins, and why.
 pub(crate) type Fallbacks = Vec<(SmallVec<[usize; 1]>, String)>;
-
-/// What holds for a whole run, bodies included.
-#[derive(Clone, Copy)]
-pub(crate) struct Context<'a> {
-    /// Fallback is an error.
-    pub strict: bool,
-    /// Checked before each step, and each turn of a loop.
-    pub cancellation: Option<&'a Cancellation>,
-}
 
 /// What a run gives.
 pub(crate) struct Outcome {
@@ -198,18 +192,6 @@ impl Routine {
         memo: Option<&Memo>,
         strict: bool,
     ) -> Result<Outcome> {
-        self.run_in(device, inputs, memo, Context { strict, cancellation: None })
-    }
-
-    /// As [`run`](Self::run), as part of something that may be cancelled.
-    pub(crate) fn run_in(
-        &self,
-        device: &Device,
-        inputs: impl Iterator<Item = Datum>,
-        memo: Option<&Memo>,
-        context: Context<'_>,
-    ) -> Result<Outcome> {
-        let Context { strict, cancellation } = context;
         let mut slots: Vec<Option<Datum>> = inputs.map(Some).collect();
         slots.resize_with(self.slots, || None);
         for (&slot, datum) in self.remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
@@ -217,7 +199,7 @@ impl Routine {
         }
         let mut fallbacks = Vec::new();
         for visit in if memo.is_some() { &self.again } else { &self.first } {
-            cancellation.map_or(Ok(()), Cancellation::check)?;
+            check_cancellation()?;
             let step = &self.steps[visit.step];
             let sources = step
                 .inputs
@@ -234,7 +216,7 @@ impl Routine {
                     let (name, node) = (flow.name(), &*step.label);
                     let _span =
                         tracing::trace_span!(target: "plugbay::op", "op", name, node).entered();
-                    (Nested { runner: &runner, context, fallbacks: &mut fallbacks })
+                    (Nested { runner: &runner, fallbacks: &mut fallbacks })
                         .run(flow, &sources)
                         .map_err(|error| error.context(&step.label))?
                 }

@@ -42,6 +42,20 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
+    /// In synchronous mode, waits for a step's work, and reports what went wrong in it.
+    #[inline]
+    pub(super) fn settle(&self, outputs: &[Datum]) -> Result<()> {
+        let queue = self.device.queue();
+        if !queue.instance.has_streams() || !self.device.settings().synchronous() {
+            return Ok(());
+        }
+        queue.synchronize()?;
+        outputs.iter().try_for_each(|datum| match datum {
+            Datum::View(view) => view.storage.check_faults(),
+            _ => Ok(()),
+        })
+    }
+
     /// A source that is on this device or on no device, as a view here.
     #[inline]
     pub(super) fn view<'s>(&self, source: Source<'s>) -> Result<Cow<'s, View>> {

@@ -11,6 +11,7 @@ pub(crate) mod onnx;
 mod safetensors;
 mod target;
 
+pub(crate) use target::stream_safetensors;
 pub use target::{check_target, write_tensors};
 
 use self::content::Content;

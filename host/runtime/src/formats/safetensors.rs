@@ -104,18 +104,31 @@ pub(super) fn holds_name(name: &str) -> bool {
     name != METADATA
 }
 
+pub(super) fn write(writer: impl Write, tensors: &[(String, Array)]) -> Result<()> {
+    let placed: Vec<_> =
+        tensors.iter().map(|(name, array)| (&**name, array.dtype(), array.shape())).collect();
+    stream(writer, &placed, &|index| Ok(tensors[index].1.clone()))
+}
+
+/// A tensor's name, dtype and shape.
+pub(crate) type Placed<'a> = (&'a str, DType, &'a [i64]);
+
 /// Streams the tensors, where the library would first gather them in memory.
-pub(super) fn write(mut writer: impl Write, tensors: &[(String, Array)]) -> Result<()> {
+pub(super) fn stream(
+    mut writer: impl Write,
+    tensors: &[Placed<'_>],
+    fetch: &dyn Fn(usize) -> Result<Array>,
+) -> Result<()> {
     // With the widest elements first, every tensor is aligned.
-    let mut tensors: Vec<_> = tensors.iter().collect();
-    tensors.sort_by_key(|(_, array)| Reverse(array.dtype().size()));
+    let mut order: Vec<_> = (0..tensors.len()).collect();
+    order.sort_by_key(|&index| Reverse(tensors[index].1.size()));
     let (mut places, mut end) = (Vec::new(), 0);
-    for (name, array) in &tensors {
-        let &(_, dtype) = (DTYPES.iter().find(|pair| pair.0 == array.dtype()))
-            .ok_or_else(|| Error::invalid(format!(".safetensors has no {}", array.dtype())))?;
-        let shape = array.shape().iter().map(|&size| size as usize).collect();
-        let data_offsets = (end, end + array.bytes().len());
-        places.push((name.clone(), TensorInfo { dtype, shape, data_offsets }));
+    for (name, own, shape) in order.iter().map(|&index| tensors[index]) {
+        let &(_, dtype) = (DTYPES.iter().find(|pair| pair.0 == own))
+            .ok_or_else(|| Error::invalid(format!(".safetensors has no {own}")))?;
+        let data_offsets = (end, end + shape::byte_size(own, shape)?);
+        let shape = shape.iter().map(|&size| size as usize).collect();
+        places.push((name.to_owned(), TensorInfo { dtype, shape, data_offsets }));
         end = data_offsets.1;
     }
     let header = Metadata::new(None, places).map_err(|error| Error::invalid(error.to_string()))?;
@@ -123,5 +136,5 @@ pub(super) fn write(mut writer: impl Write, tensors: &[(String, Array)]) -> Resu
     header.resize(header.len().next_multiple_of(8), b' ');
     writer.write_all(&(header.len() as u64).to_le_bytes())?;
     writer.write_all(&header)?;
-    Ok(tensors.iter().try_for_each(|(_, array)| writer.write_all(array.bytes()))?)
+    order.into_iter().try_for_each(|index| Ok(writer.write_all(fetch(index)?.bytes())?))
 }

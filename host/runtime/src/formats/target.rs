@@ -53,16 +53,44 @@ fn replace(
     uri: &Uri,
     write: impl FnOnce(&mut FileWriter) -> Result<()>,
 ) -> Result<()> {
-    // Folders are made only when they are missed: an object store needs none.
-    let mut writer = match files.create(uri, WriteMode::Replace) {
-        Err(error) if error.code() == Code::NotFound => {
-            files.create_dir_all(uri.parent())?;
-            files.create(uri, WriteMode::Replace)?
-        }
-        other => other?,
-    };
+    let mut writer = create_replacing(files, uri)?;
     write(&mut writer)?;
     writer.commit()
+}
+
+fn check_replaces(files: &Files, uri: &Uri) -> Result<()> {
+    if files.capabilities(uri)?.contains(Capabilities::REPLACE) {
+        return Ok(());
+    }
+    Err(Error::unimplemented(format!(
+        "{uri}: this scheme cannot replace a file atomically; save elsewhere, then copy it"
+    )))
+}
+
+/// A writer whose commit replaces the file atomically.
+pub(super) fn create_replacing(files: &Files, uri: &Uri) -> Result<FileWriter> {
+    check_replaces(files, uri)?;
+    // Folders are made only when they are missed: an object store needs none.
+    match files.create(uri, WriteMode::Replace) {
+        Err(error) if error.code() == Code::NotFound => {
+            files.create_dir_all(uri.parent())?;
+            files.create(uri, WriteMode::Replace)
+        }
+        other => other,
+    }
+}
+
+/// Saves tensors of these names, dtypes and shapes as safetensors, and holds one at a time: `fetch`
+/// gives the one of an index.
+pub(crate) fn stream_safetensors(
+    files: &Files,
+    uri: &Uri,
+    tensors: &[safetensors::Placed<'_>],
+    fetch: &dyn Fn(usize) -> Result<Array>,
+) -> Result<()> {
+    let types: Vec<_> = tensors.iter().map(|&(name, dtype, _)| (name, Some(dtype))).collect();
+    Format::Safetensors.check(&types).map_err(|error| error.context(uri))?;
+    replace(files, uri, |file| safetensors::stream(file, tensors, fetch))
 }
 
 /// The files that [`write_tensors`] would write for tensors with these names and, where known,
@@ -80,11 +108,7 @@ pub fn check_target(
 }
 
 fn checked_format(files: &Files, uri: &Uri, tensors: &[(&str, Option<DType>)]) -> Result<Format> {
-    if !files.capabilities(uri)?.contains(Capabilities::REPLACE) {
-        return Err(Error::unimplemented(format!(
-            "{uri}: this scheme cannot replace a file atomically; save elsewhere, then copy it"
-        )));
-    }
+    check_replaces(files, uri)?;
     let existing = match files.stat(uri) {
         Ok(entry) => Some(entry.kind),
         // A store may let someone write who cannot read.

@@ -1,5 +1,6 @@
 //! The constants that a node gives its op.
 
+use std::fmt;
 use std::sync::Arc;
 
 use plugbay_api::kernel::Attribute as AbiAttribute;
@@ -27,9 +28,10 @@ pub enum Attribute {
     Tensor(Array),
     #[doc(hidden)]
     Graph(Arc<Graph>),
-    /// In a function, the value of the function's own attribute of this name.
+    /// In a function, the value of the function's own attribute of this name, with ONNX's number
+    /// for its kind.
     #[doc(hidden)]
-    Reference(String),
+    Reference(String, i32),
     /// A kind whose value no op here reads, in words: "a list of tensors".
     #[doc(hidden)]
     Other(&'static str),
@@ -45,7 +47,7 @@ impl Attribute {
             Self::Ints(_) => "a list of integers",
             Self::Floats(_) => "a list of numbers",
             Self::Strings(_) => "a list of strings",
-            Self::Reference(_) => "a reference",
+            Self::Reference(..) => "a reference",
             Self::Tensor(_) => "a tensor",
             Self::Graph(_) => "a graph",
             Self::Other(kind) => kind,
@@ -72,6 +74,31 @@ impl Attribute {
             Self::Ints(values) => AbiAttribute::Ints(values),
             Self::Floats(values) => AbiAttribute::Floats(values),
             _ => AbiAttribute::Absent,
+        }
+    }
+}
+
+/// Prints a value as it would be typed, and a tensor or a graph by its kind.
+impl fmt::Display for Attribute {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Files hold attributes as `float32`, whose shortest spelling is the one that was typed.
+        let number = |&value: &f64| {
+            if f64::from(value as f32) == value {
+                format!("{:?}", value as f32)
+            } else {
+                format!("{value:?}")
+            }
+        };
+        match self {
+            Self::Int(value) => write!(formatter, "{value}"),
+            Self::Float(value) => formatter.write_str(&number(value)),
+            Self::String(bytes) => write!(formatter, "\"{}\"", bytes.escape_ascii()),
+            Self::Ints(values) => write!(formatter, "{values:?}"),
+            Self::Floats(values) => {
+                write!(formatter, "[{}]", values.iter().map(number).collect::<Vec<_>>().join(", "))
+            }
+            Self::Tensor(array) => write!(formatter, "{}{:?}", array.dtype(), array.shape()),
+            other => write!(formatter, "<{}>", other.kind()),
         }
     }
 }

@@ -114,6 +114,29 @@ pub enum Dim {
     Any,
 }
 
+impl ValueInfo {
+    /// A value of this type. A dimension is a size, a name for any size, or -1 for any size.
+    pub fn new(name: &str, dtype: DType, shape: impl IntoIterator<Item = impl Into<Dim>>) -> Self {
+        Self {
+            name: name.into(),
+            dtype: Some(dtype),
+            shape: Some(shape.into_iter().map(Into::into).collect()),
+        }
+    }
+}
+
+impl From<i64> for Dim {
+    fn from(size: i64) -> Self {
+        if size < 0 { Self::Any } else { Self::Fixed(size) }
+    }
+}
+
+impl From<&str> for Dim {
+    fn from(name: &str) -> Self {
+        Self::Named(name.into())
+    }
+}
+
 /// Prints the type, as in `int64[batch, 128]`.
 impl fmt::Display for ValueInfo {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -127,6 +150,11 @@ impl fmt::Display for ValueInfo {
             self.shape.as_ref().map(|dims| dims.iter().map(size).collect::<Vec<_>>().join(", "));
         write!(formatter, "{dtype}[{}]", sizes.as_deref().unwrap_or("..."))
     }
+}
+
+/// Whether an op is one of the host's own, or a step of a rewrite, which no other runtime has.
+pub(crate) fn is_private(domain: &str, name: &str) -> bool {
+    domain == "plugbay" || domain.is_empty() && name.contains('/')
 }
 
 /// ONNX's own domain has two spellings. The host uses the empty one.

@@ -86,6 +86,26 @@ impl Op {
         self.attributes[position] = Some(value.into());
     }
 
+    /// The attributes that have a value.
+    pub(crate) fn named_attributes(&self) -> impl Iterator<Item = (&str, &Attribute)> {
+        let names = self.definition.attributes.iter().map(|spec| spec.name.as_str());
+        names.zip(&self.attributes).filter_map(|(name, value)| Some((name, value.as_ref()?)))
+    }
+
+    /// The fewest attributes that give this op again: none that a default or another one implies.
+    pub(crate) fn stated_attributes(&self) -> Vec<(String, Attribute)> {
+        let mut stated: Vec<_> =
+            self.named_attributes().map(|(name, value)| (name.to_owned(), value.clone())).collect();
+        for index in (0..stated.len()).rev() {
+            let attribute = stated.remove(index);
+            let without = Self::new(Arc::clone(&self.definition), &stated, self.outputs);
+            if !without.is_ok_and(|op| op.attributes == self.attributes) {
+                stated.insert(index, attribute);
+            }
+        }
+        stated
+    }
+
     /// An integer attribute, or 0 if it is absent.
     pub(crate) fn int(&self, name: &str) -> i64 {
         if let Some(&Attribute::Int(value)) = self.get(name) { value } else { 0 }

@@ -99,6 +99,8 @@ pub(crate) struct Builder<'a> {
     pub program: Program,
     /// What the nodes added next stand for.
     pub origins: SmallVec<[usize; 1]>,
+    /// ONNX's ops on tensors are typed and folded, but not lowered.
+    pub keeps_whole: bool,
     fold: Folder<'a>,
     /// The bytes that folding may still take.
     budget: usize,
@@ -113,6 +115,7 @@ impl<'a> Builder<'a> {
         Self {
             program: Program::default(),
             origins: SmallVec::new(),
+            keeps_whole: false,
             fold,
             budget: ALLOWANCE,
             unread: HashMap::new(),
@@ -126,7 +129,8 @@ impl<'a> Builder<'a> {
         build: impl FnOnce(&mut Builder<'_>) -> Result<Vec<Value>>,
     ) -> Result<Program> {
         let (origins, budget) = (self.origins.clone(), self.budget);
-        let mut inner = Self { origins, budget, ..Self::new(self.fold) };
+        let mut inner =
+            Self { origins, budget, keeps_whole: self.keeps_whole, ..Self::new(self.fold) };
         let mut program = Program { outputs: build(&mut inner)?, ..inner.program };
         self.budget = inner.budget.min(budget);
         program.prune();
@@ -181,6 +185,17 @@ impl<'a> Builder<'a> {
         let definition = &op.definition;
         let inputs = &inputs[..inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)];
         definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        if self.keeps_whole && self.can_stay_whole(&op, inputs) {
+            let facts =
+                inputs.iter().map(|input| input.map(|value| self.program.facts(value).clone()));
+            let mut outputs = Self::predict(self.fold, &op, facts.collect())?;
+            let constants =
+                outputs.iter_mut().map(|facts| facts.constant.take()).collect::<Vec<_>>();
+            return Ok(match constants.into_iter().collect::<Option<Vec<_>>>() {
+                Some(arrays) => arrays.into_iter().map(|array| self.folded(array)).collect(),
+                None => self.emit(op, inputs, outputs),
+            });
+        }
         if let Some(lower) = definition
             .lower
             .filter(|_| definition.untyped || self.program.operands(inputs).is_some())
@@ -217,6 +232,30 @@ impl<'a> Builder<'a> {
             ..Facts::default()
         });
         Ok(self.emit(op, inputs, outputs))
+    }
+
+    fn can_stay_whole(&self, op: &Op, inputs: &[Option<Value>]) -> bool {
+        let definition = &op.definition;
+        definition.lower.is_some()
+            && definition.domain.is_empty()
+            && !matches!(definition.action, Action::Control | Action::Container(_))
+            && inputs.iter().flatten().all(|&input| self.program.facts(input).container.is_none())
+    }
+
+    /// What would be known of an op's outputs.
+    pub(crate) fn predict(
+        fold: Folder<'_>,
+        op: &Op,
+        inputs: Vec<Option<Facts>>,
+    ) -> Result<Vec<Facts>> {
+        let mut builder = Builder::new(fold);
+        let inputs: Vec<_> = inputs.into_iter().map(|facts| Some(builder.input(facts?))).collect();
+        let outputs = builder.apply(op.clone(), &inputs)?;
+        Ok(outputs
+            .iter()
+            .take(op.outputs)
+            .map(|&output| builder.program.facts(output).clone())
+            .collect())
     }
 
     /// Adds a node as it is.

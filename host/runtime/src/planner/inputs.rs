@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 
+use crate::tensor::shape::UNKNOWN;
 use crate::{Code, Dim, Error, Result, Tensor, ValueInfo, spelling};
 
 /// The given tensors in the order of `inputs`, checked against what the model declares.
@@ -41,10 +42,23 @@ pub(super) fn match_inputs<'a>(
         .collect()
 }
 
+/// Checks tensors that are given in the order of `inputs`.
+pub(crate) fn check_positional(inputs: &[ValueInfo], given: &[&Tensor]) -> Result<()> {
+    if inputs.len() != given.len() {
+        let wanted: Vec<_> =
+            inputs.iter().map(|input| format!("{}: {input}", input.name)).collect();
+        return Err(Error::invalid(format!(
+            "the function takes ({}), but was given {} inputs",
+            wanted.join(", "),
+            given.len()
+        )));
+    }
+    inputs.iter().zip(given).try_for_each(|(input, tensor)| check(input, tensor))
+}
+
 fn check(input: &ValueInfo, tensor: &Tensor) -> Result<()> {
     let (dtype, shape) = (tensor.dtype(), tensor.shape());
-    let differs =
-        |(dim, size): (&Dim, &i64)| matches!(dim, Dim::Fixed(fixed @ 0..) if fixed != size);
+    let differs = |(dim, size): (&Dim, &i64)| matches!(dim, Dim::Fixed(fixed @ 0..) if fixed != size && *size != UNKNOWN);
     let remedy = match (input.dtype, &input.shape) {
         (_, Some(dims)) if dims.len() != shape.len() => {
             format!("it needs rank {}, not {}", dims.len(), shape.len())

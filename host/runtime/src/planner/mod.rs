@@ -7,6 +7,10 @@ mod fuse;
 mod import;
 mod inputs;
 mod plan;
+mod replay;
 mod shape_cache;
 
+pub(crate) use import::declared_type;
+pub(crate) use inputs::check_positional;
 pub use plan::{NodePlan, Plan, PlanOptions};
+pub(crate) use replay::{declare_outputs, script_as_planned, script_as_written};

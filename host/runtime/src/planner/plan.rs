@@ -7,10 +7,10 @@ use super::fuse::fuse;
 use super::import::{Origin, import};
 use super::inputs::{explain, match_inputs};
 use super::shape_cache::ShapeCache;
-use crate::dispatch::{Context, Datum, Routine, assemble};
+use crate::dispatch::{Routine, Scope, assemble};
 use crate::ir::Module;
 use crate::ops::{Node, Program};
-use crate::{Cancellation, Device, Result, Route, Tensor, ValueInfo};
+use crate::{Code, Device, Error, Result, Route, Tensor, ValueInfo};
 
 /// How to plan a model.
 #[derive(Clone, Debug, Default)]
@@ -65,6 +65,11 @@ impl Plan {
         strict: bool,
     ) -> Result<Self> {
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
+        if device.is_wrapper() {
+            let message =
+                format!("{device:?} is a wrapper, which has no plan; use the function's `call`");
+            return Err(Error::new(Code::FailedPrecondition, message));
+        }
         let (mut program, sources) = import(&module, &inputs, device)?;
         // With the program as their only holder, weights are freed as they reach the device.
         if let Cow::Owned(module) = &mut module {
@@ -141,40 +146,31 @@ impl Plan {
 
     /// Runs the model on named inputs, which are copied to its device if they are elsewhere. The
     /// outputs are on that device, in the model's order, and may still be being computed.
+    /// A [`Cancellation::scope`](crate::Cancellation::scope) can stop it, even in an endless Loop.
     pub fn run(&self, inputs: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
-        self.run_with(inputs, None)
+        let outputs = self.run_checked(&match_inputs(&self.inputs, inputs)?)?;
+        Ok(self.outputs.iter().cloned().zip(outputs).collect())
     }
 
-    /// As [`run`](Self::run), but gives up between two ops once the flag is set. That is the way
-    /// to stop a model whose Loop does not end.
-    pub fn run_cancellable(
-        &self,
-        inputs: &[(&str, Tensor)],
-        cancellation: &Cancellation,
-    ) -> Result<Vec<(String, Tensor)>> {
-        self.run_with(inputs, Some(cancellation))
-    }
-
-    fn run_with(
-        &self,
-        inputs: &[(&str, Tensor)],
-        cancellation: Option<&Cancellation>,
-    ) -> Result<Vec<(String, Tensor)>> {
+    /// The tensors are in order, and fit what is declared.
+    pub(crate) fn run_checked(&self, tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
         let _span = tracing::trace_span!(target: "plugbay::run", "run", name = "run").entered();
-        let tensors = match_inputs(&self.inputs, inputs)?;
+        let scope = Scope::current();
+        if scope.traces() || tensors.iter().any(|tensor| scope.follows(tensor)) {
+            let message = "a plan hides its ops from a tape or a trace; use the function's `call`";
+            return Err(Error::new(Code::FailedPrecondition, message));
+        }
         let shapes: Vec<_> =
             tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
-        let data = tensors
-            .iter()
-            .map(|tensor| tensor.to(&self.device).map(|moved| Datum::View(moved.view)));
+        let data = tensors.iter().map(|tensor| tensor.to_datum(&self.device));
         let data = data.collect::<Result<Vec<_>>>()?;
-        let outcome = self.routine.run_in(
+        let outcome = self.routine.run(
             &self.device,
             data.into_iter(),
             self.shapes.get(&shapes).as_deref(),
-            Context { strict: self.strict, cancellation },
+            self.strict,
         );
-        let outcome = outcome.map_err(|error| explain(error, &self.inputs, &tensors))?;
+        let outcome = outcome.map_err(|error| explain(error, &self.inputs, tensors))?;
         if let Some(memo) = outcome.memo {
             self.shapes.insert(shapes, memo);
         }
@@ -183,15 +179,11 @@ impl Plan {
                 .iter()
                 .for_each(|&origin| _ = self.nodes[origin].1.get_or_init(|| reason.clone()));
         }
-        self.outputs
-            .iter()
-            .zip(outcome.outputs)
-            .map(|(name, datum)| Ok((name.clone(), self.device.finish(datum)?)))
-            .collect()
+        outcome.outputs.into_iter().map(|datum| self.device.finish(datum)).collect()
     }
 }
 
-fn fuse_with_bodies(program: &mut Program, device: &Device) -> Result<()> {
+pub(super) fn fuse_with_bodies(program: &mut Program, device: &Device) -> Result<()> {
     fuse(program, device)?;
     let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);
     ops.try_for_each(|op| op.edit_bodies(|body| fuse_with_bodies(body, device)))

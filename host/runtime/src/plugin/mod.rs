@@ -17,5 +17,6 @@ pub(crate) use discovery::{discover, user_folder};
 pub(crate) use fork::{Generation, PerProcess};
 pub(crate) use host_table::{HostTable, OpenUri, ReadAt, status};
 pub(crate) use offer::{CustomOp, DeviceKind, Kernel, Options, Plugin, Scheme};
+pub(crate) use pool::Pool;
 pub(crate) use registry::Registry;
 pub use report::{KernelInfo, OptionInfo, PluginInfo, PluginSource, PluginStatus, SchemeInfo};

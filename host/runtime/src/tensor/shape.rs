@@ -110,3 +110,8 @@ impl fmt::Display for Shown<'_> {
         write!(formatter, "[{}]", sizes.join(", "))
     }
 }
+
+/// Whether two shapes could be one, once their unknown sizes are known.
+pub(crate) fn may_equal(a: &[i64], b: &[i64]) -> bool {
+    a.len() == b.len() && a.iter().zip(b).all(|(&a, &b)| unify(a, b).is_some())
+}

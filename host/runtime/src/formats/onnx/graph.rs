@@ -128,7 +128,7 @@ impl<'a> GraphReader<'a> {
         let missing = || Error::invalid("it has no value; export it again");
         Ok(match kind_of(&attribute) {
             _ if !attribute.ref_attr_name.is_empty() => {
-                Attribute::Reference(attribute.ref_attr_name)
+                Attribute::Reference(attribute.ref_attr_name, attribute.kind)
             }
             kind::FLOAT => Attribute::Float(attribute.f.unwrap_or(0.0).into()),
             kind::INT => Attribute::Int(attribute.i.unwrap_or(0)),

@@ -6,6 +6,7 @@ mod order;
 pub(super) mod outline;
 mod proto;
 mod remote;
+mod save;
 mod tensor;
 #[cfg(all(test, feature = "linked-plugins"))]
 mod tests;
@@ -20,6 +21,7 @@ use prost::Message;
 use self::graph::GraphReader;
 use self::outline::Outline;
 pub(crate) use self::remote::{RemoteWeights, Report};
+pub(crate) use self::save::save;
 use self::tensor::TensorReader;
 use super::content::Content;
 use super::{cut_off, damaged};
@@ -153,13 +155,7 @@ pub(super) fn read_tensor(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(St
 }
 
 pub(super) fn write_tensor(mut writer: impl Write, name: &str, array: &Array) -> Result<()> {
-    let tensor = proto::TensorFields {
-        dims: array.shape().into(),
-        data_type: ir::dtype_to_onnx(array.dtype()) as i32,
-        name: name.into(),
-        raw_data: Some(array.bytes().clone()),
-        ..Default::default()
-    };
+    let tensor = save::tensor(name, array);
     if tensor.encoded_len() > MAX_MESSAGE {
         return Err(Error::invalid(format!(
             "{name:?} takes {} bytes, and a .pb holds under 2 GiB; save to a .safetensors file",

@@ -1,4 +1,4 @@
-//! The parts of ONNX's protobuf schema that are read, over [`Bytes`] so that weights stay in the
+//! The parts of ONNX's protobuf schema that are read and written, over [`Bytes`] so that weights stay in the
 //! file's mapping. Field numbers are those of `onnx.proto`.
 //!
 //! No message contains itself: a subgraph stays encoded until its depth has been checked.
@@ -31,6 +31,8 @@ pub(super) struct Function {
     pub input: Vec<String>,
     #[prost(string, repeated, tag = "5")]
     pub output: Vec<String>,
+    #[prost(string, repeated, tag = "6")]
+    pub attribute: Vec<String>,
     #[prost(message, repeated, tag = "7")]
     pub node: Vec<Node>,
     #[prost(message, repeated, tag = "9")]
@@ -55,6 +57,8 @@ pub(super) struct Opset {
 pub(super) struct Graph {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<Node>,
+    #[prost(bytes = "bytes", tag = "2")]
+    pub name: Bytes,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<Tensor>,
     #[prost(message, repeated, tag = "11")]

@@ -71,11 +71,30 @@ pub(crate) fn import(
     inputs: &[ValueInfo],
     device: &Device,
 ) -> Result<(Program, Vec<Origin>)> {
+    import_with(module, inputs, device, false)
+}
+
+/// As [`import`], but each of ONNX's ops on tensors stays whole, for a tape or a trace to see.
+pub(crate) fn import_as_written(
+    module: &Module,
+    inputs: &[ValueInfo],
+    device: &Device,
+) -> Result<(Program, Vec<Origin>)> {
+    import_with(module, inputs, device, true)
+}
+
+fn import_with(
+    module: &Module,
+    inputs: &[ValueInfo],
+    device: &Device,
+    keeps_whole: bool,
+) -> Result<(Program, Vec<Origin>)> {
     let visits_left = survey(module, device.registry())? * VISITS_PER_NODE + SPARE_VISITS;
     let mut importer =
         Importer { source: (module, device.registry()), origins: vec![], visits_left };
     let fold = |op: &Op, inputs: &[Option<&Array>]| device.fold(op, inputs);
     let mut builder = Builder::new(&fold);
+    builder.keeps_whole = keeps_whole;
     let mut names = Names::new();
     for input in inputs {
         let ty = declared_type(input)
@@ -177,7 +196,9 @@ impl Importer<'_> {
         let mut inputs = inputs.collect::<Result<Vec<_>>>()?;
         // A reference to an attribute that the function was not given leaves the attribute out.
         let given = node.attributes.iter().filter_map(|(name, value)| match value {
-            Attribute::Reference(outer) => Some((&**name, frame.attributes.get(&**outer)?.clone())),
+            Attribute::Reference(outer, _) => {
+                Some((&**name, frame.attributes.get(&**outer)?.clone()))
+            }
             value => Some((&**name, value.clone())),
         });
         let (definition, version) = match callee(self.source, frame.opsets, node) {
@@ -231,7 +252,7 @@ impl Importer<'_> {
     }
 }
 
-fn declared_type(input: &ValueInfo) -> Result<Option<Type>> {
+pub(crate) fn declared_type(input: &ValueInfo) -> Result<Option<Type>> {
     let Some((dtype, dims)) = input.dtype.zip(input.shape.as_ref()) else { return Ok(None) };
     if dims.len() > MAX_RANK {
         return Err(Error::invalid(format!(
@@ -264,6 +285,9 @@ fn op<'n>(
         let array = match &value {
             Attribute::Ints(values) => Array::vector(values.clone()),
             Attribute::Float(value) => Array::scalar(*value as f32),
+            Attribute::Floats(values) => {
+                Array::vector(values.iter().map(|&value| value as f32).collect::<Vec<_>>())
+            }
             other => {
                 return Err(Error::invalid(format!(
                     "the attribute {name} cannot be {}",

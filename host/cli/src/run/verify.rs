@@ -1,0 +1,33 @@
+//! `--verify`: checks each op of a run against the CPU.
+
+use plugbay::wrappers::Inspector;
+use plugbay::{Array, Device, Model, Result};
+
+use crate::logging::say;
+
+/// Fails at the first op that differs.
+pub fn against_the_cpu(
+    model: &Model,
+    device: &Device,
+    inputs: &[(String, Array)],
+    tolerance: Option<f64>,
+) -> Result<()> {
+    let inspector = Inspector::new().verify().log(|line| tracing::info!("{line}"));
+    let inspector = tolerance.into_iter().fold(inspector, Inspector::tolerance);
+    let device = inspector.wrap(device)?;
+    let tensors = inputs.iter().map(|(name, array)| Ok((name, device.upload(array)?)));
+    let is_optional = |name: &str| model.optional_inputs().iter().any(|input| input.name == name);
+    let (optional, required): (Vec<_>, Vec<_>) =
+        tensors.collect::<Result<Vec<_>>>()?.into_iter().partition(|(name, _)| is_optional(name));
+    let given = |name: &String| required.iter().find(|pair| pair.0 == name).map(|pair| &pair.1);
+    let ordered: Vec<_> = model.inputs().iter().filter_map(|input| given(&input.name)).collect();
+    model.with_weights(&optional)?.call(&device, &ordered)?;
+
+    let tally = inspector.tally();
+    let rest = match tally.unchecked {
+        0 => String::new(),
+        count => format!("; {count} could not be checked, and -v says why"),
+    };
+    say(format_args!("verified: {} ops match the CPU{rest}", tally.matched));
+    Ok(())
+}

@@ -1,0 +1,188 @@
+//! The tensors that users hold: concrete, symbolic or wrapped, each with an id that never changes.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::{Datum, Device, Runner, Scope, Source, thread};
+use crate::ops::{Operand, Type};
+use crate::tensor::View;
+use crate::tensor::shape::Shown;
+use crate::{Array, Code, DType, Error, Result};
+
+/// Elements on a device, perhaps as a strided view of another tensor's. A tensor never changes,
+/// and clones share its memory and its identity.
+///
+/// Inside a trace, a tensor stands for a value and has none. On a wrapper device, it has one part
+/// on each member.
+#[derive(Clone)]
+pub struct Tensor {
+    pub(super) body: Body,
+    device: Device,
+    id: u64,
+}
+
+/// An op's outputs.
+pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
+
+#[derive(Clone)]
+pub(super) enum Body {
+    Concrete(View),
+    /// With its value, if that is a small constant. Its trace knows it by its id.
+    Symbolic(Arc<(Type, Option<Array>)>),
+    /// A size in which the parts differ is unknown.
+    Wrapped(Arc<(Type, Vec<Tensor>)>),
+}
+
+impl Tensor {
+    #[inline]
+    pub(super) fn new(body: Body, device: &Device) -> Self {
+        Self { body, device: device.clone(), id: thread::new_id() }
+    }
+
+    pub(crate) fn symbolic(ty: Type, value: Option<Array>, device: &Device) -> Self {
+        Self::new(Body::Symbolic(Arc::new((ty, value))), device)
+    }
+
+    /// The same values, as a tensor that no tape or trace has seen.
+    pub(super) fn renewed(self) -> Self {
+        Self { id: thread::new_id(), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn id(&self) -> u64 {
+        self.id
+    }
+
+    #[inline]
+    pub(crate) fn operand(&self) -> Operand<'_> {
+        match &self.body {
+            Body::Concrete(view) => Source::View(view).operand(),
+            Body::Symbolic(symbol) => {
+                Operand { value: symbol.1.as_ref(), ..Operand::of(&symbol.0) }
+            }
+            Body::Wrapped(wrapped) => Operand::of(&wrapped.0),
+        }
+    }
+
+    pub(crate) fn ty(&self) -> Type {
+        Type { dtype: self.dtype(), shape: self.shape().into() }
+    }
+
+    #[inline]
+    pub(crate) fn view(&self) -> Option<&View> {
+        if let Body::Concrete(view) = &self.body { Some(view) } else { None }
+    }
+
+    pub(crate) fn is_symbolic(&self) -> bool {
+        matches!(self.body, Body::Symbolic(_))
+    }
+
+    pub(super) fn parts(&self) -> Option<&[Self]> {
+        if let Body::Wrapped(wrapped) = &self.body { Some(&wrapped.1) } else { None }
+    }
+
+    /// Whether an op on `device` can read it with no copy.
+    #[inline]
+    pub(crate) fn is_on(&self, device: &Device) -> bool {
+        self.device.is(device)
+            || !device.is_wrapper() && self.view().is_some_and(|view| view.is_on(device.queue()))
+    }
+
+    /// The element type.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.operand().dtype
+    }
+
+    /// The size of each dimension. It is -1 where a trace does not know it, or where the parts on a
+    /// wrapper device differ.
+    #[inline]
+    pub fn shape(&self) -> &[i64] {
+        self.operand().shape
+    }
+
+    /// The step of each dimension, in elements. There are none in a trace or on a wrapper device.
+    pub fn strides(&self) -> &[i64] {
+        self.view().map_or(&[], |view| view.layout.strides())
+    }
+
+    /// Where it is.
+    #[inline]
+    pub fn device(&self) -> &Device {
+        &self.device
+    }
+
+    /// The same values on a device, copied unless they are there already. Every member of a wrapper
+    /// device gets a copy. In a trace it does nothing, as a function runs on one device.
+    pub fn to(&self, device: &Device) -> Result<Self> {
+        Scope::current().copy(self, device)
+    }
+
+    /// Waits for the values, and gives them on the host.
+    pub fn to_array(&self) -> Result<Array> {
+        match &self.body {
+            Body::Concrete(view) => Runner::new(&self.device).to_array(Source::View(view)),
+            Body::Symbolic(symbol) => symbol.1.clone().ok_or_else(|| self.unreadable()),
+            Body::Wrapped(wrapped) => match &wrapped.1[..] {
+                [only] => only.to_array(),
+                _ => Err(self.unreadable()),
+            },
+        }
+    }
+
+    /// A copy on `device`, which no tape sees.
+    pub(crate) fn moved(&self, device: &Device) -> Result<Self> {
+        match &self.body {
+            _ if self.device.is(device) => Ok(self.clone()),
+            Body::Wrapped(wrapped) if wrapped.1.len() == 1 => wrapped.1[0].moved(device),
+            Body::Symbolic(_) => Err(self.unreadable()),
+            _ if device.is_wrapper() => device.broadcast(|member| self.moved(member)),
+            Body::Concrete(view) => {
+                Ok(device.tensor(Runner::new(&self.device).send(Source::View(view), device)?))
+            }
+            Body::Wrapped(_) => Err(self.unreadable()),
+        }
+    }
+
+    /// Its values on a plugin's device, as a routine's input.
+    pub(crate) fn to_datum(&self, device: &Device) -> Result<Datum> {
+        let moved = self.moved(device)?;
+        if let Body::Concrete(view) = moved.body {
+            Ok(Datum::View(view))
+        } else {
+            Err(moved.unreadable())
+        }
+    }
+
+    /// Fails where [`to_array`](Self::to_array) would for want of one value.
+    pub(crate) fn check_readable(&self) -> Result<()> {
+        match &self.body {
+            Body::Concrete(_) => Ok(()),
+            Body::Wrapped(wrapped) if wrapped.1.len() == 1 => wrapped.1[0].check_readable(),
+            _ => self.to_array().map(drop),
+        }
+    }
+
+    /// Why a tensor that is not concrete has no one value.
+    pub(crate) fn unreadable(&self) -> Error {
+        let message = match self.parts() {
+            Some(parts) => format!(
+                "{self:?} has {} parts, and none is chosen for you; take them with `unpack`",
+                parts.len()
+            ),
+            None => format!(
+                "{self:?} belongs to a trace, so it has no value and means nothing outside it; \
+                 return it from the trace, and call the function"
+            ),
+        };
+        Error::new(Code::FailedPrecondition, message)
+    }
+}
+
+impl fmt::Debug for Tensor {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "Tensor({}{} on {:?})", self.dtype(), Shown(self.shape()), self.device)
+    }
+}

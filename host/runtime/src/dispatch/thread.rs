@@ -1,0 +1,106 @@
+//! What each thread has of its own: its overrides of the runtime's settings, its cancellation, and
+//! its supply of tensor ids.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::Placement;
+use crate::{Cancellation, Result};
+
+/// A runtime's defaults for the threads that do not override them.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Settings {
+    pub placement: Placement,
+    pub synchronous: bool,
+}
+
+/// A thread takes this many ids at a time.
+const IDS: u64 = 1 << 20;
+
+thread_local! {
+    static NEXT_ID: Cell<u64> = const { Cell::new(0) };
+    static PLACEMENT: Cell<Option<Placement>> = const { Cell::new(None) };
+    static SYNCHRONOUS: Cell<Option<bool>> = const { Cell::new(None) };
+    /// The flags of every scope that the thread is in.
+    static CANCELLATIONS: RefCell<Vec<Cancellation>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An id that no other tensor of this process has had.
+#[inline]
+pub(super) fn new_id() -> u64 {
+    static TAKEN: AtomicU64 = AtomicU64::new(0);
+    let mut id = NEXT_ID.get();
+    if id.is_multiple_of(IDS) {
+        id = TAKEN.fetch_add(IDS, Ordering::Relaxed);
+    }
+    NEXT_ID.set(id + 1);
+    id
+}
+
+/// Runs `body` and then `undo`, even if `body` panics.
+pub(super) fn restoring<T>(undo: impl FnOnce(), body: impl FnOnce() -> T) -> T {
+    let _undo = scopeguard::guard((), |()| undo());
+    body()
+}
+
+impl Settings {
+    pub(super) fn placement(self) -> Placement {
+        PLACEMENT.get().unwrap_or(self.placement)
+    }
+
+    pub(super) fn synchronous(self) -> bool {
+        SYNCHRONOUS.get().unwrap_or(self.synchronous)
+    }
+}
+
+impl Placement {
+    /// Runs `body` with this policy, on this thread only.
+    pub fn scope<T>(self, body: impl FnOnce() -> T) -> T {
+        let before = PLACEMENT.replace(Some(self));
+        restoring(|| PLACEMENT.set(before), body)
+    }
+}
+
+/// Runs `body` with synchronous mode on or off, on this thread only. In that mode the host waits for
+/// each op, eager or planned, so an error comes from the op that caused it. It is for debugging.
+pub fn synchronous<T>(on: bool, body: impl FnOnce() -> T) -> T {
+    let before = SYNCHRONOUS.replace(Some(on));
+    restoring(|| SYNCHRONOUS.set(before), body)
+}
+
+impl Cancellation {
+    /// Runs `body` so that, once this is cancelled, the models and functions that it runs on this
+    /// thread stop before their next op.
+    pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
+        CANCELLATIONS.with_borrow_mut(|flags| flags.push(self.clone()));
+        restoring(|| drop(CANCELLATIONS.with_borrow_mut(Vec::pop)), body)
+    }
+}
+
+/// Fails if a scope that the thread is in has been cancelled.
+#[inline]
+pub(crate) fn check_cancellation() -> Result<()> {
+    let check = |flags: &RefCell<Vec<_>>| flags.borrow().iter().try_for_each(Cancellation::check);
+    CANCELLATIONS.try_with(check).unwrap_or(Ok(()))
+}
+
+/// A thread's overrides and cancellations, for another thread that works on its behalf.
+pub(crate) struct Inheritance(Option<Placement>, Option<bool>, Vec<Cancellation>);
+
+impl Inheritance {
+    pub(crate) fn of_this_thread() -> Self {
+        Self(PLACEMENT.get(), SYNCHRONOUS.get(), CANCELLATIONS.with_borrow(Clone::clone))
+    }
+
+    pub(crate) fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
+        let swap = |placement, synchronous, flags| {
+            (
+                PLACEMENT.replace(placement),
+                SYNCHRONOUS.replace(synchronous),
+                CANCELLATIONS.replace(flags),
+            )
+        };
+        let before = swap(self.0, self.1, self.2.clone());
+        restoring(|| drop(swap(before.0, before.1, before.2)), body)
+    }
+}

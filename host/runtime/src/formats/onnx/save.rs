@@ -1,0 +1,225 @@
+//! Writes a module as an ONNX model.
+
+use std::collections::BTreeSet;
+use std::io::Write;
+
+use bytes::Bytes;
+use prost::Message;
+
+use super::MAX_MESSAGE;
+use super::proto::{self, kind};
+use crate::formats::target::create_replacing;
+use crate::fs::{Files, Uri};
+use crate::ir::{self, Attribute, Dim, Function, Graph, Module, Node, Opsets, ValueInfo};
+use crate::{Array, Error, Result};
+
+/// Weights that take more than this go in a file beside the model.
+const MOST_INLINE: usize = 1 << 30;
+/// Smaller tensors stay in the model even then: other tools read shapes and axes only from there.
+const LEAST_EXTERNAL: usize = 1024;
+const ALIGNMENT: usize = 64;
+
+/// The least version of the format that has each opset. Version 10 has every feature written here.
+const FORMATS: [(i64, i64); 4] = [(28, 14), (25, 13), (24, 12), (23, 11)];
+
+pub(crate) fn save(files: &Files, uri: &Uri, module: &Module) -> Result<()> {
+    save_with(files, uri, module, MOST_INLINE)
+}
+
+pub(super) fn save_with(
+    files: &Files,
+    uri: &Uri,
+    module: &Module,
+    most_inline: usize,
+) -> Result<()> {
+    let weights: usize = module.graph.initializers.iter().map(|(_, array)| array.size()).sum();
+    let beside = [uri.file_name(), b".data"].concat();
+    let mut encoder = Encoder {
+        beside: (weights > most_inline).then(|| beside.clone().into()),
+        ..Encoder::default()
+    };
+    let model = encoder.model(module).map_err(|error| error.context(uri))?;
+    if model.encoded_len() > MAX_MESSAGE {
+        return Err(Error::invalid(format!(
+            "{uri}: its constants take over 2 GiB, the most that ONNX holds; make them weights"
+        )));
+    }
+    // Both files are whole before either replaces an old one.
+    let mut file = create_replacing(files, uri)?;
+    file.write_all(&model.encode_to_vec())?;
+    if !encoder.external.is_empty() {
+        let mut data = create_replacing(files, &uri.parent().join(&beside))?;
+        for bytes in &encoder.external {
+            data.write_all(bytes)?;
+            data.write_all(
+                &[0; ALIGNMENT][..bytes.len().next_multiple_of(ALIGNMENT) - bytes.len()],
+            )?;
+        }
+        data.commit()?;
+    }
+    file.commit()
+}
+
+#[derive(Default)]
+struct Encoder {
+    /// The name of the file for large initializers, if there is one.
+    beside: Option<Bytes>,
+    external: Vec<Bytes>,
+    offset: usize,
+    /// The attributes that the function being written refers to.
+    references: BTreeSet<String>,
+}
+
+fn opsets(opsets: &Opsets) -> Vec<proto::Opset> {
+    opsets
+        .iter()
+        .map(|(domain, &version)| proto::Opset { domain: domain.clone(), version })
+        .collect()
+}
+
+pub(super) fn tensor(name: &str, array: &Array) -> proto::TensorFields {
+    proto::TensorFields {
+        dims: array.shape().into(),
+        data_type: ir::dtype_to_onnx(array.dtype()) as i32,
+        name: name.into(),
+        raw_data: Some(array.bytes().clone()),
+        ..Default::default()
+    }
+}
+
+fn value_info(info: &ValueInfo) -> proto::ValueInfo {
+    let dimension = |dim: &Dim| match dim {
+        Dim::Fixed(size) => proto::Dimension { dim_value: Some(*size), dim_param: String::new() },
+        Dim::Named(name) => proto::Dimension { dim_value: None, dim_param: name.clone() },
+        Dim::Any => proto::Dimension::default(),
+    };
+    let shape =
+        info.shape.as_ref().map(|dims| proto::Shape { dim: dims.iter().map(dimension).collect() });
+    let tensor = info
+        .dtype
+        .map(|dtype| proto::TensorType { elem_type: ir::dtype_to_onnx(dtype) as i32, shape });
+    let value_type =
+        tensor.map(|tensor| proto::Type { tensor: Some(tensor), ..Default::default() });
+    proto::ValueInfo { name: info.name.clone(), value_type }
+}
+
+impl Encoder {
+    fn model(&mut self, module: &Module) -> Result<proto::Model> {
+        let opset = module.opsets.get("").copied().unwrap_or(0);
+        let functions =
+            module.functions.iter().map(|(key, function)| self.function(key, function, module));
+        let functions = functions.collect::<Result<_>>()?;
+        Ok(proto::Model {
+            ir_version: FORMATS.iter().find(|pair| opset >= pair.0).map_or(10, |pair| pair.1),
+            producer_name: "plugbay".into(),
+            producer_version: env!("CARGO_PKG_VERSION").into(),
+            graph: Some(self.graph(&module.graph, "main")?),
+            opset_import: opsets(&module.opsets),
+            functions,
+        })
+    }
+
+    fn function(
+        &mut self,
+        key: &(String, String, String),
+        function: &Function,
+        module: &Module,
+    ) -> Result<proto::Function> {
+        let (domain, name, overload) = key.clone();
+        let names = |values: &[ValueInfo]| values.iter().map(|value| value.name.clone()).collect();
+        let node = self.graph(&function.graph, &name)?.node;
+        let mut attribute = std::mem::take(&mut self.references);
+        attribute.retain(|name| function.defaults.iter().all(|(own, _)| own != name));
+        let defaults = function.defaults.iter().map(|(name, value)| self.attribute(name, value));
+        Ok(proto::Function {
+            input: names(&function.graph.inputs),
+            output: names(&function.graph.outputs),
+            attribute: attribute.into_iter().collect(),
+            attribute_proto: defaults.collect::<Result<_>>()?,
+            opset_import: opsets(
+                &module.opsets.clone().into_iter().chain(function.opsets.clone()).collect(),
+            ),
+            name,
+            node,
+            domain,
+            overload,
+        })
+    }
+
+    fn graph(&mut self, graph: &Graph, name: &str) -> Result<proto::Graph> {
+        Ok(proto::Graph {
+            name: Bytes::copy_from_slice(name.as_bytes()),
+            initializer: graph
+                .initializers
+                .iter()
+                .map(|(name, array)| self.initializer(name, array))
+                .collect(),
+            node: graph.nodes.iter().map(|node| self.node(node)).collect::<Result<_>>()?,
+            input: graph.inputs.iter().map(value_info).collect(),
+            output: graph.outputs.iter().map(value_info).collect(),
+            sparse_initializer: Vec::new(),
+        })
+    }
+
+    fn initializer(&mut self, name: &str, array: &Array) -> proto::Tensor {
+        let mut fields = tensor(name, array);
+        if let Some(location) = self.beside.clone().filter(|_| array.size() >= LEAST_EXTERNAL) {
+            let [offset, length] =
+                [self.offset, array.size()].map(|number| number.to_string().into());
+            let entries = [("location", location), ("offset", offset), ("length", length)];
+            fields.external_data =
+                entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into();
+            fields.data_location = proto::EXTERNAL;
+            self.external.extend(fields.raw_data.take());
+            self.offset += array.size().next_multiple_of(ALIGNMENT);
+        }
+        proto::Tensor { fields, ..Default::default() }
+    }
+
+    fn node(&mut self, node: &Node) -> Result<proto::Node> {
+        if ir::is_private(&node.domain, &node.op) {
+            return Err(Error::unimplemented(format!(
+                "it uses {}, which other runtimes lack; trace the forward ops, or give the op that it is part of a custom gradient",
+                node.qualified_op()
+            )));
+        }
+        let Node { name, domain, op: op_type, overload, inputs: input, outputs: output, .. } =
+            node.clone();
+        let attribute = node.attributes.iter().map(|(name, value)| self.attribute(name, value));
+        let attribute =
+            attribute.collect::<Result<_>>().map_err(|error| error.context(node.qualified_op()))?;
+        Ok(proto::Node { input, output, name, op_type, attribute, domain, overload })
+    }
+
+    fn attribute(&mut self, name: &str, value: &Attribute) -> Result<proto::Attribute> {
+        let mut written = proto::Attribute { name: name.into(), ..Default::default() };
+        let it = &mut written;
+        (it.kind, ()) = match value {
+            Attribute::Int(value) => (kind::INT, it.i = Some(*value)),
+            Attribute::Float(value) => (kind::FLOAT, it.f = Some(*value as f32)),
+            Attribute::String(bytes) => (kind::STRING, it.s = Some(bytes.clone())),
+            Attribute::Ints(values) => (kind::INTS, it.ints.extend(values)),
+            Attribute::Floats(values) => {
+                (kind::FLOATS, it.floats.extend(values.iter().map(|&value| value as f32)))
+            }
+            Attribute::Strings(strings) => (kind::STRINGS, it.strings.extend_from_slice(strings)),
+            Attribute::Tensor(array) => {
+                let tensor = proto::Tensor { fields: tensor("", array), ..Default::default() };
+                (kind::TENSOR, it.t = Some(tensor.into()))
+            }
+            Attribute::Graph(graph) => {
+                (kind::GRAPH, it.g = Some(self.graph(graph, name)?.encode_to_vec().into()))
+            }
+            Attribute::Reference(outer, kind) => {
+                self.references.insert(outer.clone());
+                (*kind, it.ref_attr_name.clone_from(outer))
+            }
+            Attribute::Other(kind) => {
+                return Err(Error::unimplemented(format!(
+                    "the attribute {name} is {kind}, which cannot be saved; keep the original file"
+                )));
+            }
+        };
+        Ok(written)
+    }
+}

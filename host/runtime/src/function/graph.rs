@@ -1,0 +1,323 @@
+//! Writes a trace's lines as a graph of ONNX's, in an opset that other runtimes know.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use super::trace::{Recording, Traced};
+use crate::dispatch::{Act, Line};
+use crate::ir::{Graph, Module, Node, Opsets, is_private};
+use crate::ops::{Flow, Op, Program, Sweep, Type};
+use crate::{Attribute, Dim, Result, ValueInfo};
+
+/// The opset of a traced function, unless one of its ops came later and has no other spelling.
+const OPSET: i64 = 23;
+
+/// The ops, and the attributes of older ops, that came after [`OPSET`].
+const LATER: &[(&str, &str, i64)] = &[
+    ("Attention", "left_window_size", 25),
+    ("Attention", "right_window_size", 25),
+    ("BitCast", "", 26),
+    ("Cast", "round_mode", 24),
+    ("CastLike", "round_mode", 24),
+    ("CausalConvWithState", "", 27),
+    ("CausalConvWithState", "dilation", 29),
+    ("CumProd", "", 26),
+    ("DequantizePacked", "", 29),
+    ("Expm1", "", 29),
+    ("GeGLU", "", 29),
+    ("GroupedMatMul", "", 29),
+    ("HammingWindow", "alpha", 29),
+    ("HammingWindow", "beta", 29),
+    ("LinearAttention", "", 27),
+    ("LinearAttention", "v_num_heads", 29),
+    ("Log1p", "", 29),
+    ("LogCumSumExp", "", 29),
+    ("MeanVarianceNormalization", "epsilon", 29),
+    ("Pack", "", 29),
+    ("Range", "stash_type", 27),
+    ("SpaceToDepth", "mode", 28),
+    ("SwiGLU", "", 28),
+    ("Swish", "", 24),
+    ("TensorScatter", "", 24),
+    ("Unpack", "", 29),
+];
+
+/// The least opset, from [`OPSET`] on, that has this use of one of ONNX's ops.
+fn opset(op: &Op, inputs: usize) -> i64 {
+    let stated = op.stated_attributes();
+    let applies =
+        |attribute: &str| attribute.is_empty() || stated.iter().any(|(name, _)| name == attribute);
+    let later = LATER.iter().filter(|(name, attribute, _)| op.is(name) && applies(attribute));
+    // Attention's seventh input came a version after the op.
+    later
+        .map(|entry| entry.2)
+        .chain((op.is("Attention") && inputs > 6).then_some(24))
+        .fold(OPSET, i64::max)
+}
+
+/// Whether a trace keeps the op as it is. The others are written as older ones, if they can be.
+pub(super) fn is_portable(op: &Op) -> bool {
+    let definition = &op.definition;
+    let is_new = || LATER.iter().any(|&(name, attribute, _)| op.is(name) && attribute.is_empty());
+    definition.custom.is_some() || !is_private(&definition.domain, &definition.name) && !is_new()
+}
+
+pub(super) fn info(name: &str, ty: Option<&Type>) -> ValueInfo {
+    let shape = ty.map(|ty| ty.shape.iter().copied().map(Dim::from).collect());
+    ValueInfo { name: name.into(), dtype: ty.map(|ty| ty.dtype), shape }
+}
+
+/// The lines that these outputs depend on, and those that have effects.
+pub(super) fn needed(lines: &[Line], values: usize, outputs: &[usize]) -> Vec<Line> {
+    let mut needed = vec![false; values];
+    outputs.iter().for_each(|&output| needed[output] = true);
+    let mut is_needed = |line: &&Line| {
+        let keep = line.act.op().is_some_and(|op| !op.definition.pure)
+            || line.outputs.iter().any(|&value| needed[value]);
+        line.inputs.iter().flatten().for_each(|&value| needed[value] |= keep);
+        keep
+    };
+    let mut kept: Vec<_> = lines.iter().rev().filter(&mut is_needed).cloned().collect();
+    kept.reverse();
+    kept
+}
+
+/// Names the values, and gives the module whose outputs are `results`.
+pub(super) fn finish(
+    recording: &mut Recording,
+    inputs: &[ValueInfo],
+    outputs: &[&str],
+    results: &[usize],
+) -> Result<Module> {
+    let Recording { values, lines, .. } = recording;
+    let named: Vec<_> = (0..values.len())
+        .filter(|&value| values[value].name.is_some() && values[value].array.is_none())
+        .collect();
+    *lines = needed(lines, values.len(), &[results, &named].concat());
+    let mut writer = Writer::default();
+    writer.taken.extend(
+        inputs
+            .iter()
+            .map(|input| input.name.clone())
+            .chain(outputs.iter().map(|&name| name.into())),
+    );
+    let mut names: HashMap<_, _> =
+        inputs.iter().map(|input| input.name.clone()).enumerate().collect();
+    // A result takes its output's name, unless it has one already.
+    let mut copies = Vec::new();
+    for (&name, &value) in outputs.iter().zip(results) {
+        let Traced { name: own, array, .. } = &values[value];
+        if array.is_none()
+            && own.as_ref().is_none_or(|own| own == name)
+            && !names.contains_key(&value)
+        {
+            names.insert(value, name.into());
+        } else {
+            copies.push((name, value));
+        }
+    }
+    let touched = lines.iter().flat_map(|line| line.inputs.iter().flatten().chain(&line.outputs));
+    let mut used: Vec<_> =
+        touched.chain(results).copied().filter(|value| !names.contains_key(value)).collect();
+    used.sort_unstable_by_key(|&value| (values[value].name.is_none(), value));
+    used.dedup();
+    for &value in &used {
+        let Traced { name, array, weight, .. } = &values[value];
+        let kind = if weight.is_some() {
+            "w"
+        } else if array.is_some() {
+            "c"
+        } else {
+            "v"
+        };
+        names.insert(value, writer.name(name.as_deref(), kind));
+    }
+    used.sort_unstable();
+
+    let mut graph = Graph { inputs: inputs.into(), ..Graph::default() };
+    for value in used {
+        match &values[value] {
+            Traced { array: Some(array), weight: Some(_), .. } => {
+                graph.initializers.push((names[&value].clone(), array.clone()));
+                recording.weights.push(value);
+            }
+            Traced { array: Some(array), .. } => {
+                graph.nodes.push(constant(&names[&value], array.clone().into()))
+            }
+            _ => {}
+        }
+    }
+    for line in lines.iter() {
+        let inputs = line
+            .inputs
+            .iter()
+            .map(|input| input.map_or_else(String::new, |value| names[&value].clone()));
+        let (inputs, outputs): (Vec<_>, _) =
+            (inputs.collect(), line.outputs.iter().map(|value| names[value].clone()));
+        match (&line.act, line.act.op()) {
+            (_, Some(op)) => graph.nodes.push(writer.node(op, inputs, outputs.collect())?),
+            (act, None) => {
+                let skipped = if let Act::Link(_, count) = act { *count } else { 0 };
+                graph.nodes.extend(inputs.into_iter().skip(skipped).zip(outputs).map(identity));
+            }
+        }
+    }
+    graph
+        .nodes
+        .extend(copies.iter().map(|&(name, value)| identity((names[&value].clone(), name.into()))));
+    graph.outputs = outputs
+        .iter()
+        .zip(results)
+        .map(|(name, &value)| info(name, values[value].facts.ty.as_ref()))
+        .collect();
+    recording.names = names.into_iter().map(|(value, name)| (name, value)).collect();
+    recording.names.extend(copies.into_iter().map(|(name, value)| (name.into(), value)));
+    writer.opsets.entry(String::new()).or_insert(OPSET);
+    let producer = concat!("plugbay ", env!("CARGO_PKG_VERSION")).into();
+    Ok(Module { graph, opsets: writer.opsets, functions: Default::default(), producer })
+}
+
+fn plain(op: &str, inputs: Vec<String>, output: String) -> Node {
+    Node { op: op.into(), inputs, outputs: vec![output], ..Node::default() }
+}
+
+fn identity((input, output): (String, String)) -> Node {
+    plain("Identity", vec![input], output)
+}
+
+fn constant(name: &str, value: Attribute) -> Node {
+    Node { attributes: vec![("value".into(), value)], ..plain("Constant", vec![], name.into()) }
+}
+
+#[derive(Default)]
+struct Writer {
+    taken: HashSet<String>,
+    /// The last number that was added to each stem.
+    counts: HashMap<String, usize>,
+    opsets: Opsets,
+}
+
+impl Writer {
+    /// `wanted` if that is free, or else it or `kind` with a number.
+    fn name(&mut self, wanted: Option<&str>, kind: &str) -> String {
+        let wanted = wanted.filter(|name| !name.is_empty());
+        let mut name = wanted.map(String::from);
+        let stem = wanted.map_or(kind.into(), |name| format!("{name}_"));
+        loop {
+            if let Some(name) = name.filter(|name| self.taken.insert(name.clone())) {
+                return name;
+            }
+            let count = self.counts.entry(stem.clone()).or_default();
+            *count += 1;
+            name = Some(format!("{stem}{count}"));
+        }
+    }
+
+    fn node(&mut self, op: &Op, mut inputs: Vec<String>, outputs: Vec<String>) -> Result<Node> {
+        let definition = &op.definition;
+        inputs
+            .truncate(inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
+        let version = if definition.domain.is_empty() {
+            opset(op, inputs.len())
+        } else {
+            definition.form.max(1).into()
+        };
+        let known = self.opsets.entry(definition.domain.clone()).or_default();
+        *known = version.max(*known);
+        let mut attributes = op.stated_attributes();
+        if op.is("Split") && inputs.len() == 1 && op.get("num_outputs").is_none() {
+            attributes.push(("num_outputs".into(), (outputs.len() as i64).into()));
+        }
+        let (domain, name) = (definition.domain.clone(), definition.name.clone());
+        let node = Node { domain, op: name, inputs, outputs, attributes, ..Node::default() };
+        definition
+            .control
+            .as_ref()
+            .map_or(Ok(node.clone()), |control| self.holder(&control.flow, node))
+    }
+
+    /// Gives an If or a loop its subgraphs, to which its last inputs become captures.
+    fn holder(&mut self, flow: &Flow<Program>, mut node: Node) -> Result<Node> {
+        let held = |name: &str, graph| (name.into(), Attribute::Graph(Arc::new(graph)));
+        let (body, layout) = match flow {
+            Flow::If(branches) => {
+                let captures = node.inputs.split_off(1);
+                for (name, branch) in ["then_branch", "else_branch"].into_iter().zip(branches) {
+                    // A branch that cannot run on these types is never taken by a run that succeeds.
+                    let body = branch.as_ref().or(branches[0].as_ref()).or(branches[1].as_ref());
+                    node.attributes
+                        .push(held(name, self.body(body.map_err(Clone::clone)?, &captures)?));
+                }
+                return Ok(node);
+            }
+            Flow::Loop(body, layout) => (body, layout),
+        };
+        let own = 2 + layout.carried + layout.scanned.len();
+        node.inputs.resize(own.max(node.inputs.len()), String::new());
+        let mut body = self.body(body, &node.inputs.split_off(own))?;
+        if layout.scanned.is_empty() {
+            let condition = ValueInfo::new(&self.name(None, "v"), crate::DType::BOOL, [0_i64; 0]);
+            body.inputs.insert(1, condition);
+        } else {
+            // A Scan has no count, condition or number of its turn.
+            let (number, _) = (body.inputs.remove(0).name, body.outputs.remove(0));
+            if body.nodes.iter().flat_map(Node::reads).any(|name| name == number) {
+                return Err(crate::Error::unimplemented(
+                    "a Scan that counts its turns cannot be traced",
+                ));
+            }
+            (node.op, node.inputs) = ("Scan".into(), node.inputs.split_off(2));
+            node.attributes.push(("num_scan_inputs".into(), (layout.scanned.len() as i64).into()));
+            let stacked: Vec<_> = layout.stacked.iter().map(|(sweep, _)| *sweep).collect();
+            for (side, sweeps) in [("input", &layout.scanned), ("output", &stacked)] {
+                let each =
+                    |value: fn(&Sweep) -> i64| sweeps.iter().map(value).collect::<Vec<_>>().into();
+                if !sweeps.is_empty() {
+                    node.attributes.push((format!("scan_{side}_axes"), each(|sweep| sweep.axis)));
+                    node.attributes.push((
+                        format!("scan_{side}_directions"),
+                        each(|sweep| sweep.backwards.into()),
+                    ));
+                }
+            }
+        }
+        node.attributes.push(held("body", body));
+        Ok(node)
+    }
+
+    /// A program as a subgraph. Its last inputs are the outer values named in `captures`.
+    fn body(&mut self, program: &Program, captures: &[String]) -> Result<Graph> {
+        let mut graph = Graph { captures: captures.iter().cloned().collect(), ..Graph::default() };
+        let (own, captured) = program.inputs.split_at(program.inputs.len() - captures.len());
+        let mut names: HashMap<_, _> =
+            captured.iter().copied().zip(captures.iter().cloned()).collect();
+        let read =
+            program.nodes.iter().flat_map(|node| node.inputs.iter().flatten().chain(&node.outputs));
+        for &value in own.iter().chain(read).chain(&program.outputs) {
+            names.entry(value).or_insert_with(|| {
+                let array = program.facts(value).constant.clone();
+                let name = self.name(None, if array.is_some() { "c" } else { "v" });
+                graph.nodes.extend(array.map(|array| constant(&name, array.into())));
+                name
+            });
+        }
+        for node in &program.nodes {
+            let inputs = node
+                .inputs
+                .iter()
+                .map(|input| input.map_or_else(String::new, |value| names[&value].clone()));
+            let outputs = node.outputs.iter().map(|value| names[value].clone());
+            graph.nodes.push(self.node(&node.op, inputs.collect(), outputs.collect())?);
+        }
+        graph.inputs = own
+            .iter()
+            .map(|value| info(&names[value], program.facts(*value).ty.as_ref()))
+            .collect();
+        for &value in &program.outputs {
+            let name = self.name(None, "v");
+            graph.outputs.push(info(&name, program.facts(value).ty.as_ref()));
+            graph.nodes.push(identity((names[&value].clone(), name)));
+        }
+        Ok(graph)
+    }
+}

@@ -1,0 +1,256 @@
+//! Functions: graphs that were traced from a closure or loaded from a file, and are called as one.
+
+mod graph;
+mod per_device;
+mod print;
+mod trace;
+mod weights;
+
+use std::borrow::Cow;
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use self::per_device::PerDevice;
+use self::trace::Recording;
+use crate::dispatch::{Scope, Script};
+use crate::formats::onnx::{self, RemoteWeights, Report};
+use crate::fs::Uri;
+use crate::ir::Module;
+use crate::planner;
+use crate::{
+    Device, Error, NodePlan, Plan, PlanOptions, Result, Runtime, Tensor, ValueInfo, spelling,
+};
+
+/// A graph of ops with its weights, which belongs to no device until it is called or planned for one.
+/// [`Function::trace`] makes one from a closure, and a [`Model`](crate::Model) is one. It never
+/// changes, clones share everything, and `Display` prints it.
+#[derive(Clone)]
+pub struct Function(Arc<Bound>);
+
+/// A graph, with the tensors that stand in for some of its weights.
+struct Bound {
+    source: Arc<Source>,
+    /// For each weight.
+    tensors: Vec<Option<Tensor>>,
+    plans: PerDevice<Arc<Plan>>,
+}
+
+struct Source {
+    module: Module,
+    required: Vec<ValueInfo>,
+    optional: Vec<ValueInfo>,
+    stored: Arc<weights::Stored>,
+    /// If it was traced.
+    recording: Option<Arc<Recording>>,
+    /// Its ops as they were written, with the weights as inputs after the others.
+    scripts: PerDevice<Arc<Script>>,
+}
+
+impl Source {
+    fn new(
+        module: Module,
+        stored: Arc<weights::Stored>,
+        recording: Option<Arc<Recording>>,
+    ) -> Self {
+        let defaults: HashSet<_> = module.graph.initializers.iter().map(|(name, _)| name).collect();
+        let (optional, required) =
+            module.graph.inputs.iter().cloned().partition(|input| defaults.contains(&input.name));
+        Self { module, required, optional, stored, recording, scripts: PerDevice::default() }
+    }
+}
+
+impl Function {
+    /// A loaded model. `remote` has the weights that are still to be downloaded.
+    pub(crate) fn loaded(module: Module, remote: RemoteWeights, report: Box<Report>) -> Self {
+        let stored = weights::Stored::new(&module, remote, report);
+        let tensors = vec![None; stored.indices.len()];
+        Self::of(Arc::new(Source::new(module, Arc::new(stored), None)), tensors)
+    }
+
+    fn of(source: Arc<Source>, tensors: Vec<Option<Tensor>>) -> Self {
+        Self(Arc::new(Bound { source, tensors, plans: PerDevice::default() }))
+    }
+
+    pub(crate) fn module(&self) -> &Module {
+        &self.0.source.module
+    }
+
+    /// The inputs that every call must give.
+    pub fn inputs(&self) -> &[ValueInfo] {
+        &self.0.source.required
+    }
+
+    /// The inputs that have a default. See [`PlanOptions::optional_inputs`] and
+    /// [`with_weights`](Self::with_weights).
+    pub fn optional_inputs(&self) -> &[ValueInfo] {
+        &self.0.source.optional
+    }
+
+    /// What it declares of its outputs.
+    pub fn outputs(&self) -> &[ValueInfo] {
+        &self.module().graph.outputs
+    }
+
+    /// The name of each value that it computes, in order. Those inside subgraphs are not included.
+    pub fn values(&self) -> impl Iterator<Item = &str> {
+        let outputs = self.module().graph.nodes.iter().flat_map(|node| &node.outputs);
+        outputs.map(String::as_str).filter(|name| !name.is_empty())
+    }
+
+    /// A function with the same inputs and weights, whose outputs are these [`values`](Self::values),
+    /// inputs or weights. It computes only what they need.
+    pub fn with_outputs(&self, names: &[&str]) -> Result<Self> {
+        let (source, graph) = (&self.0.source, &self.module().graph);
+        let declared =
+            |name: &str| graph.outputs.iter().chain(&graph.inputs).find(|info| info.name == name);
+        let known: HashSet<_> =
+            self.values().chain(graph.initializers.iter().map(|(name, _)| &**name)).collect();
+        let output = |&name: &&str| match declared(name) {
+            Some(info) => Ok(info.clone()),
+            None if known.contains(name) => Ok(match &source.recording {
+                Some(recording) => recording.info(name),
+                None => ValueInfo { name: name.into(), dtype: None, shape: None },
+            }),
+            None => {
+                let hint = spelling::suggest(name, "values", self.values());
+                Err(Error::invalid(format!("the function has no value {name:?}; {hint}")))
+            }
+        };
+        distinct(names.iter().copied(), "outputs")?;
+        let mut module = source.module.clone();
+        module.graph.outputs = names.iter().map(output).collect::<Result<_>>()?;
+        let source = Source::new(module, Arc::clone(&source.stored), source.recording.clone());
+        Ok(Self::of(Arc::new(source), self.0.tensors.clone()))
+    }
+
+    /// Runs it on a device, to which the inputs are copied if they are elsewhere. They come in the
+    /// order of [`inputs`](Self::inputs), and the results in that of [`outputs`](Self::outputs).
+    ///
+    /// It is planned at the first call on each device. Under a tape that follows an input or a
+    /// weight, or inside a trace, its ops are run one by one instead, as they were written.
+    pub fn call(&self, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        planner::check_positional(self.inputs(), inputs)?;
+        let scope = Scope::current();
+        let known = self.known_weights(device);
+        if scope.traces()
+            || inputs.iter().copied().chain(&known).any(|tensor| scope.follows(tensor))
+        {
+            return self.replay(&scope, device, inputs);
+        }
+        if !device.is_wrapper() {
+            let plan = self
+                .0
+                .plans
+                .get(device, || self.plan(device, &PlanOptions::default()).map(Arc::new))?;
+            return plan.run_checked(inputs);
+        }
+        // A weight on a wrapper may differ from member to member, so it cannot be a plan's constant.
+        if self.0.tensors.iter().flatten().any(|tensor| tensor.device().is_wrapper()) {
+            return self.replay(&scope, device, inputs);
+        }
+        if !device.takes_functions() {
+            let script = self.with_module(false, |module| {
+                planner::script_as_planned(&module, self.inputs(), device)
+            })?;
+            return Ok(script.replay(&scope, device, inputs, None)?.into_vec());
+        }
+        let inputs = inputs.iter().map(|input| input.to(device)).collect::<Result<Vec<_>>>()?;
+        let work = |member: &Device, inputs: &[Option<&Tensor>]| {
+            self.call(member, &inputs.iter().flatten().copied().collect::<Vec<_>>())
+        };
+        let inputs: Vec<_> = inputs.iter().map(Some).collect();
+        Ok(device.hand_over_function(&inputs, self.outputs().len(), &work)?.into_vec())
+    }
+
+    fn replay(&self, scope: &Scope, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        let source = &self.0.source;
+        let script = source.scripts.get(device.cpu(), || {
+            Ok(Arc::new(match &source.recording {
+                Some(recording) => recording.script(self.outputs()),
+                None => {
+                    let inputs: Vec<_> =
+                        self.inputs().iter().cloned().chain(self.weight_infos()).collect();
+                    let module = source.stored.whole(&source.module)?;
+                    planner::script_as_written(&module, &inputs, device.cpu())?
+                }
+            }))
+        })?;
+        let weights = self.weights(device)?;
+        for (name, weight) in weights.iter().filter(|_| scope.traces()) {
+            scope.name(weight, name);
+        }
+        let inputs: Vec<_> =
+            inputs.iter().copied().chain(weights.iter().map(|(_, weight)| weight)).collect();
+        Ok(script.replay(scope, device, &inputs, None)?.into_vec())
+    }
+
+    /// Prepares it for a plugin's device, once for inputs of every shape. A plan takes its inputs by
+    /// name, tells how each node runs, and does not keep the function alive.
+    pub fn plan(&self, device: &Device, options: &PlanOptions) -> Result<Plan> {
+        self.make_plan(device, options, false)
+    }
+
+    /// How each node would run in that plan. Of remote external weights, only those whose values
+    /// decide this are downloaded.
+    pub fn placement(&self, device: &Device, options: &PlanOptions) -> Result<Vec<NodePlan>> {
+        self.make_plan(device, options, true).map(|plan| plan.nodes())
+    }
+
+    fn make_plan(&self, device: &Device, options: &PlanOptions, is_dry: bool) -> Result<Plan> {
+        let (required, optional) = (self.inputs(), self.optional_inputs());
+        let is_unknown = |name: &&String| optional.iter().all(|input| input.name != **name);
+        if let Some(name) = options.optional_inputs.iter().find(is_unknown) {
+            let hint = spelling::suggest(
+                name,
+                "optional inputs",
+                optional.iter().map(|input| &input.name),
+            );
+            return Err(Error::invalid(format!(
+                "the model has no optional input {name:?}; {hint}"
+            )));
+        }
+        let chosen = optional.iter().filter(|input| options.optional_inputs.contains(&input.name));
+        let inputs = required.iter().chain(chosen).cloned().collect();
+        self.with_module(is_dry, |module| Plan::new(module, inputs, device, options.strict))
+    }
+
+    /// Saves it as an ONNX model, on any scheme that can replace a file atomically. Weights that take
+    /// over 1 GiB go beside it, in a file with `.data` added to the name.
+    pub fn save(&self, runtime: &Runtime, uri: impl Into<Uri>) -> Result<()> {
+        let uri = uri.into();
+        let mut module =
+            self.with_tensors(self.0.source.stored.whole(self.module())?)?.into_owned();
+        if module
+            .graph
+            .outputs
+            .iter()
+            .any(|output| output.dtype.is_none() || output.shape.is_none())
+        {
+            planner::declare_outputs(&mut module, self.inputs(), &runtime.device("cpu:0")?)
+                .map_err(|error| error.context(&uri))?;
+        }
+        onnx::save(runtime.files(), &uri, &module)
+    }
+
+    /// Gives `body` the graph with its present weights, of which remote ones arrive as it goes.
+    fn with_module<T>(
+        &self,
+        is_dry: bool,
+        body: impl FnOnce(Cow<'_, Module>) -> Result<T>,
+    ) -> Result<T> {
+        let source = &self.0.source;
+        source.stored.supply(&source.module, is_dry, |module| body(self.with_tensors(module)?))
+    }
+}
+
+fn distinct<'a>(names: impl Iterator<Item = &'a str>, what: &str) -> Result<()> {
+    let mut seen = HashSet::new();
+    for name in names {
+        if name.is_empty() || !seen.insert(name) {
+            return Err(Error::invalid(format!(
+                "the {what} each need a name of their own, and {name:?} is not one"
+            )));
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,177 @@
+//! A function's weights: its floating-point initializers, or the tensors that its trace captured.
+
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
+
+use super::per_device::PerDevice;
+use super::{Function, Source};
+use crate::formats::onnx::{RemoteWeights, Report};
+use crate::ir::Module;
+use crate::ops::Type;
+use crate::{Array, Code, Device, Error, Result, Tensor, ValueInfo, spelling};
+
+/// The weights as they were loaded or traced. Functions that differ only in their outputs share them.
+pub(super) struct Stored {
+    /// Each weight's place among the initializers.
+    pub indices: Vec<usize>,
+    remote: RemoteWeights,
+    report: Box<Report>,
+    /// The initializers, once something has needed all the remote ones at once.
+    downloaded: OnceLock<Vec<(String, Array)>>,
+    /// Each weight on a device. A tape knows them by their identity, so they are made once.
+    uploaded: PerDevice<Arc<[Tensor]>>,
+}
+
+impl Stored {
+    pub(super) fn new(module: &Module, remote: RemoteWeights, report: Box<Report>) -> Self {
+        let initializers = &module.graph.initializers;
+        let indices =
+            (0..initializers.len()).filter(|&at| initializers[at].1.dtype().is_float()).collect();
+        Self {
+            indices,
+            remote,
+            report,
+            downloaded: OnceLock::new(),
+            uploaded: PerDevice::default(),
+        }
+    }
+
+    pub(super) fn local(module: &Module) -> Self {
+        Self::new(module, RemoteWeights::default(), Box::new(|_, _| {}))
+    }
+
+    /// Gives `body` the module, whose remote weights arrive as it goes.
+    pub(super) fn supply<T>(
+        &self,
+        module: &Module,
+        is_dry: bool,
+        body: impl FnOnce(Cow<'_, Module>) -> Result<T>,
+    ) -> Result<T> {
+        if self.remote.is_empty() || self.downloaded.get().is_some() {
+            return body(self.whole(module)?);
+        }
+        self.remote.supply(module, is_dry, &self.report, |module| body(Cow::Owned(module)))
+    }
+
+    /// The module with all its weights in memory, where they then stay.
+    pub(super) fn whole<'a>(&self, module: &'a Module) -> Result<Cow<'a, Module>> {
+        if self.remote.is_empty() {
+            return Ok(Cow::Borrowed(module));
+        }
+        if self.downloaded.get().is_none() {
+            let arrived = |(name, array): (String, Array)| {
+                Ok((
+                    name,
+                    Array::from_bytes(array.dtype(), array.shape(), array.try_bytes()?.clone())?,
+                ))
+            };
+            let all = |module: Module| module.graph.initializers.into_iter().map(arrived).collect();
+            _ = self.downloaded.set(self.remote.supply(module, false, &self.report, all)?);
+        }
+        let mut module = module.clone();
+        module.graph.initializers = self.downloaded.get().cloned().unwrap_or_default();
+        Ok(Cow::Owned(module))
+    }
+}
+
+impl Function {
+    /// Its weights by name, which a tape can watch: gradients then flow to them through
+    /// [`call`](Self::call) on the same device. They are the same tensors each time. One that a trace
+    /// captured, or that [`with_weights`](Self::with_weights) was given, is that tensor, wherever it is.
+    pub fn weights(&self, device: &Device) -> Result<Vec<(String, Tensor)>> {
+        let (Source { module, stored, .. }, bound) = (&*self.0.source, &self.0.tensors);
+        let upload = || {
+            let initializers = &stored.whole(module)?.graph.initializers;
+            stored.indices.iter().map(|&at| device.upload(&initializers[at].1)).collect()
+        };
+        let uploaded = bound
+            .iter()
+            .any(Option::is_none)
+            .then(|| stored.uploaded.get(device, upload))
+            .transpose()?;
+        let tensor =
+            |index: usize| bound[index].as_ref().or_else(|| uploaded.as_ref()?.get(index)).cloned();
+        let named = |(index, &at): (usize, &usize)| {
+            Some((module.graph.initializers[at].0.clone(), tensor(index)?))
+        };
+        Ok(stored.indices.iter().enumerate().filter_map(named).collect())
+    }
+
+    /// The same function with new values for some of its weights or optional inputs, each of the old
+    /// one's dtype and shape. For weights, this copies nothing.
+    pub fn with_weights<S: AsRef<str>>(&self, weights: &[(S, Tensor)]) -> Result<Self> {
+        let (mut source, mut tensors) = (Arc::clone(&self.0.source), self.0.tensors.clone());
+        let initializers = &self.module().graph.initializers;
+        let places: foldhash::HashMap<_, _> =
+            initializers.iter().map(|(name, _)| &**name).zip(0..).collect();
+        let mut others = Vec::new();
+        for (name, tensor) in weights.iter().map(|(name, tensor)| (name.as_ref(), tensor)) {
+            let Some(&at) = places.get(name) else {
+                let hint =
+                    spelling::suggest(name, "weights", self.weight_infos().map(|info| info.name));
+                return Err(Error::invalid(format!("the function has no weight {name:?}; {hint}")));
+            };
+            let (old, new) = (Type::of(&initializers[at].1), tensor.ty());
+            let is_input = self.optional_inputs().iter().any(|input| input.name == name);
+            match source.stored.indices.binary_search(&at) {
+                Ok(index) if old == new => tensors[index] = Some(tensor.clone()),
+                _ if is_input && old.dtype == new.dtype => others.push((at, tensor.to_array()?)),
+                Err(_) if !is_input => {
+                    let message = format!(
+                        "{name:?} is a constant of {}, and only floating-point ones are weights",
+                        old.dtype
+                    );
+                    return Err(Error::new(Code::FailedPrecondition, message));
+                }
+                _ => {
+                    return Err(Error::invalid(format!(
+                        "the weight {name:?} must be {old}, but is {new}"
+                    )));
+                }
+            }
+        }
+        if !others.is_empty() {
+            let mut module = source.stored.whole(&source.module)?.into_owned();
+            for (at, array) in others {
+                module.graph.initializers[at].1 = array;
+                source
+                    .stored
+                    .indices
+                    .binary_search(&at)
+                    .into_iter()
+                    .for_each(|index| tensors[index] = None);
+            }
+            let stored = Arc::new(Stored::local(&module));
+            source = Arc::new(Source::new(module, stored, None));
+        }
+        Ok(Self::of(source, tensors))
+    }
+
+    pub(super) fn weight_infos(&self) -> impl Iterator<Item = ValueInfo> {
+        let initializers =
+            self.0.source.stored.indices.iter().map(|&at| &self.module().graph.initializers[at]);
+        initializers
+            .map(|(name, array)| ValueInfo::new(name, array.dtype(), array.shape().iter().copied()))
+    }
+
+    /// The weights that a user may hold, and so that a tape may follow.
+    pub(super) fn known_weights(&self, device: &Device) -> Vec<Tensor> {
+        let uploaded = self.0.source.stored.uploaded.find(device).unwrap_or_default();
+        let bound = self.0.tensors.iter().enumerate();
+        bound
+            .filter_map(|(index, tensor)| tensor.as_ref().or(uploaded.get(index)).cloned())
+            .collect()
+    }
+
+    /// Puts the values of the tensors that stand in for weights into a module.
+    pub(super) fn with_tensors<'a>(&self, mut module: Cow<'a, Module>) -> Result<Cow<'a, Module>> {
+        for (&at, tensor) in self.0.source.stored.indices.iter().zip(&self.0.tensors) {
+            let Some(tensor) = tensor else { continue };
+            let (name, array) = &mut module.to_mut().graph.initializers[at];
+            *array = tensor
+                .to_array()
+                .map_err(|error| error.context(format_args!("weight {name:?}")))?;
+        }
+        Ok(module)
+    }
+}

@@ -1,0 +1,61 @@
+//! A model's graph as a script, for the tapes, traces and wrappers that take it op by op.
+
+use super::import::{Origin, import, import_as_written};
+use super::plan::fuse_with_bodies;
+use crate::dispatch::Script;
+use crate::ir::Module;
+use crate::ops::{Node, Program};
+use crate::{Device, Error, Result, ValueInfo};
+
+fn script(program: &Program, origins: &[Origin], as_planned: bool) -> Script {
+    let label = |node: &Node| node.origins.first().map(|&index| origins[index].label(index).into());
+    Script::of(program, &label, as_planned)
+}
+
+/// Each op is as the model has it, in its newest meaning.
+pub(crate) fn script_as_written(
+    module: &Module,
+    inputs: &[ValueInfo],
+    cpu: &Device,
+) -> Result<Script> {
+    import_as_written(module, inputs, cpu)
+        .map(|(program, origins)| script(&program, &origins, false))
+}
+
+/// Each op is as a plan for the wrapper's first member would have it: lowered, folded and fused.
+pub(crate) fn script_as_planned(
+    module: &Module,
+    inputs: &[ValueInfo],
+    wrapper: &Device,
+) -> Result<Script> {
+    let mut device = wrapper;
+    while let [member, ..] = device.members() {
+        device = member;
+    }
+    let (mut program, origins) = import(module, inputs, device)?;
+    fuse_with_bodies(&mut program, device)?;
+    Ok(script(&program, &origins, true))
+}
+
+/// Fills in the types that a module's outputs lack, since a saved model must declare them.
+pub(crate) fn declare_outputs(
+    module: &mut Module,
+    inputs: &[ValueInfo],
+    cpu: &Device,
+) -> Result<()> {
+    let (program, _) = import(module, inputs, cpu)?;
+    for (output, &value) in module.graph.outputs.iter_mut().zip(&program.outputs) {
+        match &program.facts(value).ty {
+            _ if output.dtype.is_some() && output.shape.is_some() => {}
+            Some(ty) => *output = ValueInfo::new(&output.name, ty.dtype, ty.shape.iter().copied()),
+            None if output.dtype.is_some() => {}
+            None => {
+                return Err(Error::unimplemented(format!(
+                    "the type of {:?} is known only in a run, so it cannot be saved as an output",
+                    output.name
+                )));
+            }
+        }
+    }
+    Ok(())
+}

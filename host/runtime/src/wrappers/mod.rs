@@ -1,0 +1,12 @@
+//! Devices that take whole ops and forward them to other devices, with no code of any plugin's.
+//!
+//! [`Device::parallel`](crate::Device::parallel) and [`Inspector`] come with Plugbay. Implement
+//! [`Wrapper`] for another.
+
+mod comparison;
+mod inspector;
+mod parallel;
+
+pub use self::inspector::{Inspector, Tally};
+pub use self::parallel::Reduction;
+pub use crate::dispatch::{Call, Wrapper};

@@ -1,0 +1,77 @@
+"""`plugbay run --verify` and `--sync`, the plugin author's debuggers."""
+
+import re
+
+import numpy as np
+import pytest
+
+import onnx_models as models
+from command import built
+from minilm import SENTENCES
+from test_check_devices import STREAMS, flawed
+
+X = {"x": np.random.default_rng(0).uniform(-1, 1, (2, 3)).astype(np.float32)}
+
+
+@pytest.fixture
+def verify(plugbay, tmp_path):
+    """The command for a small model on the double of a device, with a planted fault."""
+    nodes = [
+        models.node("Add", "x x", "doubled", name="double"),
+        models.node("MatMul", "doubled w", "product", name="project"),
+        models.node("Exp", "product", "y", name="grow"),
+    ]
+    weights = {"w": np.linspace(0.5, 1, 12, dtype=np.float32).reshape(3, 4)}
+    models.save(models.model(nodes, X, ["y"], weights), tmp_path / "m.onnx")
+    np.savez(tmp_path / "in.npz", **X)
+    return lambda fault: (
+        *("run", "m.onnx", "--input", "in.npz", "--output", "out.npz"),
+        *("--plugin", flawed(tmp_path, fault, STREAMS), "--device", "flawed"),
+    )
+
+
+def test_a_sound_device_is_verified_and_then_runs(plugbay, verify, tmp_path):
+    lines = plugbay(*verify(""), "--verify", "-v").stderr.splitlines()
+    assert lines[-1] == "plugbay: verified: 3 ops match the CPU"
+    assert lines[-2].endswith('"grow": Exp(float32[2, 4]) -> float32[2, 4]: matches the CPU')
+    assert (tmp_path / "out.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("skips-the-tail", ['Exp node "grow"', "on flawed:0 differs", "Exp (flawed)"]),
+        # This one shows only when the weights are a constant, which the kernel repacks.
+        ("packs-too-few-weights", ['MatMul node "project"', "2 of 8 elements", "at [0, 3]"]),
+    ],
+)
+def test_the_first_op_that_differs_is_named(plugbay, verify, tmp_path, fault, words):
+    message = plugbay.fails(*verify(fault), "--verify")
+    assert all(word in message for word in words), message
+    assert not (tmp_path / "out.npz").exists()
+
+
+def test_the_tolerance_can_be_set(plugbay, verify):
+    command = verify("imprecise")
+    plugbay(*command, "--verify")
+    assert '"grow"' in plugbay.fails(*command, "--verify=1e-6")
+    assert "tolerance" in plugbay.fails(*command, "--verify=2")
+
+
+def test_minilm_is_verified_on_the_c_device(plugbay, minilm, c_device):
+    args = ("--plugin", c_device, "--device", "toy", "--verify")
+    stderr = plugbay.run(minilm.model, minilm.inputs(SENTENCES[:1]), *args).stderr
+    assert int(re.fullmatch(r"plugbay: verified: (\d+) ops match the CPU\n", stderr)[1]) > 200
+
+
+def test_sync_lays_the_loss_of_a_device_to_the_op_that_lost_it(plugbay, verify):
+    command = (
+        *verify("")[:6],
+        "--plugin",
+        built("libplugbay_fixture_queue.so"),
+        "--device",
+        "queue",
+    )
+    options = ["kernels=all", "lose_on=MatMul", "delay_us=20000"]
+    message = plugbay.fails(*command, "--sync", *(f"--option=queue.{option}" for option in options))
+    assert 'MatMul node "project"' in message and "fell off the bus" in message
