@@ -31,6 +31,7 @@ mod scan;
 mod simd;
 mod softmax;
 mod sort;
+mod suppression;
 #[cfg(test)]
 mod testing;
 mod transpose;
@@ -70,5 +71,6 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     reduce::register(kernels)?;
     scan::register(kernels)?;
     sort::register(kernels)?;
+    suppression::register(kernels)?;
     softmax::register(kernels)
 }

@@ -77,6 +77,8 @@ impl Reference {
         let mut described = values.shape().to_vec();
         if op == "NonZero" {
             described[1] = -1;
+        } else if op == "NonMaxSuppression" {
+            described[0] = -1;
         }
         Ok(Answer { dtype: result, values, tolerance, described })
     }

@@ -69,6 +69,25 @@ pub(super) fn non_zero(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Pro
     shapes.iter().map(|shape| Problem::new([maker.among(shape, &[0.0, 0.0, 1.0, -2.0])])).collect()
 }
 
+/// Whole coordinates and scores, so that every precision finds the same overlaps and the same ties.
+pub(super) fn suppression(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let sizes: &[[i64; 3]] = match set {
+        Set::Ordinary => &[[1, 1, 1], [1, 1, 9], [2, 3, 40], [1, 2, 259]],
+        Set::Large => &[[1, 2, 3001]],
+        _ => &[],
+    };
+    let problem = |&[batch, classes, n]: &[i64; 3],
+                   (centred, most, least): (i64, i64, Option<f32>)| {
+        let boxes = maker.among(&[batch, n, 4], &[0.0, 2.0, 4.0, 6.0, 8.0, 10.0]);
+        let scores = maker.among(&[batch, classes, n], &[-1.0, 0.0, 1.0, 2.0, 3.0, 4.0, 5.0]);
+        let inputs = [boxes, scores, Array::vector([most]), Array::scalar(0.3171_f32)];
+        (Problem::new(inputs.into_iter().chain(least.map(Array::scalar))).host_valued(0b11100))
+            .attribute("center_point_box", centred)
+    };
+    let limits = [(0, 1000, None), (1, 3, Some(1.0)), (0, 0, None)];
+    sizes.iter().flat_map(|sizes| limits.map(|limits| problem(sizes, limits))).collect()
+}
+
 pub(super) fn range(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
     let dtype = maker.dtype;
     let mut steps = match set {

@@ -61,6 +61,7 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("LogCumSumExp-29", FLOATS, ordering::scan),
     ("plugbay.ArgTopK-1", NUMBERS, ordering::top),
     ("plugbay.DenseRank-1", ANY, ordering::dense_rank),
+    ("NonMaxSuppression-11", FLOATS, indexing::suppression),
     ("NonZero-9", ANY, indexing::non_zero),
     ("Range-11", NUMBERS, indexing::range),
 ];

@@ -10,19 +10,24 @@ mod einsum;
 mod elementwise;
 mod functions;
 mod gathering;
+mod images;
 mod indexing;
 mod masks;
 mod matmul;
 mod normalization;
+mod overlapping;
 mod padding;
 mod pooling;
 mod quantization;
 mod reduction;
 mod reshaping;
+mod resizing;
+mod sampling;
 mod scans;
 mod scattering;
 pub(super) mod sequences;
 mod sorting;
+mod unpooling;
 mod views;
 mod windows;
 
@@ -50,19 +55,24 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         elementwise::ops,
         functions::ops,
         gathering::ops,
+        images::ops,
         indexing::ops,
         masks::ops,
         matmul::ops,
         normalization::ops,
+        overlapping::ops,
         padding::ops,
         pooling::ops,
         quantization::ops,
         reduction::ops,
         reshaping::ops,
+        resizing::ops,
+        sampling::ops,
         scans::ops,
         scattering::ops,
         sequences::ops,
         sorting::ops,
+        unpooling::ops,
         views::ops,
         windows::ops,
     ];

@@ -18,6 +18,8 @@ pub(super) fn ops() -> Vec<Definition> {
     vec![
         pool("MaxPool", 10, |site| infer(site, Takes::Numbers), greatest)
             .attribute("storage_order", 0)
+            .outputs(2)
+            .lower(super::unpooling::with_indices)
             .decompose(|b, op, inputs| {
                 let [x] = required(inputs);
                 let lowest = match b.dtype(x)? {
@@ -32,10 +34,20 @@ pub(super) fn ops() -> Vec<Definition> {
             .shown()
             .decompose(spelled_average),
         Definition::composite("GlobalAveragePool", [data("X")], |b, _, inputs| {
-            global(b, "ReduceMean", inputs)
+            gives(global(b, "ReduceMean", required::<1>(inputs)[0]))
         }),
+        pooling(Definition::composite("LpPool", [data("X")], |b, op, inputs| {
+            gives(norm(b, op, inputs, |b, powers| {
+                reduce_windows(b, op, "ReduceSum", powers, [0.0; 2])
+            }))
+        }))
+        .attribute("p", 2),
+        Definition::composite("GlobalLpPool", [data("X")], |b, op, inputs| {
+            gives(norm(b, op, inputs, |b, powers| global(b, "ReduceSum", powers)))
+        })
+        .attribute("p", 2),
         Definition::composite("GlobalMaxPool", [data("X")], |b, _, inputs| {
-            global(b, "ReduceMax", inputs)
+            gives(global(b, "ReduceMax", required::<1>(inputs)[0]))
         }),
     ]
 }
@@ -85,16 +97,31 @@ fn spelled_average(
     gives(b.call("Div", &[sums, counts]))
 }
 
-fn global(
+/// The `p`th root of what `sum` makes of the `p`th powers of the input's sizes.
+fn norm(
     b: &mut Builder<'_>,
-    reduction: &str,
+    op: &Op,
     inputs: &[Option<Value>],
-) -> Result<Option<Values>> {
-    let [x] = required(inputs);
+    sum: impl FnOnce(&mut Builder<'_>, Value) -> Result<Value>,
+) -> Result<Value> {
+    let (dtype, p) = (b.takes(op, inputs, Takes::Floats)?, op.int("p") as f64);
+    if p < 1.0 {
+        return Err(Error::invalid(format!("p is {p}, but must be at least 1")));
+    }
+    // Powers soon leave the range of a narrower type.
+    let x = b.cast(
+        required::<1>(inputs)[0],
+        if p > 2.0 || dtype == DType::F64 { DType::F64 } else { DType::F32 },
+    )?;
+    let sums = formula!(b, Pow(Abs(x), p)).and_then(|powers| sum(b, powers))?;
+    formula!(b, Pow(sums, { p.recip() })).and_then(|y| b.cast(y, dtype))
+}
+
+fn global(b: &mut Builder<'_>, reduction: &str, x: Value) -> Result<Value> {
     let ty = b.ty(x)?;
     if ty.shape.len() < 2 {
         return Err(Error::invalid(format!("X must be [N, C, spatial..], but is {ty}")));
     }
     let axes = b.ints((2..ty.shape.len() as i64).collect::<Vec<_>>());
-    gives(b.call_with(reduction, &[x, axes], &[("noop_with_empty_axes", 1.into())]))
+    b.call_with(reduction, &[x, axes], &[("noop_with_empty_axes", 1.into())])
 }

@@ -1,0 +1,283 @@
+//! ConvTranspose and Col2Im, which add up blocks that overlap. Each output element gathers its terms,
+//! so no device needs a scatter.
+
+use super::convolution::per_channel;
+use super::windows::{completed, filtering};
+use super::*;
+
+pub(super) fn ops() -> Vec<Definition> {
+    let list = || Attribute::Ints(vec![]);
+    let transposed = Definition::composite(
+        "ConvTranspose",
+        [data("X"), data("W"), data("B").optional()],
+        conv_transpose,
+    );
+    let columns = Definition::composite(
+        "Col2Im",
+        [data("input"), host("image_shape"), host("block_shape")],
+        col2im,
+    );
+    vec![
+        (filtering(transposed).attribute("group", 1))
+            .with("output_padding", Presence::Optional, list())
+            .with("output_shape", Presence::Optional, list()),
+        filtering(columns),
+    ]
+}
+
+/// Along one axis, element `tap` of block `index` lands at `index × stride + tap × dilation − before`.
+#[derive(Clone, Copy)]
+struct Overlap {
+    kernel: i64,
+    blocks: i64,
+    size: i64,
+    stride: i64,
+    dilation: i64,
+    before: i64,
+}
+
+impl Overlap {
+    /// The most elements that land in one place.
+    fn depth(&self) -> i64 {
+        let (mut a, mut b) = (self.stride, self.dilation);
+        while b != 0 {
+            (a, b) = (b, a % b);
+        }
+        if self.kernel == UNKNOWN { UNKNOWN } else { (self.kernel - 1) / (self.stride / a) + 1 }
+    }
+
+    /// The tap and the block of each element that lands at a place.
+    fn terms(&self, place: i64) -> Vec<[i64; 2]> {
+        let term = |tap: i64| {
+            let start = place + self.before - tap * self.dilation;
+            (start % self.stride == 0 && (0..self.blocks).contains(&(start / self.stride)))
+                .then_some([tap, start / self.stride])
+        };
+        (0..self.kernel).filter_map(term).collect()
+    }
+}
+
+fn table_type(axes: &[Overlap]) -> Result<Types> {
+    let depth = shape::product(&axes.iter().map(Overlap::depth).collect::<Dims>());
+    Type::one(
+        DType::I64,
+        [depth].into_iter().chain(axes.iter().map(|axis| axis.size)).collect::<Dims>(),
+    )
+}
+
+/// `[terms, sizes..]` positions in `[kernel.., blocks..]`. The position after the last stands for none.
+fn table(axes: &[Overlap]) -> Result<Option<Array>> {
+    let sizes = table_type(axes)?.swap_remove(0).shape;
+    if !shape::is_known(&sizes) || axes.iter().any(|axis| axis.blocks == UNKNOWN) {
+        return Ok(None);
+    }
+    let [kernel, blocks] = [|axis: &Overlap| axis.kernel, |axis: &Overlap| axis.blocks]
+        .map(|size| axes.iter().map(size).product::<i64>());
+    let (places, mut terms) = (shape::product(&sizes[1..]), None);
+    tabulate(&sizes, |at| {
+        let terms: &Vec<Vec<_>> = terms.get_or_insert_with(|| {
+            axes.iter()
+                .map(|axis| (0..axis.size).map(|place| axis.terms(place)).collect())
+                .collect()
+        });
+        let (mut term, mut place, mut position, mut steps) =
+            (at / places, at % places, 0, [blocks, 1]);
+        for (axis, terms) in axes.iter().zip(terms).rev() {
+            let depth = axis.depth();
+            let Some([tap, block]) =
+                terms[(place % axis.size) as usize].get((term % depth) as usize)
+            else {
+                return kernel * blocks;
+            };
+            position += tap * steps[0] + block * steps[1];
+            (term, place, steps) =
+                (term / depth, place / axis.size, [steps[0] * axis.kernel, steps[1] * axis.blocks]);
+        }
+        position
+    })
+}
+
+/// From `[N, C, kernel × blocks]` and the table to `[N, C, sizes..]`.
+fn add_up(b: &mut Builder<'_>, columns: Value, table: Value) -> Result<Value> {
+    let (pads, axes) = (b.ints([0, 0, 0, 0, 0, 1]), b.ints([2]));
+    let columns = b.call("Pad", &[columns, pads])?;
+    let terms = b.along("Gather", &[columns, table], 2)?;
+    b.call_with("ReduceSum", &[terms, axes], &[("keepdims", 0.into())])
+}
+
+fn transposed_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
+    let (x, w) = (site.input(0).shape, site.input(1).shape);
+    let (op, group, rank) = (completed(site.op, x)?, site.op.int("group"), x.len() - 2);
+    let stated = op
+        .ints("kernel_shape")
+        .is_none_or(|kernel| w.len() > 2 && shape::may_equal(kernel, &w[2..]));
+    let divides = group > 0
+        && (w.first() == Some(&UNKNOWN) || w.first().is_some_and(|channels| channels % group == 0));
+    if w.len() != x.len()
+        || shape::unify(x[1], w[0]).is_none()
+        || !divides
+        || !stated
+        || w[2..].contains(&0)
+    {
+        return Err(Error::invalid(format!(
+            "with group = {group}, X {} cannot take the filters W {}, which must be [C, M/group, kernel..] with C a multiple of group",
+            Shown(x),
+            Shown(w)
+        )));
+    }
+    site.expect_shape(2, &[shape::product(&[w[1], group])])?;
+    let list = |name| match op.ints(name) {
+        // Some exporters put the batch and the channels first.
+        Some(list)
+            if [rank, rank + 2].contains(&list.len())
+                && list.iter().all(|size| (0..1 << 31).contains(size)) =>
+        {
+            Ok(Some(&list[list.len() - rank..]))
+        }
+        Some(list) => Err(Error::invalid(format!(
+            "{name} must have {rank} values, from 0 to 2^31, but is {list:?}"
+        ))),
+        None => Ok(None),
+    };
+    let (extra, asked) = (list("output_padding")?, list("output_shape")?);
+    let [strides, dilations, pads] =
+        ["strides", "dilations", "pads"].map(|name| op.ints(name).unwrap_or_default());
+    let padding = op.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])?;
+    let axis = |at: usize| {
+        let (kernel, blocks, stride, dilation) = (w[2 + at], x[2 + at], strides[at], dilations[at]);
+        let mut axis = Overlap {
+            kernel,
+            blocks,
+            size: asked.map_or(UNKNOWN, |sizes| sizes[at]),
+            stride,
+            dilation,
+            before: 0,
+        };
+        if kernel == UNKNOWN || blocks == UNKNOWN {
+            return Ok(axis);
+        }
+        let whole = [
+            stride.saturating_mul(blocks - 1),
+            dilation.saturating_mul(kernel - 1),
+            1,
+            extra.map_or(0, |extra| extra[at]),
+        ];
+        let whole = whole.into_iter().fold(0, i64::saturating_add);
+        if asked.is_none() && !padding.starts_with("SAME") {
+            let [before, after] =
+                if padding == "VALID" { [0; 2] } else { [pads[at], pads[rank + at]] };
+            (axis.before, axis.size) = (before, whole - before - after);
+        } else {
+            axis.size = asked.map_or(blocks.saturating_mul(stride), |sizes| sizes[at]);
+            // A result that is longer than the blocks reach is filled out at its end.
+            let total = (whole - axis.size).max(0);
+            axis.before = if padding == "SAME_UPPER" { total / 2 } else { total - total / 2 };
+        }
+        if axis.size < 0 {
+            return Err(Error::invalid(format!(
+                "the pads {pads:?} leave nothing of an axis of {whole}"
+            )));
+        }
+        Ok(axis)
+    };
+    (0..rank).map(axis).collect()
+}
+
+/// Each input element makes a block of each output channel: one product for each group.
+fn conv_transpose(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let ([x, w], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
+    let places = b
+        .step(op, "places", inputs)
+        .table(|site| table_type(&transposed_axes(site)?), |site| table(&transposed_axes(site)?))?;
+    let rank = b.rank_of(x)?;
+    let grouped = |b: &mut Builder<'_>, value, axis| {
+        b.step(op, "group", &[Some(value)]).given([axis]).reshape(|site| {
+            let (sizes, axis, group) =
+                (site.input(0).shape, site.numbers()[0] as usize, site.op.int("group"));
+            let each = if sizes[axis] == UNKNOWN { UNKNOWN } else { sizes[axis] / group };
+            site.reshaped(
+                &[&sizes[..axis], &[group, each, shape::product(&sizes[axis + 1..])]].concat(),
+            )
+        })
+    };
+    let (rows, filters) = (grouped(b, x, 1)?, grouped(b, w, 0)?);
+    let filters = b.permuted(filters, [0, 2, 1])?;
+    let blocks = formula!(b, MatMul(filters, rows))?;
+    let within = (2..rank).map(|axis| (w, axis)).chain([(blocks, 3)]).collect();
+    let columns = b.regroup(blocks, &[vec![(blocks, 0)], vec![(blocks, 1), (w, 1)], within])?;
+    let columns = b.single(columns)?;
+    let mut y = add_up(b, columns, places)?;
+    if let Some(bias) = optional(inputs, 2) {
+        let bias = b.single(bias).and_then(|bias| per_channel(b, bias, rank))?;
+        y = b.call("Add", &[y, bias])?;
+    }
+    gives(b.cast(y, dtype))
+}
+
+fn column_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
+    let (x, lists) = (site.input(0).shape, [site.list(1)?, site.list(2)?]);
+    let rank = lists.iter().find_map(|list| match list {
+        List::Known(sizes) => Some(sizes.len()),
+        List::Unknown(count) => *count,
+        List::Absent => None,
+    });
+    let rank =
+        rank.ok_or_else(|| Error::unimplemented("needs to know the length of image_shape"))?;
+    (1..3).try_for_each(|index| site.expect_shape(index, &[rank as i64]))?;
+    let op = completed(site.op, &vec![1; rank + 2])?;
+    let [strides, dilations, pads] =
+        ["strides", "dilations", "pads"].map(|name| op.ints(name).unwrap_or_default());
+    let [image, block] =
+        lists.map(|list| if let List::Known(sizes) = list { Some(sizes) } else { None });
+    let bounded =
+        |sizes: &Option<Dims>| sizes.iter().flatten().all(|size| (1..1 << 31).contains(size));
+    if x.len() != 3 || !bounded(&image) || !bounded(&block) {
+        return Err(Error::invalid(
+            "the input must be [N, C × block, blocks], and each size of the image and the block positive",
+        ));
+    }
+    let axis = |at: usize| {
+        let [size, kernel] =
+            [&image, &block].map(|sizes| sizes.as_ref().map_or(UNKNOWN, |sizes| sizes[at]));
+        let room = size + pads[at] + pads[rank + at] - dilations[at] * (kernel - 1) - 1;
+        let blocks = if size == UNKNOWN || kernel == UNKNOWN {
+            UNKNOWN
+        } else {
+            (room.div_euclid(strides[at]) + 1).max(0)
+        };
+        Overlap {
+            kernel,
+            blocks,
+            size,
+            stride: strides[at],
+            dilation: dilations[at],
+            before: pads[at],
+        }
+    };
+    let axes: Vec<_> = (0..rank).map(axis).collect();
+    site.expect_shape(
+        0,
+        &[UNKNOWN, UNKNOWN, shape::product(&axes.iter().map(|axis| axis.blocks).collect::<Dims>())],
+    )?;
+    Ok(axes)
+}
+
+fn col2im(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    b.takes(op, inputs, Takes::Numbers)?;
+    let places = b
+        .step(op, "places", inputs)
+        .table(|site| table_type(&column_axes(site)?), |site| table(&column_axes(site)?))?;
+    let columns = b.step(op, "columns", inputs).reshape(|site| {
+        let (x, kernel) = (
+            site.input(0).shape,
+            shape::product(&column_axes(site)?.iter().map(|axis| axis.kernel).collect::<Dims>()),
+        );
+        let channels = if x[1] == UNKNOWN || kernel == UNKNOWN { UNKNOWN } else { x[1] / kernel };
+        site.reshaped(&[x[0], channels, shape::product(&[kernel, x[2]])])
+    })?;
+    gives(add_up(b, columns, places))
+}

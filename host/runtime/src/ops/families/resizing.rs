@@ -1,0 +1,339 @@
+//! Resize and Upsample. Each axis in turn is a weighted sum of gathered elements, from two tables.
+
+use super::*;
+
+const MODES: &[&str] = &["nearest", "linear", "cubic"];
+const ROUNDINGS: &[&str] = &["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"];
+const POLICIES: &[&str] = &["stretch", "not_larger", "not_smaller"];
+const TRANSFORM: &str = "coordinate_transformation_mode";
+const CROP: &str = "tf_crop_and_resize";
+const TRANSFORMS: &[&str] = &[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "tf_half_pixel_for_nn",
+    "align_corners",
+    "asymmetric",
+    CROP,
+];
+const ROI: usize = 1;
+const SCALES: usize = 2;
+const SIZES: usize = 3;
+
+pub(super) fn ops() -> Vec<Definition> {
+    let inputs =
+        [data("X"), host("roi").optional(), host("scales").optional(), host("sizes").optional()];
+    let resize = (Definition::composite("Resize", inputs, resize).upgrade(11, by_scales))
+        .attribute("antialias", 0)
+        .with("axes", Presence::Optional, Attribute::Ints(vec![]))
+        .attribute(TRANSFORM, "half_pixel")
+        .attribute("cubic_coeff_a", -0.75)
+        .attribute("exclude_outside", 0)
+        .attribute("extrapolation_value", 0.0)
+        .attribute("keep_aspect_ratio_policy", "stretch")
+        .attribute("mode", "nearest")
+        .attribute("nearest_mode", "round_prefer_floor");
+    let upsample = Definition::composite(
+        "Upsample",
+        [data("X"), host("scales").attribute_before(9)],
+        by_scales,
+    );
+    // As an upgrade too, so that a trace of a model has the op that replaced it.
+    vec![resize, upsample.upgrade(i64::MAX, by_scales).attribute("mode", "nearest")]
+}
+
+/// Upsample, and Resize before opset 11, took only scales, and placed pixels by their corners.
+fn by_scales(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let mode = op.choice("mode", &["nearest", "linear"])?;
+    let attributes =
+        [("mode", mode.into()), (TRANSFORM, "asymmetric".into()), ("nearest_mode", "floor".into())];
+    let resize = Op::new(crate::ops::builtin("Resize"), &attributes, 1)?;
+    b.apply(resize, &[inputs[0], None, optional(inputs, 1)]).map(Some)
+}
+
+/// What becomes of one axis.
+#[derive(Clone, Copy)]
+struct Stretch {
+    from: i64,
+    to: i64,
+    /// The scale, as a quotient, which keeps a ratio of sizes exact.
+    scale: [f64; 2],
+    roi: [f64; 2],
+}
+
+/// The axes that are resized, and which of `scales` and `sizes` says how.
+fn chosen(site: &Site<'_>) -> Result<(Vec<usize>, usize)> {
+    let rank = site.input(0).shape.len();
+    let axes =
+        site.op.ints("axes").map_or(Ok((0..rank).collect()), |axes| shape::axes(axes, rank))?;
+    // An empty list stands for one that is left out.
+    let given =
+        [SCALES, SIZES].map(|index| site.optional(index).is_some_and(|list| list.shape != [0]));
+    let unknown = |index| site.optional(index).is_some_and(|list| list.shape == [UNKNOWN]);
+    let source = match given {
+        [true, false] => SCALES,
+        [false, true] => SIZES,
+        [true, true] if unknown(SCALES) || unknown(SIZES) => {
+            if unknown(SCALES) {
+                SIZES
+            } else {
+                SCALES
+            }
+        }
+        _ => return Err(Error::invalid("needs exactly one of the inputs scales and sizes")),
+    };
+    site.expect_shape(source, &[axes.len() as i64])?;
+    if site.op.choice(TRANSFORM, TRANSFORMS)? == CROP
+        && site.optional(ROI).is_some_and(|roi| roi.shape != [0])
+    {
+        site.expect_shape(ROI, &[2 * axes.len() as i64])?;
+    }
+    Ok((axes.into_vec(), source))
+}
+
+impl Stretch {
+    /// For one of the chosen axes, as far as it is known. Its sizes may be unknown, and its scale NaN.
+    fn of(site: &Site<'_>, axis: usize) -> Result<Self> {
+        let ((axes, source), x) = (chosen(site)?, site.input(0).shape);
+        let at = axes.iter().position(|&own| own == axis).unwrap_or_default();
+        let mut stretch =
+            Self { from: x[axis], to: UNKNOWN, scale: [f64::NAN; 2], roi: [0.0, 1.0] };
+        let roi = site
+            .optional(ROI)
+            .filter(|roi| roi.shape != [0] && site.op.choice(TRANSFORM, &[CROP]).is_ok());
+        let Some(list) = site.input(source).value.map(Array::to_f64) else { return Ok(stretch) };
+        if let Some(roi) = roi {
+            let Some(roi) = roi.value.map(Array::to_f64) else { return Ok(stretch) };
+            stretch.roi = [roi[at], roi[axes.len() + at]];
+        }
+        let (name, least) =
+            if source == SCALES { ("scales", f64::MIN_POSITIVE) } else { ("sizes", 0.0) };
+        if !list.iter().all(|value| (least..1e15).contains(value))
+            || !stretch.roi.iter().all(|end| end.is_finite())
+        {
+            return Err(Error::invalid(format!(
+                "{name} is {list:?}, but must be positive; it and roi must be finite"
+            )));
+        }
+        let (from, policy) =
+            (x[axis] as f64, site.op.choice("keep_aspect_ratio_policy", POLICIES)?);
+        if source == SCALES {
+            stretch.scale = [list[at], 1.0];
+            // In float32, as the scales are, 10 × 0.7 is 7.
+            let extent = (from * (stretch.roi[1] - stretch.roi[0]).abs()) as f32;
+            stretch.to =
+                if x[axis] == UNKNOWN { UNKNOWN } else { (extent * list[at] as f32) as i64 };
+        } else if policy == "stretch" {
+            stretch.to = list[at] as i64;
+            stretch.scale = if x[axis] == UNKNOWN { stretch.scale } else { [list[at], from] };
+        } else if axes.iter().all(|&axis| x[axis] != UNKNOWN) {
+            let ratios = axes.iter().zip(&list).map(|(&axis, &size)| [size, x[axis] as f64]);
+            let order = |a: &[f64; 2], b: &[f64; 2]| (a[0] / a[1]).total_cmp(&(b[0] / b[1]));
+            let ratio =
+                if policy == "not_larger" { ratios.min_by(order) } else { ratios.max_by(order) };
+            stretch.scale = ratio.unwrap_or([1.0; 2]);
+            stretch.to = (from * stretch.scale[0] / stretch.scale[1] + 0.5) as i64;
+        }
+        if stretch.from == 0 && stretch.to > 0 {
+            return Err(Error::invalid(format!(
+                "axis {axis} is empty, so it cannot be resized to {}",
+                stretch.to
+            )));
+        }
+        Ok(stretch)
+    }
+
+    fn of_step(site: &Site<'_>) -> Result<Self> {
+        Self::of(site, site.numbers()[0] as usize)
+    }
+
+    fn is_known(&self) -> bool {
+        self.from != UNKNOWN && self.to != UNKNOWN
+    }
+
+    fn is_idle(&self, op: &Op) -> bool {
+        self.scale[0] == self.scale[1]
+            && self.roi == [0.0, 1.0]
+            && op.choice(TRANSFORM, &["tf_half_pixel_for_nn"]).is_err()
+    }
+
+    /// Where an output element lies in the input.
+    fn coordinate(&self, transform: &str, at: i64) -> f64 {
+        let (at, from, to) = (at as f64, self.from as f64, self.to as f64);
+        let back = |position: f64| position * self.scale[1] / self.scale[0];
+        let [start, end] = self.roi.map(|fraction| fraction * (from - 1.0));
+        match transform {
+            "asymmetric" => back(at),
+            "tf_half_pixel_for_nn" => back(at + 0.5),
+            "half_pixel_symmetric" => (from - back(to)) / 2.0 + back(at + 0.5) - 0.5,
+            "pytorch_half_pixel" | "align_corners" if self.to == 1 => 0.0,
+            CROP if self.to == 1 => start.midpoint(end),
+            "align_corners" | CROP => start + at * (end - start) / (to - 1.0),
+            _ => back(at + 0.5) - 0.5,
+        }
+    }
+
+    /// How much the filter is narrowed in the input's units: antialiasing widens it to shrink.
+    fn sharpness(&self, op: &Op) -> f64 {
+        if op.int("antialias") == 0 || self.to == 0 {
+            1.0
+        } else {
+            (self.scale[0] / self.scale[1]).min(1.0)
+        }
+    }
+
+    /// The input elements that each output element reads.
+    fn taps(&self, op: &Op) -> i64 {
+        let radius = if op.choice("mode", &["cubic"]).is_ok() { 2.0 } else { 1.0 };
+        match self.is_known() {
+            false => UNKNOWN,
+            true if self.is_idle(op) => 1,
+            true => ((radius / self.sharpness(op)).ceil() as i64).saturating_mul(2),
+        }
+    }
+
+    /// An output element's taps, as positions that may lie outside the input, and their weights.
+    fn filter(&self, op: &Op, at: i64) -> Result<Vec<(i64, f64)>> {
+        let (centre, taps) =
+            (self.coordinate(op.choice(TRANSFORM, TRANSFORMS)?, at), self.taps(op));
+        if taps == 1 {
+            return Ok(vec![(at, 1.0)]);
+        }
+        let (cubic, a, sharpness) =
+            (op.choice("mode", MODES)? == "cubic", op.float("cubic_coeff_a"), self.sharpness(op));
+        let weigh = |position: i64| match (position as f64 - centre).abs() * sharpness {
+            _ if op.int("exclude_outside") != 0 && !(0..self.from).contains(&position) => 0.0,
+            distance if !cubic => (1.0 - distance).max(0.0),
+            d if d <= 1.0 => ((a + 2.0) * d - (a + 3.0)) * d * d + 1.0,
+            d if d < 2.0 => a * (((d - 5.0) * d + 8.0) * d - 4.0),
+            _ => 0.0,
+        };
+        let first = centre.floor().clamp(-1e15, 1e15) as i64 + 1 - taps / 2;
+        let sum: f64 = (first..first + taps).map(weigh).sum();
+        // A tap of no weight reads the nearest element, so that a NaN further off does not spread.
+        let tap = |position| match weigh(position) {
+            0.0 => (centre.round() as i64, 0.0),
+            weight => (position, weight / sum),
+        };
+        Ok((first..first + taps).map(tap).collect())
+    }
+
+    /// A `[taps, to]` table of something about each tap.
+    fn table<T: crate::Element>(
+        site: &Site<'_>,
+        entry: fn(&Self, (i64, f64)) -> T,
+    ) -> Result<Option<Array>> {
+        let stretch = Self::of_step(site)?;
+        let (mut filter, taps) = (Ok(Vec::new()), stretch.taps(site.op));
+        let by_output = tabulate(&[stretch.to, taps], |index| {
+            if index % taps == 0 {
+                filter = stretch.filter(site.op, index / taps);
+            }
+            entry(
+                &stretch,
+                filter.as_ref().map_or((0, 0.0), |filter| filter[(index % taps) as usize]),
+            )
+        })?;
+        filter.map(|_| by_output)
+    }
+}
+
+fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let ([given], mode, transform) =
+        (required(inputs), op.choice("mode", MODES)?, op.choice(TRANSFORM, TRANSFORMS)?);
+    op.choice("nearest_mode", ROUNDINGS)?;
+    let (dtype, rank) = (
+        b.takes(op, inputs, if mode == "nearest" { Takes::Any } else { Takes::Numbers })?,
+        b.rank_of(given)?,
+    );
+    let mut axes = b.inspect(op, inputs, |site| {
+        chosen(site)?
+            .0
+            .into_iter()
+            .map(|axis| Ok((axis, Stretch::of(site, axis)?)))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    axes.retain(|(_, stretch)| !stretch.is_idle(op));
+    // Gathering is slowest along the last axis, so that comes while the tensor is at its smallest.
+    axes.sort_by_key(|&(axis, stretch)| match stretch.scale[0] > stretch.scale[1] {
+        true => (1, rank - axis),
+        false => (0, axis),
+    });
+    let wide = match dtype.size() {
+        _ if mode == "nearest" || axes.is_empty() => dtype,
+        ..4 => DType::F32,
+        _ if dtype.is_float() => dtype,
+        _ => DType::F64,
+    };
+    let mut x = b.cast(given, wide)?;
+    for &(axis, _) in &axes {
+        if mode == "nearest" {
+            let infer = |site: &Site<'_>| Type::one(DType::I64, &[Stretch::of_step(site)?.to][..]);
+            let sources = b.step(op, "nearest", inputs).given([axis]).table(infer, nearest)?;
+            x = b.along("Gather", &[x, sources], axis)?;
+            continue;
+        }
+        let sources = b.step(op, "sources", inputs).given([axis]).table(
+            |site| filters(site, DType::I64),
+            |site| {
+                Stretch::table(site, |stretch, (position, _)| position.clamp(0, stretch.from - 1))
+            },
+        )?;
+        let weights = (b.step(op, "weights", inputs).given([axis])).table(
+            |site| filters(site, DType::F64),
+            |site| Stretch::table(site, |_, (_, weight)| weight),
+        )?;
+        let (sources, weights) = (b.permuted(sources, [1, 0])?, b.permuted(weights, [1, 0])?);
+        let (taps, weights) = (b.along("Gather", &[x, sources], axis)?, b.cast(weights, wide)?);
+        let (weights, axes) = (b.with_axes(weights, 2, rank - 1 - axis)?, b.ints([axis as i64]));
+        let terms = formula!(b, Mul(taps, weights))?;
+        x = b.call_with("ReduceSum", &[terms, axes], &[("keepdims", 0.into())])?;
+    }
+    for &(axis, _) in axes.iter().filter(|_| transform == CROP) {
+        let infer = |site: &Site<'_>| Type::one(DType::BOOL, &[Stretch::of_step(site)?.to][..]);
+        let inside = b.step(op, "inside", inputs).given([axis]).table(infer, |site| {
+            let stretch = Stretch::of_step(site)?;
+            let within =
+                |at| (0.0..=(stretch.from - 1) as f64).contains(&stretch.coordinate(CROP, at));
+            tabulate(&[if stretch.is_known() { stretch.to } else { UNKNOWN }], within)
+        })?;
+        let (inside, outside) = (
+            b.with_axes(inside, 1, rank - 1 - axis)?,
+            b.number(x, op.float("extrapolation_value"))?,
+        );
+        x = b.call("Where", &[inside, x, outside])?;
+    }
+    if wide != dtype && !dtype.is_float() {
+        let bits = 8 * dtype.size() as i32;
+        let is_signed = matches!(dtype, DType::I8 | DType::I16 | DType::I32 | DType::I64);
+        let least = if is_signed { -(2_f64.powi(bits - 1)) } else { 0.0 };
+        x = formula!(b, Min(Max(Round(x), least), { least + 2_f64.powi(bits) - 1.0 }))?;
+    }
+    gives(b.cast(x, dtype))
+}
+
+fn filters(site: &Site<'_>, dtype: DType) -> Result<Types> {
+    Stretch::of_step(site)
+        .and_then(|stretch| Type::one(dtype, &[stretch.to, stretch.taps(site.op)][..]))
+}
+
+fn nearest(site: &Site<'_>) -> Result<Option<Array>> {
+    let (stretch, transform) = (Stretch::of_step(site)?, site.op.choice(TRANSFORM, TRANSFORMS)?);
+    let rounding = site.op.choice("nearest_mode", ROUNDINGS)?;
+    tabulate(&[if stretch.is_known() { stretch.to } else { UNKNOWN }], |at| {
+        // A scale is a float32, so a coordinate that misses a tie only by that rounding is the tie.
+        let exact = stretch.coordinate(transform, at);
+        let coordinate = if stretch.scale[1] == 1.0 && exact < 65536.0 {
+            f64::from(exact as f32)
+        } else {
+            exact
+        };
+        let index = match rounding {
+            "floor" => coordinate.floor(),
+            "ceil" => coordinate.ceil(),
+            "round_prefer_ceil" => (coordinate + 0.5).floor(),
+            _ => (coordinate - 0.5).ceil(),
+        };
+        (index as i64).clamp(0, stretch.from - 1)
+    })
+}

@@ -1,0 +1,100 @@
+//! The positions that MaxPool chose, and MaxUnpool, which puts values back at them.
+
+use smallvec::smallvec;
+
+use super::windows::{pooling, unfold};
+use super::*;
+
+/// Stands for the padding among positions, and is greater than them all.
+const NOWHERE: f64 = (1_u64 << 62) as f64;
+
+pub(super) fn ops() -> Vec<Definition> {
+    let inputs = [data("X"), fixed("I"), host("output_shape").optional()];
+    vec![pooling(Definition::composite("MaxUnpool", inputs, max_unpool))]
+}
+
+/// The numbers from 0 on, in row-major order, in the shape of `x`.
+fn numbered(b: &mut Builder<'_>, x: Value) -> Result<Value> {
+    let count = b.call("Size", &[x])?;
+    b.counting(count, 0).and_then(|numbers| b.shaped_as(numbers, x))
+}
+
+/// A MaxPool that also gives the first position of each window that holds its result.
+pub(super) fn with_indices(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    if op.outputs == 1 {
+        return Ok(None);
+    }
+    let ([x], y) = (required(inputs), b.apply(Op { outputs: 1, ..op.clone() }, inputs)?[0]);
+    let (rank, positions) = (b.rank_of(x)?, numbered(b, x)?);
+    let (values, positions) =
+        (unfold(b, op, (x, None), [0.0; 2])?, unfold(b, op, (positions, None), [NOWHERE; 2])?);
+    let (greatest, window) =
+        (b.with_axes(y, 2, rank - 2)?, b.ints((2..rank as i64).collect::<Vec<_>>()));
+    let candidates = formula!(
+        b,
+        Where(Or(Equal(values, greatest), Not(Equal(values, values))), positions, NOWHERE)
+    )?;
+    let mut indices = b.call_with("ReduceMin", &[candidates, window], &[("keepdims", 0.into())])?;
+    if op.int("storage_order") != 0 {
+        let turned = || [0, 1].into_iter().chain((2..rank).rev());
+        let by_columns = b.permuted(x, turned()).and_then(|turned| numbered(b, turned))?;
+        let by_columns =
+            b.permuted(by_columns, turned()).and_then(|positions| b.merge(positions, &[rank]))?;
+        indices = b.call("Gather", &[by_columns, indices])?;
+    }
+    Ok(Some(smallvec![y, indices]))
+}
+
+fn unpooled(site: &Site<'_>) -> Result<Types> {
+    let (x, op) = (site.input(3).shape, site.op);
+    let [kernel, strides, dilations, pads] = ["kernel_shape", "strides", "dilations", "pads"]
+        .map(|name| op.ints(name).unwrap_or_default());
+    if x.len() != kernel.len() + 2 {
+        return Err(Error::invalid(format!(
+            "a window of {kernel:?} needs an input of rank {}, not {}",
+            kernel.len() + 2,
+            Shown(x)
+        )));
+    }
+    site.expect_shape(1, x)?;
+    site.expect_shape(2, &[x.len() as i64])?;
+    let size = |axis: usize| match x[2 + axis] {
+        UNKNOWN => None,
+        count => Some((count - 1).saturating_mul(strides[axis]).saturating_add(
+            (kernel[axis] - 1) * dilations[axis] + 1 - pads[axis] - pads[kernel.len() + axis],
+        )),
+    };
+    let sizes: Vec<_> = match site.list(2)? {
+        List::Known(sizes) => sizes.into_iter().map(Some).collect(),
+        List::Unknown(_) => vec![None; x.len()],
+        List::Absent => x[..2]
+            .iter()
+            .map(|&size| (size != UNKNOWN).then_some(size))
+            .chain((0..kernel.len()).map(size))
+            .collect(),
+    };
+    if sizes.iter().flatten().any(|&size| size < 0) {
+        return Err(Error::invalid("the output would have a negative size"));
+    }
+    Type::one(
+        site.input(0).dtype,
+        sizes.into_iter().map(|size| size.unwrap_or(UNKNOWN)).collect::<Dims>(),
+    )
+}
+
+fn max_unpool(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let [x, indices] = required(inputs);
+    let (zero, rank) = (b.number(x, 0.0)?, b.rank_of(x)?);
+    let zeros = (b.step(op, "zeros", inputs).of(zero))
+        .view(unpooled, |_, zero, types| Ok(smallvec![zero.broadcast(&types[0].shape)]))?;
+    let flat = [zeros, indices, x]
+        .into_iter()
+        .map(|value| b.merge(value, &[rank]))
+        .collect::<Result<Vec<_>>>()?;
+    let filled = b.call("ScatterElements", &flat)?;
+    gives(b.shaped_as(filled, zeros))
+}

@@ -1,0 +1,234 @@
+"""Resizing, transposed convolution, sampling and the other image ops, in every style of input."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+import onnx_models as models
+from op_checks import Noise, ints, use
+
+TRANSFORM = "coordinate_transformation_mode"
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def test_resize_in_each_mode_and_transform(check):
+    x, uses = Noise()(2, 2, 5, 7), []
+    transforms = ["half_pixel", "half_pixel_symmetric", "pytorch_half_pixel", "align_corners"]
+    for mode, transform in itertools.product(
+        ["nearest", "linear", "cubic"], [*transforms, "asymmetric"]
+    ):
+        attributes = {"mode": mode, TRANSFORM: transform, "slack": 20}
+        uses.append(use("Resize", x, None, floats(1, 1, 2, 0.6), **attributes))
+        uses.append(use("Resize", x, None, None, ints(2, 2, 3, 12), **attributes))
+    for mode, outside in itertools.product(["linear", "cubic"], [0, 1]):
+        attributes = {"mode": mode, "exclude_outside": outside, "axes": [-1, 2], "slack": 20}
+        uses.append(use("Resize", x, None, floats(0.4, 1.5), antialias=1, **attributes))
+    for policy in ["not_larger", "not_smaller"]:
+        uses.append(
+            use("Resize", x, None, None, ints(9, 9), axes=[2, 3], keep_aspect_ratio_policy=policy)
+        )
+    crop = {TRANSFORM: "tf_crop_and_resize", "extrapolation_value": 9.0, "slack": 20}
+    uses.append(
+        use(
+            "Resize",
+            x,
+            floats(-0.2, 0.1, 0.7, 1.3),
+            None,
+            ints(4, 5),
+            axes=[2, 3],
+            mode="linear",
+            **crop,
+        )
+    )
+    check(uses, 19)
+
+
+def test_resize_of_integers_rounds_and_saturates_and_nan_stays_near(check):
+    corners = {TRANSFORM: "align_corners"}
+    step, lone = np.uint8([0, 0, 255, 255]), floats(1, np.nan, 3)
+    check(
+        [
+            use("Resize", np.uint8([10, 20]), None, None, ints(4), mode="linear", **corners).gives(
+                np.uint8([10, 13, 17, 20])
+            ),
+            use("Resize", step, None, None, ints(7), mode="cubic", **corners).gives(
+                np.uint8([0, 0, 0, 128, 255, 255, 255])
+            ),
+            use("Resize", lone, None, None, ints(5), mode="linear", **corners).gives(
+                floats(1, np.nan, np.nan, np.nan, 3)
+            ),
+            use("Resize", np.array([True, False]), None, floats(2)).gives(
+                np.array([1, 1, 0, 0], bool)
+            ),
+            use("Resize", np.zeros((0, 2), np.float32), None, floats(1, 2), mode="linear").gives(
+                np.zeros((0, 4), np.float32)
+            ),
+        ],
+        19,
+    )
+
+
+@pytest.mark.parametrize(
+    ("op", "opset"), [("Upsample", 7), ("Upsample", 9), ("Resize", 10), ("Resize", 11)]
+)
+def test_older_spellings_of_resize(check, op, opset):
+    x, scales = Noise()(1, 2, 3, 4), floats(1, 1, 2, 1.5)
+    inputs = {7: [], 9: [scales], 10: [scales], 11: [floats(), floats(), ints(1, 2, 6, 6)]}[opset]
+    attributes = {"scales": scales.tolist()} if opset == 7 else {}
+    uses = [use(op, x, *inputs, mode=mode, slack=5, **attributes) for mode in ("nearest", "linear")]
+    check(uses, opset, by=models.reference)
+
+
+def test_conv_transpose(check):
+    noise = Noise()
+    x, w, bias = noise(2, 4, 3, 5), noise(4, 3, 3, 2), noise(3)
+    settings = [
+        {},
+        {"strides": [2, 3], "pads": [1, 0, 0, 2], "output_padding": [1, 2]},
+        {"strides": [2, 2], "dilations": [2, 3]},
+        {"strides": [2, 1], "auto_pad": "SAME_UPPER"},
+        {"strides": [2, 1], "auto_pad": "SAME_LOWER"},
+        {"strides": [3, 2], "output_shape": [8, 9]},
+    ]
+    uses = [use("ConvTranspose", x, w, bias, slack=10, **attributes) for attributes in settings]
+    uses.append(use("ConvTranspose", x, w, noise(6), group=2, strides=[2, 2], slack=10))
+    uses.append(
+        use("ConvTranspose", noise(1, 3, 9), noise(3, 2, 16), strides=[8], pads=[4, 4], slack=10)
+    )
+    uses.append(
+        use(
+            "ConvTranspose", noise(1, 2, 2, 3, 2), noise(2, 1, 2, 2, 3), strides=[2, 1, 2], slack=10
+        )
+    )
+    uses.append(
+        use(
+            "Col2Im",
+            noise(2, 12, 9),
+            ints(5, 4),
+            ints(3, 2),
+            pads=[1, 0, 1, 1],
+            strides=[2, 1],
+            dilations=[1, 2],
+            slack=10,
+        )
+    )
+    check(uses, 19, by=models.reference)
+
+
+def test_grid_sample(check):
+    noise, uses = Noise(), []
+    for mode, padding, aligned in itertools.product(
+        ["linear", "nearest", "cubic"], ["zeros", "border", "reflection"], [0, 1]
+    ):
+        attributes = {"mode": mode, "padding_mode": padding, "align_corners": aligned, "slack": 50}
+        uses.append(use("GridSample", noise(2, 3, 4, 5), noise(2, 3, 2, 2), **attributes))
+        if mode != "cubic":
+            uses.append(use("GridSample", noise(2, 1, 3, 2, 4), noise(2, 2, 1, 3, 3), **attributes))
+    uses += [
+        use("AffineGrid", noise(2, 2, 3), ints(2, 1, 3, 4), align_corners=a, slack=5)
+        for a in (0, 1)
+    ]
+    check(uses, 20, by=models.reference)
+
+
+@pytest.mark.parametrize("opset", [10, 16])
+def test_roi_align(check, opset):
+    x = Noise()(2, 3, 8, 9)
+    rois = floats(0, 0, 17, 15, 3, 2, 5, 13, -6, -4, 8, 30, 4, 4, 4.5, 4.5).reshape(4, 4)
+    shape = {"output_height": 2, "output_width": 3, "spatial_scale": 0.5, "slack": 20}
+    if opset == 10:
+        # Before opset 16 there was no shift, which is what that opset calls output_half_pixel.
+        wanted = use(
+            "RoiAlign", x, rois, ints(1, 0, 0, 1), **shape, **{TRANSFORM: "output_half_pixel"}
+        )
+        (answer,) = check.run([wanted], 16).values()
+        check([wanted], 16, by=models.reference)
+        return check([use("RoiAlign", x, rois, ints(1, 0, 0, 1), **shape).gives(answer)], 10)
+    modes = [{"mode": mode, "sampling_ratio": ratio} for mode in ("avg", "max") for ratio in (0, 2)]
+    check(
+        [use("RoiAlign", x, rois, ints(1, 0, 0, 1), **shape, **each) for each in modes],
+        16,
+        by=models.reference,
+    )
+
+
+def test_deform_conv(check):
+    noise = Noise()
+    x, w, offset = noise(2, 4, 5, 4), noise(6, 2, 2, 3), noise(2, 24, 3, 2)
+    geometry = {"group": 2, "offset_group": 2, "strides": [2, 1], "pads": [1, 0, 1, 0], "slack": 20}
+    check(
+        [
+            use("DeformConv", x, w, offset, noise(6), noise(2, 12, 3, 2), **geometry),
+            use("DeformConv", x, w, offset, **geometry),
+        ],
+        19,
+    )
+
+
+def test_pools_and_rearrangements(check):
+    noise = Noise()
+    x, window = noise(2, 8, 4, 6), {"kernel_shape": [2, 3], "strides": [2, 2], "pads": [1, 0, 0, 1]}
+    ties = np.zeros((1, 2, 3, 3), np.uint8)
+    uses = [
+        use("MaxPool", each, outputs=2, storage_order=order, **window)
+        for each in (x, ties + 1)
+        for order in (0, 1)
+    ]
+    uses += [use("LpPool", x, p=p, slack=5, **window) for p in (1, 2, 3)]
+    uses += [use("GlobalLpPool", x, p=3, slack=5), use("SpaceToDepth", x, blocksize=2)]
+    uses += [use("DepthToSpace", x, blocksize=2, mode=mode) for mode in ("DCR", "CRD")]
+    uses.append(use("CenterCropPad", x, ints(3, 9), axes=[1, -1]))
+    uses.append(
+        use(
+            "MaxUnpool",
+            noise(1, 2, 2),
+            ints(1, 2, 4, 7).reshape(1, 2, 2),
+            kernel_shape=[2],
+            strides=[2],
+        )
+    )
+    check(uses, 19, by=models.reference)
+
+
+def test_non_max_suppression(check):
+    noise = Noise()
+    boxes, scores = np.abs(noise(2, 60, 4)), noise(2, 3, 60)
+    limits = [[ints(9), floats(0.2)], [ints(100), floats(0.5), floats(0.3)], []]
+    uses = [
+        use("NonMaxSuppression", boxes, scores, *each, center_point_box=centred)
+        for each in limits
+        for centred in (0, 1)
+    ]
+    check(uses, 11, by=models.reference)
+
+
+X = np.ones((1, 2, 3, 3), np.float32)
+
+
+@pytest.mark.parametrize(
+    ("each", "words"),
+    [
+        (use("Resize", X), "exactly one of the inputs scales and sizes"),
+        (use("Resize", X, None, floats(1, 1, 2)), "scales must have the shape [4]"),
+        (use("Resize", X, None, floats(1, 1, 2, np.nan)), "must be positive"),
+        (use("Resize", X, None, None, ints(1, 2, -3, 3)), "must be positive"),
+        (use("Resize", X, None, floats(1, 1, 2, 2), mode="area"), "must be one of"),
+        (use("ConvTranspose", X, np.ones((3, 1, 2, 2), np.float32)), "cannot take the filters"),
+        (
+            use("ConvTranspose", X, np.ones((2, 1, 2, 2), np.float32), pads=[3, 3, 3, 3]),
+            "leave nothing",
+        ),
+        (use("Col2Im", X[0], ints(4, 4), ints(2, 2)), "must have the shape"),
+        (use("GridSample", X, np.ones((1, 2, 2, 3), np.float32)), "grid must have the shape"),
+        (use("RoiAlign", X, floats(0, 0, 1, 1)[None], ints(1)), "out of range"),
+        (use("DepthToSpace", X, blocksize=2), "multiples of"),
+        (use("MaxUnpool", X, np.full(X.shape, 99), kernel_shape=[1, 1]), "out of range"),
+    ],
+    ids=str,
+)
+def test_bad_input_is_refused(check, each, words):
+    check.refuses(each, words, 20)
