@@ -168,3 +168,15 @@ fn a_plugins_own_copy_reports_its_progress() {
     files.copy_with("mem://b/12345678", "mem://b/to", options).unwrap();
     assert_eq!(seen, [(0, 0), (4, 0), (8, 1)]);
 }
+
+#[test]
+fn someone_who_may_not_look_at_a_store_can_copy_into_it_but_not_move() {
+    let ((files, store), scratch) = (with_store(cloud(), &[]), Scratch::with(&["t/a", "t/b"]));
+    store.on_call(|call| match call {
+        "stat" | "list" => Err(Error::new(Code::PermissionDenied, "may only create")),
+        _ => Ok(()),
+    });
+    refused(files.rename(scratch.at("t"), "mem://b/t"), Code::PermissionDenied, "only create");
+    files.copy_with(scratch.at("t"), "mem://b/t", recursive()).unwrap();
+    assert_eq!(store.keys(), ["t/a", "t/b"]);
+}

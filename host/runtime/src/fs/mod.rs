@@ -246,8 +246,7 @@ impl Files {
         options: TransferOptions<'_>,
     ) -> Result<()> {
         let (source, target) = (self.place(source)?, self.place(target)?);
-        let old = transfer::overwritable(&target, target.find())?;
-        Transfer::new(options).rename(&source, &target, old)
+        Transfer::new(options).rename(&source, &target, target.find()?)
     }
 
     /// Moves many sources at once, to where [`copy_many`](Self::copy_many) would put them.

@@ -3,17 +3,23 @@
 use std::collections::HashSet;
 use std::iter;
 
-use super::crew::REMOTE_WIDTH;
 use super::place::Place;
 use super::progress::Meter;
 use super::transfer::{self, Transfer};
 use super::{Capabilities, Entry, EntryKind, Files, TransferOptions, Uri, survey, tree};
-use crate::{Code, Error, Result};
+use crate::{Code, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Verb {
     Copy,
     Move,
+}
+
+impl Verb {
+    /// What was `found` at a target. A move must know, since it removes its target if it fails.
+    fn old(self, target: &Place, found: Result<Option<Entry>>) -> Result<Option<Entry>> {
+        if self == Self::Copy { transfer::overwritable(target, found) } else { found }
+    }
 }
 
 /// The name that an entry takes in another directory. A root, `.` and `..` have none.
@@ -59,7 +65,7 @@ pub(super) fn transfer(
     let (files, transfer) = (&target.files, Transfer::new(options));
     // Directories in a store need not be made first, so there a trailing slash is enough.
     if !(target.is_flat() && target.path.ends_with(b"/")) {
-        let old = transfer::overwritable(target, target.find())?;
+        let old = verb.old(target, target.find())?;
         if old.as_ref().is_none_or(|old| old.kind != EntryKind::Directory) {
             let [source] = sources else {
                 let message = "is not a directory, and there are several sources";
@@ -98,7 +104,7 @@ fn transfer_pairs(
 ) -> Vec<Result<()>> {
     let (sources, targets): (Vec<_>, Vec<_>) = pairs.iter().map(|(from, to)| (from, to)).unzip();
     let olds = survey::find_all(&targets);
-    let old = |index: usize| transfer::overwritable(targets[index], olds[index].clone());
+    let old = |index: usize| verb.old(targets[index], olds[index].clone());
     let indices = Vec::from_iter(0..pairs.len());
     if verb == Verb::Move {
         let width = pairs.iter().map(|(from, to)| from.width().max(to.width())).max();
@@ -128,7 +134,7 @@ pub(super) fn remove(files: &Files, uris: &[Uri], options: TransferOptions<'_>) 
     };
     let remove_run = |places: &[&Place]| {
         let is_gone = remove_files_in_bulk(places, &meter);
-        let width = places.iter().map(|place| place.width()).max().unwrap_or(REMOTE_WIDTH);
+        let width = places.iter().map(|place| place.width()).max().unwrap_or(1);
         files.at_once(width, &Vec::from_iter(0..places.len()), |&index| {
             is_gone.get(index).cloned().flatten().unwrap_or_else(|| remove_one(places[index]))
         })
@@ -138,7 +144,7 @@ pub(super) fn remove(files: &Files, uris: &[Uri], options: TransferOptions<'_>) 
 }
 
 /// The outcome for each place that this deals with. A batch that fails is the failure of all in it.
-fn remove_files_in_bulk(places: &[&Place], meter: &Meter<'_>) -> Vec<Option<Result<(), Error>>> {
+fn remove_files_in_bulk(places: &[&Place], meter: &Meter<'_>) -> Vec<Option<Result<()>>> {
     let can = places.first().is_some_and(|first| first.can(Capabilities::REMOVE_MANY));
     let Some(entries) = can.then(|| survey::by_listing(places)).flatten() else { return vec![] };
     let is_file = |entry: &Option<Entry>| entry.as_ref().is_some_and(tree::goes_in_bulk);
