@@ -1,5 +1,6 @@
 //! `plugbay fs`: the familiar file commands, on any scheme.
 
+mod heap;
 mod show;
 mod stream;
 mod transfer;
@@ -72,6 +73,7 @@ struct Rm {
 }
 
 pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
+    heap::share_one();
     let runtime = builder.build()?;
     let files = runtime.files();
     match &args.command {
