@@ -1,13 +1,20 @@
 """Models and trees that pass between the local disk and the emulators of three clouds."""
 
 import io
+import os
+import pty
 import random
+import select
+import subprocess
+import termios
+import threading
 
 import numpy as np
 import onnx
 import pytest
 
-from fault_proxy import Reply, Server, forward
+from command import HANG
+from fault_proxy import Reply, forward
 from minilm import SENTENCES
 from onnx_models import model, node, reference
 
@@ -89,7 +96,7 @@ def test_weights_in_a_file_each_reach_any_device_from_any_store(
     np.testing.assert_allclose(outcome.outputs["x4"], expected, 1e-4, 1e-4)
 
 
-def test_inspect_does_not_download_the_weights(plugbay, s3, layers, tmp_path):
+def test_inspect_does_not_download_the_weights(plugbay, s3, serve, layers, tmp_path):
     path = save_apart(layers[0], tmp_path / "m/model.onnx")
     for name, content in files_in(path.parent).items():
         s3.put(name, content)
@@ -100,13 +107,39 @@ def test_inspect_does_not_download_the_weights(plugbay, s3, layers, tmp_path):
         sent.append(len(reply.body))
         return reply
 
-    with Server(count) as proxy:
-        shown = plugbay.using(s3.variables(proxy.url))("inspect", s3 / "model.onnx").stdout
+    proxy = serve(count)
+    shown = plugbay.using(s3.variables(proxy.url))("inspect", s3 / "model.onnx").stdout
     assert shown.splitlines()[1:] == plugbay("inspect", path).stdout.splitlines()[1:]
     assert 0 < sum(sent) < 2 << 20
 
 
-def test_a_signed_query_reaches_the_weights_and_no_output(plugbay, layers, tmp_path):
+def test_a_slow_download_of_weights_shows_a_bar(plugbay, s3, serve, layers, tmp_path):
+    for name, content in files_in(save_apart(layers[0], tmp_path / "m/model.onnx").parent).items():
+        s3.put(name, content)
+    is_shown = threading.Event()
+
+    def hold_the_last_layer(request):
+        start = request.headers.get("range", "bytes=0-").removeprefix("bytes=").partition("-")[0]
+        if int(start) > 20 << 20:
+            is_shown.wait(HANG)
+        return forward(s3.server, request)
+
+    remote = plugbay.using(s3.variables(serve(hold_the_last_layer).url), TERM="xterm")
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    command = [remote.executable, "run", s3 / "model.onnx", "--random-inputs"]
+    streams = {"stdout": subprocess.DEVNULL, "stderr": terminal}
+    with subprocess.Popen(command, env=remote.environment(), **streams) as running:
+        os.close(terminal)
+        shown = b""
+        while b"/25.02 MiB" not in shown and select.select([screen], [], [], HANG)[0]:
+            shown += os.read(screen, 4096)
+        is_shown.set()
+    os.close(screen)
+    assert (running.returncode, b"/25.02 MiB" in shown) == (0, True)
+
+
+def test_a_signed_query_reaches_the_weights_and_no_output(plugbay, serve, layers, tmp_path):
     built, inputs, expected = layers
     site = files_in(save_apart(built, tmp_path / "m/model.onnx").parent)
 
@@ -118,19 +151,18 @@ def test_a_signed_query_reaches_the_weights_and_no_output(plugbay, layers, tmp_p
             return Reply(302, headers={"location": f"/moved/{name}?sig=hunter2&Policy=hunter2"})
         return Reply(body=site[name])
 
-    with Server(answer) as server:
-        url = server.url.replace("://", "://me:hunter2@") + "/model.onnx?sig=hunter2"
-        outcome = plugbay.run(url, inputs, "-vvv", "--trace", "trace.json")
-        np.testing.assert_allclose(outcome.outputs["x4"], expected, 1e-4, 1e-4)
-        shown = [outcome.stderr, str(outcome.report), (tmp_path / "trace.json").read_text()]
-        assert "/weights?..." in shown[-1]
-        for command in (["inspect"], ["fs", "stat"], ["fs", "ls", "-l"]):
-            done = plugbay(*command, url, "-vvv")
-            shown += [done.stdout, done.stderr]
-        shown.append(plugbay.fails("run", url, "--input", f"misspelt={url}"))
-        del site["weights"]
-        shown.append(plugbay.fails("inspect", url))
-        assert "/weights?..." in shown[-1]
+    url = serve(answer).url.replace("://", "://me:hunter2@") + "/model.onnx?sig=hunter2"
+    outcome = plugbay.run(url, inputs, "-vvv", "--trace", "trace.json")
+    np.testing.assert_allclose(outcome.outputs["x4"], expected, 1e-4, 1e-4)
+    shown = [outcome.stderr, str(outcome.report), (tmp_path / "trace.json").read_text()]
+    assert "/weights?..." in shown[-1]
+    for command in (["inspect"], ["fs", "stat"], ["fs", "ls", "-l"]):
+        done = plugbay(*command, url, "-vvv")
+        shown += [done.stdout, done.stderr]
+    shown.append(plugbay.fails("run", url, "--input", f"misspelt={url}"))
+    del site["weights"]
+    shown.append(plugbay.fails("inspect", url))
+    assert "/weights?..." in shown[-1]
     assert [text for text in shown if "hunter2" in text] == []
 
 
