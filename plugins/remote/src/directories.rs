@@ -161,6 +161,8 @@ pub async fn not_a_file(bucket: &impl Bucket, key: Key<'_>) -> Error {
 pub async fn list(bucket: &impl Bucket, key: Key<'_>, request: ListRequest<'_>) -> Result<Page> {
     let directory = key.prefix();
     let hint = request.prefix.utf8_chunks().next().map_or("", |chunk| chunk.valid());
+    // MinIO refuses a prefix that ends in a name of dots, even among spaces.
+    let hint = hint.trim_end_matches(|it: char| it == '.' || it.is_whitespace());
     let query = Query {
         prefix: &format!("{directory}{hint}"),
         delimited: !request.recursive,
