@@ -36,7 +36,9 @@ fn register(registrar: &mut Registrar) -> Result<()> {
         setting.declare(registrar)?;
     }
 
-    let reading = Capabilities::PINNED_READS | Capabilities::READ_RANGES;
+    // A URL, like a key, needs no parent.
+    let reading =
+        Capabilities::PINNED_READS | Capabilities::READ_RANGES | Capabilities::IMPLICIT_DIRECTORIES;
     let store = reading
         | Capabilities::LIST
         | Capabilities::LIST_RECURSIVE
@@ -44,8 +46,7 @@ fn register(registrar: &mut Registrar) -> Result<()> {
         | Capabilities::REPLACE
         | Capabilities::CREATE_NEW
         | Capabilities::REMOVE
-        | Capabilities::MAKE_DIRECTORY
-        | Capabilities::IMPLICIT_DIRECTORIES;
+        | Capabilities::MAKE_DIRECTORY;
     let s3 = store | Capabilities::REMOVE_MANY | Capabilities::COPY;
     registrar.filesystem("s3", s3, |host| Store::open(host, S3::new))?;
     // Azure's own copy may finish later, and shows an empty target until then.
