@@ -1,6 +1,7 @@
 """az:// is set up as Microsoft's own clients are, and copes with what only Azure does."""
 
 import json
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -116,6 +117,22 @@ def test_a_token_is_fetched_once_and_used(keyless, az, uri, serve, source):
     assert keyless("fs", "cat", uri, uri).stdout == "content" * 2
     assert {it.headers["authorization"] for it in proxy.requests} == {"Bearer the-token"}
     assert len(issuer.requests) == 1
+
+
+def test_a_listing_goes_through_every_page(keyless, az, serve):
+    names = [f"{number} ä&" for number in range(7)]
+    for name in names:
+        az.put(f"d/{name}", b"")
+    # Azurite's own page holds 5,000. A SAS token does not sign the query.
+    proxy = serve(lambda it: forward(az.server, replace(it, target=f"{it.target}&maxresults=3")))
+    keyless = keyless.using(
+        AZURE_STORAGE_ENDPOINT=f"{proxy.url}/{AZURE_ACCOUNT}", AZURE_STORAGE_SAS_TOKEN=sas(az)
+    )
+
+    found = keyless("fs", "glob", az / "d/*").stdout
+
+    assert found.splitlines() == [az / f"d/{name}" for name in names]
+    assert len(proxy.requests) == 3
 
 
 def test_the_folder_blobs_that_hadoop_writes_are_directories(plugbay, az):
