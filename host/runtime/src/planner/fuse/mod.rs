@@ -22,7 +22,7 @@ struct Match {
 pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
     scaling::fold_into_convolutions(program, device)?;
     // Activations first, so that a product can take them in.
-    for pattern in [spelled::gelu, spelled::layer_norm, epilogue::epilogue] {
+    for pattern in [spelled::gelu, spelled::layer_norm, spelled::log_softmax, epilogue::epilogue] {
         let links = Links::of(program);
         for index in 0..program.nodes.len() {
             let last = &program.nodes[index];

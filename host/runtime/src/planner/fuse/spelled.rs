@@ -106,3 +106,28 @@ pub(super) fn layer_norm(graph: &Graph<'_>, last: &Node) -> Option<Match> {
         inner: vec![first_mean, sub, squaring, second_mean, add, sqrt, div, mul],
     })
 }
+
+/// d − log(Σ exp(d)), where d = x − max(x), along one axis. One kernel also keeps the small terms
+/// that this sum rounds away.
+pub(super) fn log_softmax(graph: &Graph<'_>, last: &Node) -> Option<Match> {
+    let along = |value: Value, op: &str| {
+        let (index, node) =
+            graph.only(value, op).filter(|found| found.1.op.int("keepdims") != 0)?;
+        let (x, axes) = pair(node)?;
+        let [axis] = graph.constant(axes)?.to_indices().ok()?[..] else { return None };
+        Some((index, x, axis.rem_euclid(graph.shape(x)?.len() as i64)))
+    };
+    let (shifted, logarithm) = pair(last).filter(|_| last.op.is("Sub"))?;
+    let (log, logarithm) = graph.only(logarithm, "Log")?;
+    let (sum, powers, axis) = along(logarithm.inputs[0]?, "ReduceSum")?;
+    let (exp, _) = graph.only(powers, "Exp").filter(|(_, node)| node.inputs[0] == Some(shifted))?;
+    let (sub, difference) = graph.maker(shifted, 2).filter(|(_, node)| node.op.is("Sub"))?;
+    let (x, largest) = pair(difference)?;
+    let (max, ..) = along(largest, "ReduceMax").filter(|found| (found.1, found.2) == (x, axis))?;
+    Some(Match {
+        op: "LogSoftmax",
+        attributes: vec![("axis", axis.into())],
+        inputs: vec![Some(x)],
+        inner: vec![max, sub, exp, sum, log],
+    })
+}
