@@ -61,5 +61,5 @@ def listed(case: TestCase, among: list[Entry]) -> list[Entry]:
         entry
         for entry in among
         if (entry.kind, entry.subject) in used
-        or (entry.kind in ("case", "random", "rounded") and re.fullmatch(entry.subject, case.name))
+        or (entry.kind in ("case", "random", "near") and re.fullmatch(entry.subject, case.name))
     ]

@@ -27,6 +27,7 @@ pub(crate) use custom::stated_type;
 pub(crate) use definition::{
     Action, Arrange, Arrangement, Definition, Feed, Holding, Rewrite, Role,
 };
+pub(crate) use families::attention::flex_attention;
 pub(crate) use families::convolving;
 pub(crate) use families::sequences::{index as sequence_index, part_lengths};
 pub(crate) use op::Op;

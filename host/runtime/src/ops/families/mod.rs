@@ -1,6 +1,7 @@
 //! The host's ops, by family. Adding an op touches its family, and a kernel.
 
 mod activations;
+pub(super) mod attention;
 mod batch_norm;
 mod bitwise;
 mod constants;
@@ -10,8 +11,10 @@ mod einsum;
 mod elementwise;
 mod functions;
 mod gathering;
+mod heads;
 mod images;
 mod indexing;
+mod linear_attention;
 mod masks;
 mod matmul;
 mod normalization;
@@ -19,6 +22,7 @@ mod overlapping;
 mod padding;
 mod pooling;
 mod quantization;
+mod recurrent;
 mod reduction;
 mod reshaping;
 mod resizing;
@@ -27,6 +31,7 @@ mod scans;
 mod scattering;
 pub(super) mod sequences;
 mod sorting;
+mod transformer;
 mod unpooling;
 mod views;
 mod windows;
@@ -46,6 +51,7 @@ use crate::{Array, Attribute, DType, Error, Result};
 pub(super) fn all() -> impl Iterator<Item = Definition> {
     let families = [
         activations::ops,
+        attention::ops,
         batch_norm::ops,
         bitwise::ops,
         constants::ops,
@@ -58,12 +64,14 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         images::ops,
         indexing::ops,
         masks::ops,
+        linear_attention::ops,
         matmul::ops,
         normalization::ops,
         overlapping::ops,
         padding::ops,
         pooling::ops,
         quantization::ops,
+        recurrent::ops,
         reduction::ops,
         reshaping::ops,
         resizing::ops,
@@ -73,6 +81,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         sequences::ops,
         sorting::ops,
         unpooling::ops,
+        transformer::ops,
         views::ops,
         windows::ops,
     ];

@@ -1,8 +1,10 @@
-//! Imports the nodes that hold graphs: If, Loop, Scan and SequenceMap.
+//! Imports the nodes that hold graphs: If, Loop, Scan, SequenceMap and FlexAttention.
+
+use smallvec::smallvec;
 
 use super::{Awaited, Frame, Importer, Names, declared_type};
 use crate::ir::Graph;
-use crate::ops::{Builder, Op, Repeat, Sweep, Type, Value, Values, truth};
+use crate::ops::{Builder, Op, Repeat, Sweep, Type, Value, Values, flex_attention, truth};
 use crate::{Array, Attribute, Error, Result};
 
 /// A node that holds graphs.
@@ -84,12 +86,20 @@ impl Importer<'_> {
         node: &Holder<'_>,
     ) -> Result<Option<Values>> {
         let outputs = match node.op.definition.name.as_str() {
-            _ if !node.op.definition.domain.is_empty() => return Ok(None),
+            _ if node.op.definition.custom.is_some() => return Ok(None),
             "If" => self.choice(b, awaited, node),
             "Loop" => self.repetition(b, node),
             "Scan" if node.version < 9 => self.batch_of_scans(b, node),
             "Scan" => self.scan(b, node, &node.values(0)?, &node.captured()),
             "SequenceMap" => self.map(b, node),
+            "FlexAttention" if node.op.get("score_mod").or(node.op.get("prob_mod")).is_some() => {
+                tensors(b, node.values(0)?)?;
+                let output = flex_attention(b, node.op, node.inputs, |b, name, x| {
+                    node.body(name, 1, 1)?;
+                    Ok(self.inner((b, awaited), (node, name), &[x], &node.captured())?[0])
+                });
+                output.map(|output| smallvec![output])
+            }
             _ => return Ok(None),
         };
         outputs.map(Some)

@@ -1,0 +1,71 @@
+"""Attention and its kin, where ONNX's own cases do not reach."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+from onnx_models import model, node, save
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def one_node(op, inputs, outputs="y", declare=lambda array: [None] * array.ndim, **attributes):
+    """An input that is `None` is left out."""
+    names = " ".join("_" if array is None else name for name, array in inputs.items())
+    given = {name: array for name, array in inputs.items() if array is not None}
+    declared = {name: (array.dtype, declare(array)) for name, array in given.items()}
+    step = node(op, names, outputs, **attributes)
+    return model([step], declared, outputs.split(), opset=29), given
+
+
+def qkv(queries, keys, heads=4, key_heads=2):
+    k = floats(2, key_heads, keys, 8)
+    return {"q": floats(2, heads, queries, 8), "k": k, "v": floats(2, key_heads, keys, 6)}
+
+
+@pytest.mark.parametrize("mask", [(5,), (3, 4), (4, 1, 5), (2, 1, 3, 5), (2, 4, 3, 5)], ids=str)
+@pytest.mark.parametrize("key_heads", [1, 2, 4])
+def test_a_mask_broadcasts_over_grouped_heads(agrees_everywhere, key_heads, mask):
+    inputs = qkv(3, 5, key_heads=key_heads) | {"mask": floats(*mask) > -0.2}
+    options = {"qk_matmul_output_mode": 3, "left_window_size": 1}
+    graph, given = one_node("Attention", inputs, "y keys values weights", **options)
+    expected = ReferenceEvaluator(graph).run(None, given)
+    agrees_everywhere(graph, given, dict(zip(graph.graph.node[0].output, expected, strict=True)))
+
+
+def test_a_first_step_has_an_empty_cache(agrees_everywhere):
+    inputs = qkv(3, 3) | {"mask": None, "old_k": floats(2, 2, 0, 8), "old_v": floats(2, 2, 0, 6)}
+    graph, given = one_node("Attention", inputs, is_causal=1)
+    agrees_everywhere(graph, given, {"y": ReferenceEvaluator(graph).run(None, given)[0]})
+
+
+CACHES = {"cos": floats(9, 4), "sin": floats(9, 4)}
+LINEAR = {"q": floats(2, 3, 8), "k": floats(2, 3, 8), "v": floats(2, 3, 6)}
+TWO_HEADS = {"q_num_heads": 2, "kv_num_heads": 2}
+
+
+@pytest.mark.parametrize("declare", [np.shape, lambda _: None], ids=["planned", "eager"])
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes", "words"),
+    [
+        ("Attention", qkv(3, 5, 4, 3), {}, "4 does not divide among 3 heads"),
+        ("Attention", qkv(3, 5) | {"mask": floats(3, 6)}, {}, "attn_mask [3, 6] does not"),
+        ("Attention", qkv(3, 5) | {"k": floats(1, 2, 5, 8)}, {}, "K must have the shape [2,"),
+        ("Attention", qkv(3, 5) | {"m": None, "old": floats(2, 2, 1, 8)}, {}, "go together"),
+        ("Attention", LINEAR, {}, "q_num_heads must be a positive"),
+        ("Attention", qkv(3, 5), {"qk_matmul_output_mode": 4}, "cannot be 4"),
+        ("RotaryEmbedding", {"x": floats(1, 2, 1, 8), **CACHES, "at": np.array([[9]])}, {}, "9"),
+        ("RotaryEmbedding", {"x": floats(1, 2, 1, 6), **CACHES, "at": np.array([[0]])}, {}, "cos_"),
+        ("RMSNormalization", {"x": floats(1, 4), "scale": floats(2, 4)}, {}, "[2, 4]"),
+        ("LinearAttention", LINEAR, TWO_HEADS, "gated_delta needs the input decay"),
+        ("CausalConvWithState", {"x": floats(1, 4, 5), "w": floats(1, 1, 2)}, {}, "weight must"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_wrong_use_is_refused_with_its_cause(plugbay, op, inputs, attributes, words, declare):
+    graph, given = one_node(op, inputs, declare=declare, **attributes)
+    np.savez(plugbay.folder / "in.npz", **given)
+    message = plugbay.fails("run", save(graph, plugbay.folder / "model.onnx"), "--input", "in.npz")
+    assert op in message and words in message

@@ -1,0 +1,83 @@
+"""RNN, GRU and LSTM match ONNX Runtime with the options that ONNX's own cases leave out."""
+
+import numpy as np
+import pytest
+
+from onnx_models import model, node, save
+
+GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
+
+
+def floats(*shape):
+    return np.random.default_rng(shape).standard_normal(shape, np.float32) / 2
+
+
+def recurrence(op, steps, lengths=None, **attributes):
+    """A model of a batch of 3 with any number of steps, and its inputs."""
+    ways, rows = 2 if attributes.get("direction") == "bidirectional" else 1, GATES[op] * 5
+    weights = {"W": floats(ways, rows, 4), "R": floats(ways, rows, 5), "B": floats(ways, 2 * rows)}
+    inputs = {"X": floats(steps, 3, 4), "H": floats(ways, 3, 5)}
+    names, outputs = f"X W R B {'L' if lengths else '_'} H", "Y Y_h"
+    if lengths:
+        inputs["L"] = np.array(lengths, np.int32)
+    if op == "LSTM":
+        inputs["C"], weights["P"] = inputs["H"][:, ::-1] * 3, floats(ways, 15)
+        names, outputs = f"{names} C P", f"{outputs} Y_c"
+    declared = {name: (array.dtype, [None] * array.ndim) for name, array in inputs.items()}
+    step = node(op, names, outputs, hidden_size=5, **attributes)
+    return model([step], declared, outputs.split(), weights), inputs
+
+
+@pytest.mark.parametrize("lengths", [None, [6, 1, 4]])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize("op", GATES)
+def test_each_sequence_of_a_batch_ends_at_its_own_length(agrees_everywhere, op, direction, lengths):
+    agrees_everywhere(*recurrence(op, 6, lengths, direction=direction))
+
+
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("GRU", {"linear_before_reset": 1, "direction": "bidirectional"}),
+        ("GRU", {"clip": 0.4}),
+        ("LSTM", {"clip": 0.4}),
+        ("LSTM", {"input_forget": 1}),
+        ("RNN", {"activations": ["Relu", "Softsign"], "direction": "bidirectional"}),
+        ("GRU", {"activations": ["Softplus", "Elu"], "activation_alpha": [0.7]}),
+        (
+            "LSTM",
+            {
+                "activations": ["HardSigmoid", "LeakyRelu", "ScaledTanh"],
+                "activation_alpha": [0.3, 0.1, 0.8],
+                "activation_beta": [0.4, 1.5],
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_an_option_of_the_cell_is_followed(agrees_everywhere, op, attributes):
+    agrees_everywhere(*recurrence(op, 3, **attributes))
+
+
+def test_a_long_sequence_runs(agrees_everywhere):
+    agrees_everywhere(*recurrence("GRU", 1100), tolerance=1e-4)
+
+
+def test_a_sequence_of_no_steps_keeps_its_initial_state(agrees_everywhere):
+    graph, inputs = recurrence("LSTM", 0, direction="bidirectional")
+    expected = {"Y": floats(0, 2, 3, 5), "Y_h": inputs["H"], "Y_c": inputs["C"]}
+    agrees_everywhere(graph, inputs, expected)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [
+        ({"activations": ["Sigmoid", "Wibble"]}, 'activations has "Wibble"'),
+        ({"activations": ["Tanh"]}, "has 1 names, but needs 2"),
+        ({"direction": "up"}, 'direction is "up"'),
+        ({}, "W must have the shape [1, 15, 1], but has [1, 15, 4]"),
+    ],
+)
+def test_a_wrong_recurrence_is_refused_with_its_cause(plugbay, attributes, words):
+    path = save(recurrence("GRU", 2, **attributes)[0], plugbay.folder / "model.onnx")
+    assert words in plugbay.fails("run", path, "--random-inputs")
