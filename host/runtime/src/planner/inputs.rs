@@ -10,18 +10,17 @@ pub(super) fn match_inputs<'a>(
     inputs: &[ValueInfo],
     given: &'a [(&str, Tensor)],
 ) -> Result<Vec<&'a Tensor>> {
-    for (index, (name, _)) in given.iter().enumerate() {
-        if inputs.iter().all(|input| input.name != *name) {
+    let mut by_name: HashMap<_, _> = inputs.iter().map(|input| (&*input.name, None)).collect();
+    for (name, tensor) in given {
+        let Some(found) = by_name.get_mut(name) else {
             let hint = spelling::suggest(name, "inputs", inputs.iter().map(|input| &input.name));
             return Err(Error::invalid(format!("the model has no input {name:?}; {hint}")));
-        }
-        if given[..index].iter().any(|(earlier, _)| earlier == name) {
+        };
+        if found.replace(tensor).is_some() {
             return Err(Error::invalid(format!("the input {name:?} is given twice")));
         }
     }
-    let find = |input: &ValueInfo| {
-        given.iter().find(|(name, _)| *name == input.name).map(|(_, tensor)| tensor)
-    };
+    let find = |input: &ValueInfo| by_name[&*input.name];
     let missing: Vec<_> = inputs
         .iter()
         .filter(|input| find(input).is_none())
