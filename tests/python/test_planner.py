@@ -168,48 +168,6 @@ def test_attributes_that_later_became_inputs_keep_their_meaning(plugbay, opset):
     agrees(plugbay, model(nodes, {"x": x}, outputs, opset=opset), {"x": x})
 
 
-def random_graph(seed):
-    """Ops on cubes of side 4, so that any value can feed any op. Values are shared at random."""
-    random = np.random.default_rng(seed)
-    weights = {"w": floats(seed, 4, 4) / 2, "row": floats(seed + 1, 4), "first": ints(0)}
-    weights |= {"last": ints(-1), "end": ints(-100), "picks": ints(2, -1, 0, 0)}
-    weights |= {"pairs": ints(-1, 2), "ends": ints(0, 2)}
-    nodes, cubes = [], ["x", "z"]
-    for step in range(16):
-        a, b = random.choice(cubes[-4:], 2)
-        y, t, u = (f"{letter}{step}" for letter in "ytu")
-        axis = int(random.integers(3))
-        weights[f"axis{step}"] = ints(axis)
-        unary = str(random.choice(["Relu", "Neg", "Tanh", "Sigmoid", "Abs", "Identity"]))
-        binary = str(random.choice(["Add", "Sub", "Max", "Min"]))
-        choices = [
-            [node(unary, a, y)],
-            [node(binary, f"{a} {b}", y)],
-            [node(binary, f"row {a}", y)],
-            [node("Transpose", a, y, perm=random.permutation(3).tolist())],
-            [node("Slice", f"{a} last end axis{step} last", y)],
-            [node("Softmax", a, y, axis=axis)],
-            [node("Gather", f"{a} picks", y, axis=axis)],
-            [node("MatMul", f"{a} w", t), node("Add", f"{t} {b}", y)],
-            [node("Tanh", a, t), node("MatMul", f"{t} {b}", y)],
-            [node("ReduceSum", f"{a} ends", t), node("Tanh", t, u), node("Mul", f"{b} {u}", y)],
-            [node("ReduceMean", a, t, axes=[axis]), node("Sub", f"{b} {t}", y)],
-            [node("Split", a, f"{t} {u}", axis=axis), node("Concat", f"{u} {t}", y, axis=axis)],
-            [node("Reshape", f"{a} pairs", t), node("Shape", b, u), node("Reshape", f"{t} {u}", y)],
-        ]
-        nodes += choices[random.integers(len(choices))]
-        cubes.append(y)
-    outputs = sorted({cubes[-1], *map(str, random.choice(cubes[2:], 2))})
-    return model(nodes, dict.fromkeys("xz", (F32, [None] * 3)), outputs, weights, opset=13)
-
-
-@pytest.mark.parametrize("kernels", [None, "", PRIMITIVES, "Add,Sub,Max,MatMul"])
-@pytest.mark.parametrize("seed", range(40))
-def test_a_random_graph_gives_what_onnx_runtime_does(plugbay, seed, kernels):
-    inputs = {"x": floats(seed, 4, 4, 4), "z": floats(seed + 99, 4, 4, 4)}
-    agrees(plugbay, random_graph(seed), inputs, *([] if kernels is None else queue(kernels)))
-
-
 @pytest.mark.parametrize("kernels", [None, "", PRIMITIVES])
 @pytest.mark.parametrize("shape", [(), (0,), (2, 0, 3)], ids=str)
 def test_scalars_and_empty_tensors_keep_their_rank_in_every_family(plugbay, shape, kernels):

@@ -1,6 +1,7 @@
 //! Eager ops, their routes, and plans that are run many times.
 
 mod eager;
+mod loops;
 mod plans;
 
 use plugbay::{Array, Device, Element, Tensor};
