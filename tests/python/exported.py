@@ -33,7 +33,7 @@ def torch_python() -> Path:
 
 
 def export(name: str, exporter: str = "dynamo") -> Exported:
-    """A model of `pytorch_models.py`, as the exporter `dynamo` or `torchscript` writes it."""
+    """A model of `pytorch_export.py`, as `dynamo`, `dynamo23` (for opset 23) or `torchscript`."""
     folder = FOLDER / f"{name}-{exporter}"
     if not folder.exists():
         script = Path(__file__).with_name("pytorch_export.py")

@@ -10,23 +10,26 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from pytorch_models import MODELS, Example
+from pytorch_architectures import ARCHITECTURES
+from pytorch_models import Example, distilgpt2, resnet18
+
+MODELS = {function.__name__: function for function in (resnet18, distilgpt2, *ARCHITECTURES)}
 
 
 def write(example: Example, exporter: str, folder: Path) -> None:
-    module, samples, outputs, scripted = example
+    module, samples, outputs = example
     first = samples[0]
     free = {
         key: [axis for axis in range(x.dim()) if len({s[key].shape[axis] for s in samples}) > 1]
         for key, x in first.items()
     }
     module.eval()
-    if exporter == "dynamo":
+    if exporter != "torchscript":
         shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values()]
         options: dict[str, object] = {"dynamo": True, "dynamic_shapes": (tuple(shapes),)}
+        options["opset_version"] = 23 if exporter == "dynamo23" else None
     else:
         options = {"dynamo": False, "dynamic_axes": free, "opset_version": 17}
-        module = torch.jit.script(scripted) if scripted else module
     with torch.no_grad():
         torch.onnx.export(
             module,

@@ -1,8 +1,4 @@
-"""The PyTorch models that tests and benchmarks export. Runs in an environment with torch.
-
-ResNet-18 and distilgpt2 have their published weights. The others are small configurations of
-well-known architectures, with seeded random weights.
-"""
+"""What an exported model is made from, and two with their published weights. Needs torch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,8 +15,6 @@ class Example(NamedTuple):
     # A size that differs between samples is exported as dynamic. The first has none that is 1.
     samples: list[Sample]
     outputs: Sequence[str]
-    # What TorchScript compiles, where tracing would lose the control flow.
-    scripted: torch.nn.Module | None = None
 
 
 class Call(torch.nn.Module):  # type: ignore[misc]
@@ -55,8 +49,3 @@ def distilgpt2() -> Example:
     model = transformers.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
     module = Call(model, lambda m, ids, mask: m(ids, attention_mask=mask, use_cache=False).logits)
     return Example(module, [tokens(2, 12, 50257), tokens(1, 64, 50257)], ["logits"])
-
-
-MODELS: dict[str, Callable[[], Example]] = {
-    function.__name__: function for function in (resnet18, distilgpt2)
-}
