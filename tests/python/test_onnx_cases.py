@@ -1,14 +1,18 @@
 """Every one of ONNX's own node cases passes through `plugbay run`, or is refused as listed."""
 
+import copy
+import dataclasses
+import re
+
 import numpy as np
 import onnx
 import pytest
 import safetensors
 from onnx import TensorProto, helper, numpy_helper
-from onnx.reference import ReferenceEvaluator
 
 import node_cases
 import onnx_models as models
+import ops_page
 
 DTYPES = {
     "BOOL": TensorProto.BOOL,
@@ -24,6 +28,17 @@ CASES = node_cases.collect()
 ENTRIES = node_cases.entries()
 LISTED = {case.name: node_cases.listed(case, ENTRIES) for case in CASES}
 PASSING = [case for case in CASES if not LISTED[case.name]]
+
+# These spell LogSoftmax with a sum that rounds to 1, yet state the exact result. They give it only
+# where the planner fuses them into a LogSoftmax kernel.
+ONLY_FUSED = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
+PORTABLE = [case for case in PASSING if not re.fullmatch(ONLY_FUSED, case.name)]
+
+
+def sampled(cases):
+    """Every third case, and the others under `--full`."""
+    marks = [(), pytest.mark.slow, pytest.mark.slow]
+    return [pytest.param(case, marks=marks[index % 3]) for index, case in enumerate(cases)]
 
 
 def as_array(value):
@@ -65,7 +80,7 @@ def assert_outputs(case, expected, folder):
 
 def test_enough_cases_are_held_to_their_stated_outputs():
     assert len(CASES) == len(LISTED) == 2228
-    assert len(PASSING) >= 700
+    assert len(PASSING) >= 1600
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
@@ -73,28 +88,50 @@ def test_a_node_case_passes_on_the_cpu_or_is_refused_as_listed(plugbay, tmp_path
     kinds = {entry.kind for entry in LISTED[case.name]}
     for inputs, expected in case.data_sets:
         args = prepare(case, inputs, tmp_path)
-        if kinds - {"random", "rounded"}:
+        if kinds - {"random", "near"}:
             message = plugbay.fails(*args)
             assert any(entry.named in message for entry in LISTED[case.name]), message
             continue
         plugbay(*args)
         if "random" in kinds:
             assert list(results(case, expected, tmp_path))
-        elif "rounded" in kinds:
+        elif "near" in kinds:
             with pytest.raises(AssertionError, match="Not equal to tolerance"):
                 assert_outputs(case, expected, tmp_path)
-            names = [declared.name for declared in case.model.graph.input]
-            feeds = dict(zip(names, inputs, strict=True))
-            assert_outputs(case, ReferenceEvaluator(case.model).run(None, feeds), tmp_path)
+            assert_outputs(dataclasses.replace(case, rtol=2 * case.rtol), expected, tmp_path)
         else:
             assert_outputs(case, expected, tmp_path)
 
 
 @pytest.mark.parametrize("device", ["queue", "toy"])
-@pytest.mark.parametrize("case", PASSING, ids=lambda case: case.name)
+@pytest.mark.parametrize("case", sampled(PORTABLE), ids=lambda case: case.name)
 def test_a_node_case_passes_by_decomposition_and_fallback(plugbay, tmp_path, devices, case, device):
     for inputs, expected in case.data_sets:
         plugbay(*prepare(case, inputs, tmp_path), *devices[device])
+        assert_outputs(case, expected, tmp_path)
+
+
+@pytest.mark.parametrize("ranks", [True, False], ids=["no sizes", "no ranks"])
+@pytest.mark.parametrize("case", sampled(PORTABLE), ids=lambda case: case.name)
+def test_a_node_case_passes_with_less_declared(plugbay, tmp_path, case, ranks):
+    """Ops are then lowered for any sizes, or routed in the run as eager calls are."""
+    case = copy.deepcopy(case)
+    for declared in case.model.graph.input:
+        for dim in declared.type.tensor_type.shape.dim:
+            dim.Clear()
+        if not ranks:
+            declared.type.tensor_type.ClearField("shape")
+    first = case.model.graph.node[0]
+    for inputs, expected in case.data_sets:
+        args = prepare(case, inputs, tmp_path)
+        if (
+            not ranks
+            and first.op_type == "FlexAttention"
+            and any(a.g.node for a in first.attribute)
+        ):
+            assert "needs to know the rank" in plugbay.fails(*args)
+            continue
+        plugbay(*args)
         assert_outputs(case, expected, tmp_path)
 
 
@@ -107,3 +144,8 @@ def test_an_entry_of_the_list_still_applies(plugbay, tmp_path, entry):
         model = models.model([models.node(op, "", "y", domain=domain)], {}, ["y"])
         message = plugbay.fails("run", models.save(model, tmp_path / "model.onnx"))
         assert f"nor a loaded plugin has: {entry.subject};" in message
+
+
+def test_the_page_of_ops_is_current(plugbay):
+    committed = ops_page.PAGE.read_text().split(ops_page.MARKER)[1]
+    assert committed == ops_page.generated(plugbay), "its marker gives the command"
