@@ -108,6 +108,9 @@ OPERANDS = {
     "BatchNormalization": (IMAGE, *np.abs(FINITE.T)),
     **dict.fromkeys(["Swish", "Mish", "Hardmax"], (FINITE,)),
     **dict.fromkeys(["SwiGLU", "GeGLU", "PRelu"], (FINITE, FINITE)),
+    **dict.fromkeys(["InstanceNormalization", "GroupNormalization"], (IMAGE, *FINITE.T[:2])),
+    **dict.fromkeys(["MeanVarianceNormalization", "LRN"], (IMAGE[..., None],)),
+    **dict.fromkeys(["ReduceL2", "ReduceLogSumExp", "LpNormalization"], (FINITE,)),
     "Tile": (X, [2, 1]),
     "Pad": (X, [0, 1, 2, 0]),
     "ReverseSequence": (X, [1, 3, 2, 3]),
@@ -126,7 +129,8 @@ OPERANDS = {
 }
 ATTRIBUTES = {"Concat": {"axis": 1}, "Split": {"num_outputs": 1}, "ArgMin": {"axis": 1}}
 ATTRIBUTES |= {op: {"kernel_shape": [2]} for op in ["MaxPool", "AveragePool"]}
-ATTRIBUTES |= {"Einsum": {"equation": "ij,kj"}}
+ATTRIBUTES |= {"Einsum": {"equation": "ij,kj"}, "LRN": {"size": 3}}
+ATTRIBUTES |= {"GroupNormalization": {"num_groups": 1}}
 
 
 def one_node(op):

@@ -91,6 +91,11 @@ def test_activations_of_opset_7_match_onnx_runtime(check):
     check([use(op, x, slack=1) for op in ops], opset=7, by=models.reference)
 
 
+def test_erf_took_integers_before_opset_13(check):
+    found = check.run([use("Erf", np.int32([-9, 0, 1, 9]))], opset=9)["y0_0"]
+    np.testing.assert_array_equal(found, np.int32([-1, 0, 0, 1]), strict=True)
+
+
 def test_integer_ops_are_exact_at_the_ends_of_each_type(check):
     uses = []
     for dtype in INTEGERS:

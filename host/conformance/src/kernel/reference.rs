@@ -27,6 +27,8 @@ pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
     let mut inputs = problem.inputs.clone();
     if op.starts_with("Reduce") || op.starts_with("Cum") {
         inputs.push(Some(Array::vector([1_i64])));
+    } else if op == "DFT" {
+        inputs.push(Some(Array::scalar(1_i64)));
     } else if matches!(op, "MaxPool" | "AveragePool" | "Conv" | "plugbay.FusedConv") {
         // The node has its pads as an attribute.
         inputs.pop();
@@ -58,6 +60,8 @@ impl Reference {
     pub fn solve(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Answer> {
         let (values, result, tolerance) = if op == "plugbay.Copy" {
             (problem.input(0).clone(), dtype, Tolerance::Bits)
+        } else if op == "plugbay.Random" {
+            (self.call(op, problem)?, dtype, Tolerance::Bits)
         } else if let Some(to) = problem.result {
             self.cast(problem, to)?
         } else if dtype.is_float() {
@@ -108,7 +112,8 @@ impl Reference {
         let size =
             |x: &Array| from_floats(DType::F64, x.shape(), x.to_f64().into_iter().map(f64::abs));
         let mut problem = problem.clone();
-        problem.inputs.iter_mut().flatten().for_each(|input| *input = size(input));
+        let floats = problem.inputs.iter_mut().flatten().filter(|input| input.dtype().is_float());
+        floats.for_each(|input| *input = size(input));
         for (_, value) in problem.attributes.iter_mut().filter(|(name, _)| name == "activation") {
             *value = Attribute::from("none");
         }

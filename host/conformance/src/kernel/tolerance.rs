@@ -80,12 +80,14 @@ pub(super) fn of(
         "Range" => y.iter().map(|y| 2.0 * (x[0].abs() + (y - x[0]).abs())).collect(),
         "ReduceSum" | "ReduceMean" | "CumSum" => scaled(summing(shape[1]))?,
         "ReduceProd" | "CumProd" => y.iter().map(|y| summing(shape[1]) * y.abs()).collect(),
-        "MatMul" => scaled(summing(shape[shape.len() - 1]))?,
+        "MatMul" | "GroupedMatMul" => scaled(summing(shape[shape.len() - 1]))?,
         "plugbay.FusedMatMul" => scaled(summing(shape[1]) + 16.0)?,
         "Conv" | "plugbay.FusedConv" => {
             scaled(summing(problem.input(1).shape()[1..].iter().product()) + 16.0)?
         }
         "AveragePool" => scaled(summing(window(problem)) + 4.0)?,
+        "Det" => y.iter().map(|y| 8.0 * shape[1] as f64 * y.abs()).collect(),
+        "DFT" => vec![64.0 * y.iter().chain(&x).fold(0.0, |peak, y| y.abs().max(peak)); y.len()],
         "Softmax" => each(&|x, y| (16.0 + summing(shape[1]) + 2.0 * (x + y.ln().abs())) * y),
         "LogSoftmax" => each(&|x, y| 16.0 + summing(shape[1]) + 2.0 * (x + y)),
         "LayerNormalization" => layer_norm(problem, &x, &y),

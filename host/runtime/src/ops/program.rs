@@ -196,11 +196,14 @@ impl<'a> Builder<'a> {
                 None => self.emit(op, inputs, outputs),
             });
         }
+        let first_new = self.program.values.len();
         if let Some(lower) = definition
             .lower
             .filter(|_| definition.untyped || self.program.operands(inputs).is_some())
             && let Some(outputs) = lower(self, &op, inputs)?
         {
+            let steps = (first_new..self.program.values.len()).map(Value);
+            steps.filter(|step| !outputs.contains(step)).for_each(|step| self.release(step));
             return Ok(outputs);
         }
         let mut types = SmallVec::new();

@@ -128,6 +128,14 @@ impl Layout {
         Self::new(shape.into(), strides, self.offset)
     }
 
+    /// Views [a, n, rest..] as `shape`, which is [a, count, length, rest..] and has passed
+    /// `byte_size`: runs of the second axis that start `step` apart, and all lie in range.
+    pub(crate) fn frames(&self, shape: &[i64], step: i64) -> Self {
+        let mut strides = self.strides.clone();
+        strides.insert(1, if shape[1] > 1 { step * strides[1] } else { 0 });
+        Self::new(shape.into(), strides, self.offset)
+    }
+
     /// Keeps the elements whose indices agree on two axes of one size, and drops the later axis.
     pub(crate) fn diagonal(&self, first: usize, second: usize) -> Self {
         let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());

@@ -1,6 +1,7 @@
 //! `MatMul`, `plugbay.FusedMatMul` and `MatMulInteger`. A constant B is packed once, when the node is prepared.
 
 mod epilogue;
+mod grouped;
 mod integer;
 mod matrix;
 mod microkernel;
@@ -27,6 +28,7 @@ use crate::weights;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     quantized::register(kernels)?;
+    grouped::register(kernels)?;
     let simd = kernels.simd;
     let dtypes = [DType::F32, DType::F64, DType::I32, DType::I64, DType::U32, DType::U64];
     kernels.registrar.prepared_kernel(

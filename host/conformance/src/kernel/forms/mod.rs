@@ -2,6 +2,7 @@
 
 mod elementwise;
 mod indexing;
+mod numerical;
 mod ordering;
 mod products;
 mod reductions;
@@ -62,6 +63,10 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("plugbay.ArgTopK-1", NUMBERS, ordering::top),
     ("plugbay.DenseRank-1", ANY, ordering::dense_rank),
     ("NonMaxSuppression-11", FLOATS, indexing::suppression),
+    ("DFT-20", FLOATS, numerical::transform),
+    ("Det-11", FLOATS, numerical::determinant),
+    ("GroupedMatMul-29", FLOATS, numerical::grouped),
+    ("plugbay.Random-1", |dtype| matches!(dtype, DType::F32 | DType::F64), numerical::random),
     ("NonZero-9", ANY, indexing::non_zero),
     ("Range-11", NUMBERS, indexing::range),
 ];

@@ -63,17 +63,18 @@ fn parse(equation: &str, ranks: &[usize]) -> Result<(Vec<Vec<Label>>, Vec<Label>
 }
 
 fn einsum(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    b.takes(op, inputs, Takes::Numbers)?;
+    let dtype = b.takes(op, inputs, Takes::Numbers)?;
+    // MatMul takes no narrower integers, and these give the same low bits.
+    let wide = if dtype.is_integer() && dtype.size() < 4 { DType::I32 } else { dtype };
     let Some(Attribute::String(equation)) = op.get("equation") else { return Ok(None) };
     let equation = String::from_utf8_lossy(equation);
     let ranks = inputs.iter().flatten().map(|&x| b.rank_of(x)).collect::<Result<Vec<_>>>()?;
     let (terms, output) = parse(&equation, &ranks)
         .map_err(|flaw| Error::invalid(format!("the equation {equation:?} {flaw}")))?;
-    let operands = inputs
-        .iter()
-        .flatten()
-        .zip(terms)
-        .map(|(&value, labels)| Operand { value, labels }.diagonal(b, op));
+    let operands =
+        inputs.iter().flatten().zip(terms).map(|(&value, labels)| {
+            Operand { value: b.cast(value, wide)?, labels }.diagonal(b, op)
+        });
     let mut rest = operands.collect::<Result<Vec<_>>>()?;
     let mut result = rest.remove(0);
     while !rest.is_empty() {
@@ -87,7 +88,8 @@ fn einsum(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
         let right = next.keeping(b, &[&needed[..], &left.labels].concat())?;
         result = product(b, op, [left, right], &needed)?;
     }
-    gives(result.keeping(b, &output)?.ordered(b, &output))
+    let y = result.keeping(b, &output)?.ordered(b, &output)?;
+    gives(b.cast(y, dtype))
 }
 
 impl Operand {

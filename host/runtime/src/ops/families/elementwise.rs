@@ -103,7 +103,7 @@ fn with_float8_attributes(definition: Definition) -> Definition {
 }
 
 pub(super) fn ops() -> Vec<Definition> {
-    let floats = [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Erf", 9), ("Tanh", 6), ("Floor", 6)];
+    let floats = [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Tanh", 6), ("Floor", 6)];
     let floats = floats
         .into_iter()
         .chain([("Round", 11), ("Sin", 7), ("Cos", 7)])
@@ -116,6 +116,15 @@ pub(super) fn ops() -> Vec<Definition> {
             let [x, y] = required(inputs);
             let negated = b.call("Neg", &[y])?;
             gives(b.call("Add", &[x, negated]))
+        }),
+        unary("Erf", 9, FLOATS).upgrade(13, |b, _, inputs| {
+            // It also took integers.
+            let [x] = required(inputs);
+            let Some(dtype) = b.dtype(x).ok().filter(|dtype| dtype.is_integer()) else {
+                return Ok(None);
+            };
+            let y = formula!(b, Erf({ b.cast(x, DType::F64)? }))?;
+            gives(b.cast(y, dtype))
         }),
         unary("Ceil", 6, FLOATS).decompose(|b, _, inputs| mirrored(b, "Floor", inputs)),
         unary("Not", 1, BOOLS).decompose(selected_logic),

@@ -4,6 +4,7 @@ mod activations;
 pub(super) mod attention;
 mod batch_norm;
 mod bitwise;
+mod block_formats;
 mod constants;
 mod control;
 mod convolution;
@@ -15,13 +16,17 @@ mod heads;
 mod images;
 mod indexing;
 mod linear_attention;
+mod losses;
 mod masks;
 mod matmul;
+mod matrices;
 mod normalization;
 mod overlapping;
+mod packing;
 mod padding;
 mod pooling;
 mod quantization;
+mod random;
 mod recurrent;
 mod reduction;
 mod reshaping;
@@ -30,7 +35,9 @@ mod sampling;
 mod scans;
 mod scattering;
 pub(super) mod sequences;
+mod signal;
 mod sorting;
+mod statistics;
 mod transformer;
 mod unpooling;
 mod views;
@@ -54,6 +61,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         attention::ops,
         batch_norm::ops,
         bitwise::ops,
+        block_formats::ops,
         constants::ops,
         control::ops,
         convolution::ops,
@@ -63,14 +71,18 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         gathering::ops,
         images::ops,
         indexing::ops,
-        masks::ops,
         linear_attention::ops,
+        losses::ops,
+        masks::ops,
         matmul::ops,
+        matrices::ops,
         normalization::ops,
         overlapping::ops,
+        packing::ops,
         padding::ops,
         pooling::ops,
         quantization::ops,
+        random::ops,
         recurrent::ops,
         reduction::ops,
         reshaping::ops,
@@ -79,9 +91,11 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         scans::ops,
         scattering::ops,
         sequences::ops,
+        signal::ops,
         sorting::ops,
-        unpooling::ops,
+        statistics::ops,
         transformer::ops,
+        unpooling::ops,
         views::ops,
         windows::ops,
     ];

@@ -1,32 +1,13 @@
 //! Ops that keep their input's elements in order, and so need no kernel.
 
-use smallvec::smallvec;
-
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
-    let dropout_inputs = [
-        data("data"),
-        host("ratio").optional().attribute_before(12),
-        host("training_mode").optional(),
-    ];
     vec![
         Definition::composite("Identity", [data("input")], |_, _, inputs| {
             gives(Ok(required::<1>(inputs)[0]))
         })
         .untyped(),
-        Definition::composite("Dropout", dropout_inputs, dropout)
-            .untyped()
-            .outputs(2)
-            .attribute("seed", 0)
-            .upgrade(10, |b, op, inputs| {
-                // The mask had the input's type.
-                let mut outputs = b.apply(op.clone(), inputs)?;
-                if let [x, mask] = &mut outputs[..] {
-                    *mask = b.call("CastLike", &[*mask, *x])?;
-                }
-                Ok(Some(outputs))
-            }),
         Definition::new("Reshape", 14, [data("data"), host("shape")], reshape, Action::Reshape)
             .attribute("allowzero", 0),
         Definition::new("Flatten", 11, [data("input")], flatten, Action::Reshape)
@@ -46,26 +27,6 @@ pub(super) fn ops() -> Vec<Definition> {
             Action::Reshape,
         ),
     ]
-}
-
-fn dropout(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let [x] = required(inputs);
-    let is_zero = |value| {
-        b.program.facts(value).constant.as_ref().is_some_and(|array| array.to_f64() == [0.0])
-    };
-    if !optional(inputs, 2).is_none_or(is_zero) && !optional(inputs, 1).is_some_and(is_zero) {
-        return Err(Error::unimplemented(
-            "training_mode is not supported; export the model for inference",
-        ));
-    }
-    if op.outputs == 1 {
-        return gives(Ok(x));
-    }
-    let sizes = b.call("Shape", &[x])?;
-    Ok(Some(smallvec![
-        x,
-        b.call_with("ConstantOfShape", &[sizes], &[("value", Array::scalar(true).into())])?
-    ]))
 }
 
 fn reshape(site: &Site<'_>) -> Result<Types> {

@@ -1,0 +1,209 @@
+//! Reductions and normalisations that are a few elementwise ops around a plain reduction.
+
+use smallvec::smallvec;
+
+use super::functions::is_finite;
+use super::*;
+
+pub(super) fn ops() -> Vec<Definition> {
+    let reduction = |name| {
+        let inputs = [data("data"), host("axes").optional().attribute_before(18)];
+        (Definition::composite(name, inputs, reduce).attribute("keepdims", 1))
+            .attribute("noop_with_empty_axes", 0)
+    };
+    let epsilon = f64::from(1e-5_f32);
+    let per_channel = |name, bias| {
+        Definition::composite(name, [data("X"), data("scale"), data(bias)], by_groups)
+            .attribute("epsilon", epsilon)
+    };
+    let mut ops: Vec<_> =
+        ["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"]
+            .map(reduction)
+            .into();
+    ops.extend([
+        per_channel("InstanceNormalization", "B"),
+        (per_channel("GroupNormalization", "bias").attribute("stash_type", 1))
+            .with("num_groups", Presence::Required, 1)
+            .complete(|op| positive(op, "num_groups"))
+            .upgrade(21, scaled_by_group),
+        Definition::composite("LpNormalization", [data("input")], unit_vectors)
+            .attribute("axis", -1)
+            .attribute("p", 2),
+        Definition::composite("MeanVarianceNormalization", [data("X")], standardise)
+            .attribute("axes", vec![0_i64, 2, 3])
+            .attribute("epsilon", f64::from(1e-9_f32)),
+        Definition::composite("LRN", [data("X")], local_response)
+            .with("size", Presence::Required, 1)
+            .complete(|op| positive(op, "size"))
+            .attribute("alpha", f64::from(1e-4_f32))
+            .attribute("beta", 0.75)
+            .attribute("bias", 1.0),
+    ]);
+    ops
+}
+
+pub(super) fn positive(op: &Op, name: &str) -> Result<()> {
+    match op.int(name) {
+        1.. => Ok(()),
+        other => {
+            Err(Error::invalid(format!("the attribute {name} must be positive, but is {other}")))
+        }
+    }
+}
+
+/// A divisor that brings a group whose greatest size is `peak` near 1, so its squares are in range.
+fn scale(b: &mut Builder<'_>, peak: Value) -> Result<Value> {
+    formula!(b, Where(Less(0.0, peak), Where({ is_finite(b, peak)? }, peak, 1.0), 1.0))
+}
+
+fn reduce(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let (dtype, [x]) = (b.takes(op, inputs, Takes::Numbers)?, required(inputs));
+    let (name, keep) = (op.definition.name.as_str(), op.int("keepdims"));
+    let over = |b: &mut Builder<'_>, name, x, keep: i64| {
+        let inputs: Vec<_> = [x].into_iter().chain(optional(inputs, 1)).collect();
+        let noop = ("noop_with_empty_axes", op.int("noop_with_empty_axes").into());
+        b.call_with(name, &inputs, &[("keepdims", keep.into()), noop])
+    };
+    let exact = matches!(name, "ReduceL1" | "ReduceSumSquare");
+    let x = if dtype.is_float() || exact { b.single(x)? } else { b.cast(x, DType::F64)? };
+    let mut offset = None;
+    let terms = match name {
+        "ReduceL1" => formula!(b, Abs(x))?,
+        "ReduceSumSquare" => formula!(b, Mul(x, x))?,
+        // Scaling would round a whole root to just below itself, and integers' squares fit anyway.
+        "ReduceL2" if !dtype.is_float() => formula!(b, Mul(x, x))?,
+        "ReduceL2" => {
+            let peak = formula!(b, Abs(x)).and_then(|sizes| over(b, "ReduceMax", sizes, 1))?;
+            let scaled = formula!(b, Div(x, { *offset.insert(scale(b, peak)?) }))?;
+            formula!(b, Mul(scaled, scaled))?
+        }
+        "ReduceLogSumExp" => {
+            let peak = over(b, "ReduceMax", x, 1)?;
+            let shift = formula!(b, Where({ is_finite(b, peak)? }, peak, 0.0))?;
+            formula!(b, Exp(Sub(x, { *offset.insert(shift) })))?
+        }
+        _ => x,
+    };
+    // The rank is dropped last, since it may not be known.
+    let sum = over(b, "ReduceSum", terms, 1)?;
+    let y = match (name, offset) {
+        ("ReduceL2", Some(scale)) => formula!(b, Mul(Sqrt(sum), scale))?,
+        ("ReduceL2", None) => formula!(b, Sqrt(sum))?,
+        (_, Some(shift)) => formula!(b, Add(Log(sum), shift))?,
+        ("ReduceLogSum", _) => formula!(b, Log(sum))?,
+        _ => sum,
+    };
+    let y = b.cast(y, dtype)?;
+    gives(if keep == 0 { over(b, "ReduceSum", y, 0) } else { Ok(y) })
+}
+
+fn unit_vectors(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let (dtype, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
+    let (x, axes) = (b.single(x)?, b.ints([op.int("axis")]));
+    let peak = formula!(b, ReduceMax(Abs(x), axes))?;
+    let x = formula!(b, Div(x, { scale(b, peak)? }))?;
+    let norm = match op.int("p") {
+        1 => formula!(b, ReduceL1(x, axes))?,
+        2 => formula!(b, Sqrt(ReduceSumSquare(x, axes)))?,
+        other => {
+            return Err(Error::invalid(format!("the attribute p must be 1 or 2, not {other}")));
+        }
+    };
+    // Only a vector of zeros now has a norm below 1.
+    let y = formula!(b, Div(x, Max(norm, 1.0)))?;
+    gives(b.cast(y, dtype))
+}
+
+fn standardise(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let (dtype, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
+    let (x, axes) = (b.single(x)?, b.ints(op.ints("axes").unwrap_or_default()));
+    let centred = formula!(b, Sub(x, ReduceMean(x, axes)))?;
+    let deviation = formula!(b, Sqrt(ReduceMean(Mul(centred, centred), axes)))?;
+    let y = formula!(b, Div(centred, Add(deviation, { op.float("epsilon") })))?;
+    gives(b.cast(y, dtype))
+}
+
+/// The batch and the channels of input 0.
+fn batch_and_channels(site: &Site<'_>) -> Result<[i64; 2]> {
+    let x = site.input(0).shape;
+    x.first_chunk()
+        .copied()
+        .ok_or_else(|| Error::invalid(format!("takes [N, C, ..], but was given {}", Shown(x))))
+}
+
+/// InstanceNormalization, where each channel is a group, or GroupNormalization.
+fn by_groups(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let (dtype, [x, scale, bias]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
+    let grouped = b.step(op, "groups", inputs).reshape(|site| {
+        let [batch, channels] = batch_and_channels(site)?;
+        site.expect_shape(1, &[channels]).and(site.expect_shape(2, &[channels]))?;
+        let area = shape::product(&site.input(0).shape[2..]);
+        if site.op.definition.name.starts_with("Instance") {
+            return site.reshaped(&[batch, channels, area]);
+        }
+        match (site.op.int("num_groups"), channels) {
+            (groups, UNKNOWN) => site.reshaped(&[batch, groups, UNKNOWN]),
+            (groups, _) if channels % groups == 0 => {
+                site.reshaped(&[batch, groups, shape::product(&[channels / groups, area])])
+            }
+            (groups, _) => Err(Error::invalid(format!(
+                "{channels} channels do not make {groups} equal groups"
+            ))),
+        }
+    })?;
+    let (grouped, trailing) = (b.single(grouped)?, b.rank_of(x)? - 2);
+    let inputs = [grouped, b.number(grouped, 1.0)?];
+    let normal =
+        b.call_with("LayerNormalization", &inputs, &[("epsilon", op.float("epsilon").into())])?;
+    let mut column = |value| b.single(value).and_then(|value| b.with_axes(value, 1, trailing));
+    let (scale, bias) = (column(scale)?, column(bias)?);
+    let y = formula!(b, Add(Mul({ b.shaped_as(normal, x)? }, scale), bias))?;
+    gives(b.cast(y, dtype))
+}
+
+/// Before opset 21, the scale and the bias had one value for each group.
+fn scaled_by_group(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let [x, scale, bias] = required(inputs);
+    let channels = b.call_with("Shape", &[x], &[("start", 1.into()), ("end", 2.into())])?;
+    let (groups, flat) = (b.ints([op.int("num_groups")]), b.ints([-1]));
+    let repeats = formula!(b, Div(channels, groups))?;
+    let grid = b.along("Concat", &[groups, repeats], 0)?;
+    let mut spread =
+        |value| formula!(b, Reshape(Expand({ b.with_axes(value, 1, 1)? }, grid), flat));
+    let inputs = [x, spread(scale)?, spread(bias)?].map(Some);
+    b.apply(op.clone(), &inputs).map(Some)
+}
+
+fn local_response(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let (dtype, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
+    b.inspect(op, inputs, batch_and_channels)?;
+    let (x, size) = (b.single(x)?, op.int("size"));
+    let (pads, channels, within) = (b.ints([(size - 1) / 2, size / 2]), b.ints([1]), b.ints([2]));
+    let padded = formula!(b, Pad(Mul(x, x), pads, { b.number(x, 0.0)? }, channels))?;
+    let windows = b.step(op, "windows", &[Some(padded), Some(x)]).view(
+        |site| {
+            let mut sizes = Dims::from_slice(site.input(1).shape);
+            sizes.insert(2, site.op.int("size"));
+            Type::one(site.input(0).dtype, sizes)
+        },
+        |_, layout, types| Ok(smallvec![layout.frames(&types[0].shape, 1)]),
+    )?;
+    let sum = b.call_with("ReduceSum", &[windows, within], &[("keepdims", 0.into())])?;
+    let base =
+        formula!(b, Add(Mul(sum, { op.float("alpha") / size as f64 }), { op.float("bias") }))?;
+    // Roots are several times faster than a power, and nearly every model has this one.
+    let divisor = match op.float("beta") {
+        0.75 => formula!(b, Sqrt(base)).and_then(|root| formula!(b, Mul(root, Sqrt(root))))?,
+        beta => formula!(b, Pow(base, beta))?,
+    };
+    let y = formula!(b, Div(x, divisor))?;
+    gives(b.cast(y, dtype))
+}
