@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 
 from command import Plugbay, built
-from onnx_models import model, node, parse, save
+from onnx_models import Declared, model, node, parse, save
 
 ROUNDS = 7
-X = {"x": (np.float32, ["batch", "length", 16])}
+X: dict[str, Declared] = {"x": (np.float32, ["batch", "length", 16])}
 
 
 def chain(size: int) -> onnx.ModelProto:

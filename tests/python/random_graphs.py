@@ -59,7 +59,8 @@ class Grower:
         nested = op in ("If", "Loop")
         feeds = dict(self.values) if nested else {name: self.values[name] for name in names}
         alone = models.model([node], dict.fromkeys(feeds), made, opset=OPSET)
-        self.values |= zip(made, ReferenceEvaluator(alone).run(None, feeds), strict=True)
+        results: Any = ReferenceEvaluator(alone).run(None, feeds)
+        self.values |= zip(made, results, strict=True)
         self.nodes.append(node)
         return made[0] if outputs == 1 else made
 
@@ -187,8 +188,8 @@ class Grower:
         self.grow(3, nesting)
         mean = self.add("ReduceMean", self.pool[-1], keepdims=0)
         outputs = [*inputs[1:2], self.add("Tanh", self.add("Add", x, mean))]
-        declared = [[models.value(name, None) for name in names] for names in (inputs, outputs)]
-        graph = helper.make_graph(self.nodes, "body", *declared)
+        takes, gives = ([models.value(name, None) for name in names] for names in (inputs, outputs))
+        graph = helper.make_graph(self.nodes, "body", takes, gives)
         self.nodes, self.pool = nodes, pool
         return graph
 

@@ -1,8 +1,12 @@
 """Models as PyTorch exports them give what ONNX Runtime does."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
+from huggingface_hub import hf_hub_download
 
+from command import TOOLS
 from exported import export
 from onnx_models import reference
 
@@ -27,3 +31,18 @@ def test_an_exported_model_matches_onnx_runtime(plugbay, devices, name, exporter
             assert np.isfinite(want).all() and want.std() > 0
             bound = 1e-4 * np.abs(want).max()
             np.testing.assert_allclose(outputs[key], want, 0, bound, strict=True, err_msg=key)
+
+
+def test_a_published_speech_synthesiser_matches_onnx_runtime(plugbay):
+    """Piper's lengths depend on its data. Two of its scales are those of its noise."""
+    name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    revision = "787e2bde51f316fdd6727dbe37b765f37c766413"
+    path = Path(
+        hf_hub_download("rhasspy/piper-voices", name, revision=revision, cache_dir=TOOLS / "models")
+    )
+    phonemes = np.array([[1, 0, 20, 0, 59, 0, 24, 0, 120, 0, 27, 0, 100, 0, 2]])
+    inputs = {"input": phonemes, "input_lengths": np.array([15]), "scales": np.float32([0, 1, 0])}
+    want = reference(path, inputs)["output"]
+    assert np.abs(want).max() > 0.05
+    got = plugbay.run(path, inputs).outputs["output"]
+    np.testing.assert_allclose(got, want, 0, 1e-3, strict=True)

@@ -2,7 +2,7 @@
 
 use std::thread;
 
-use plugbay::{Model, PlanOptions};
+use plugbay::{Cancellation, Code, Model, PlanOptions};
 use plugbay_tests::isolated;
 
 use crate::{cpu, queue, tensor, values};
@@ -63,4 +63,23 @@ fn threads_share_a_plan_whose_loop_takes_other_turns_and_branches_for_each() {
             }
         });
     }
+}
+
+#[test]
+fn a_loop_that_would_not_end_is_cancelled_from_another_thread() {
+    let (device, cancellation) = (cpu(), Cancellation::default());
+    let plan = model().plan(&device, &PlanOptions::default()).unwrap();
+    let inputs = [("n", i64::MAX), ("x", 5)].map(|(name, v)| (name, tensor(&device, &[], &[v])));
+    let idle = device.memory().unwrap().in_use;
+    let error = thread::scope(|scope| {
+        let run = scope.spawn(|| cancellation.scope(|| plan.run(&inputs)));
+        // The scan output takes memory as the turns go by.
+        while device.memory().unwrap().in_use < idle + 4096 && !run.is_finished() {
+            thread::yield_now();
+        }
+        cancellation.cancel();
+        run.join().unwrap().unwrap_err()
+    });
+    assert_eq!(error.code(), Code::Cancelled);
+    assert_eq!(device.memory().unwrap().in_use, idle);
 }
