@@ -42,8 +42,8 @@ fn headers(answer: Result<CacheableResource<HeaderMap>, CredentialsError>) -> Re
     }
 }
 
-/// The library's messages quote whole replies, which may repeat the secret that was sent. So of a
-/// reply only its OAuth error code is kept.
+/// The library's messages quote a key that it cannot parse, and whole replies, which may repeat the
+/// secret that was sent. So only their opening words are kept, and of a reply its OAuth error code.
 fn describe(error: &CredentialsError) -> Error {
     let causes = iter::successors(Some(error as &dyn StdError), |&cause| cause.source());
     let request = causes.clone().find_map(|cause| cause.downcast_ref::<reqwest::Error>());
@@ -63,7 +63,8 @@ fn describe(error: &CredentialsError) -> Error {
         }
         _ => {
             let deepest = causes.last().map(ToString::to_string).unwrap_or_default();
-            deepest.split(['\n', '<', '"', '{']).next().unwrap_or_default().trim().into()
+            let is_prose = |c: &char| c.is_ascii_alphanumeric() || " ,.'`-_".contains(*c);
+            deepest.chars().take_while(is_prose).take(120).collect::<String>().trim().into()
         }
     };
     let described = Error::new(Code::Unauthenticated, message);

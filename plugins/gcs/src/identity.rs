@@ -107,7 +107,11 @@ impl Identity {
         let Self::File { json, origin } = self else {
             return mds::Builder::default().build().map_err(|error| unusable(self.origin(), error));
         };
-        let file = json.clone();
+        let mut file = json.clone();
+        // A key that has passed through a shell or a secret store often has its line breaks escaped twice.
+        if let Some(key) = json["private_key"].as_str() {
+            file["private_key"] = key.replace("\\n", "\n").into();
+        }
         let built = match json["type"].as_str() {
             Some("service_account") => service_account::Builder::new(file).build(),
             Some("authorized_user") => user_account::Builder::new(file).build(),
