@@ -5,7 +5,6 @@ use plugbay_api::{Code, Context, Error, Result};
 use plugbay_remote::directories::{self, Key};
 use reqwest::Method;
 use serde::Deserialize;
-use serde_json::json;
 
 use crate::bucket::{Bucket, unless};
 use crate::client::Failure;
@@ -47,8 +46,14 @@ pub async fn copy(
             error => error,
         })
     };
-    let (source, seen) =
-        try_join(look, to.0.generation_to_replace(to.1.file().unwrap_or("."))).await?;
+    // A directory as the target is refused only once the source has proved to be a file.
+    let look_at_target = async {
+        match to.1.file() {
+            Some(name) => to.0.generation_to_replace(name).await,
+            None => Ok(0),
+        }
+    };
+    let (source, seen) = try_join(look, look_at_target).await?;
     let target = to.1.target()?;
     check_name(target)?;
     if (&from.0.name, from.1) == (&to.0.name, to.1) {
@@ -62,8 +67,7 @@ pub async fn copy(
                 .query("sourceGeneration", source.generation())
                 .query("ifGenerationMatch", generation)
                 .query("maxBytesRewrittenPerCall", BYTES_PER_CALL)
-                .query_if("rewriteToken", last.rewrite_token)
-                .json(&json!({}));
+                .query_if("rewriteToken", last.rewrite_token);
             let next: Rewrite = from.0.client.ask(&request).await?;
             context.report_progress(next.total_bytes_rewritten);
             match next {
