@@ -110,13 +110,15 @@ async fn first_page(
     }
 }
 
-/// Whether any key under `prefix` `counts`. It is not delimited, which is slower in some stores.
+/// Whether any key under `prefix` `counts`. Delimiting is slower in some stores, and is asked for only
+/// at the root, where a server that ignores the limit would otherwise send the whole bucket.
 async fn has_key(
     bucket: &impl Bucket,
     prefix: &str,
     counts: impl FnMut(&[u8]) -> bool,
 ) -> Result<bool> {
-    let query = Query { prefix, delimited: false, names_only: true, limit: Some(2), token: "" };
+    let query =
+        Query { prefix, delimited: prefix.is_empty(), names_only: true, limit: Some(2), token: "" };
     Ok(first_page(bucket, query, counts).await?.1)
 }
 

@@ -12,7 +12,7 @@ use super::flow::{Body, Flow, Object, Source};
 use crate::{Reservation, Task};
 
 const SMALLEST_BLOCK: u64 = 256 << 10;
-const LARGEST_BLOCK: u64 = 4 << 20;
+const LARGEST_BLOCK: u64 = 2 << 20;
 /// The window is this many times what has been read in order, so a glance at a header costs little.
 const GROWTH: u64 = 8;
 const LARGEST_WINDOW: u64 = 64 << 20;
