@@ -38,7 +38,11 @@ pub(crate) fn run(check: &Check, progress: Progress<'_>) -> Result<Report> {
         scratch.map_err(|error| Error::from(error).context("cannot make a temporary folder"))?;
     let mut run = Run {
         check,
-        settings: Settings { scratch: scratch.path().into(), ..check.settings.clone() },
+        settings: Settings {
+            scratch: scratch.path().into(),
+            timeout: check.timeout,
+            ..check.settings.clone()
+        },
         rerun: Rerun { check, public_options: Vec::new() },
         full_exit: true,
     };

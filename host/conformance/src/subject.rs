@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 use std::iter;
+use std::time::Duration;
 
 use plugbay::{PluginInfo, Result, Runtime, RuntimeBuilder};
 use serde::{Deserialize, Serialize};
@@ -16,6 +17,8 @@ pub(crate) struct Settings {
     pub root: Option<Vec<u8>>,
     pub expect: Option<OsString>,
     pub seed: u64,
+    /// How long a case may take.
+    pub timeout: Duration,
     /// A local folder with a name of its own, which the parent removes at the end.
     pub scratch: OsString,
 }

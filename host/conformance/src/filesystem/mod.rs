@@ -39,7 +39,7 @@ pub(crate) fn cases(subject: &Subject) -> Result<Vec<Case>> {
         };
         for behaviour in Catalog::for_site(&site) {
             let scheme = scheme.clone();
-            cases.push(Case::new(name(&behaviour.name), move |subject| {
+            let case = Case::new(name(&behaviour.name), move |subject| {
                 let site = Site::open(subject, &scheme)?;
                 let folder = match behaviour.writes || site.expect.is_none() {
                     true => Folder::fresh(site, &behaviour.name.replace('/', "-"))?,
@@ -48,7 +48,8 @@ pub(crate) fn cases(subject: &Subject) -> Result<Vec<Case>> {
                 let verdict = (behaviour.body)(&folder);
                 announce("closing the filesystem");
                 verdict
-            }));
+            });
+            cases.push(if behaviour.is_crowded { case.alone() } else { case });
         }
         announce("closing the filesystem");
     }

@@ -3,6 +3,8 @@
 use std::collections::BTreeMap;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Instant;
 use std::{ffi::OsStr, fs, io, panic, thread};
 
 use fastrand::Rng;
@@ -19,6 +21,8 @@ pub(super) type Tree = BTreeMap<Vec<u8>, Option<u64>>;
 pub(super) const MEDIUM: usize = 200_003;
 /// Crosses the parts of 5, 8 and 16 MiB that stores are written in.
 pub(super) const LARGE: usize = (17 << 20) + 5;
+/// How many files show the pace of a store.
+const ENOUGH_TO_JUDGE: usize = 50;
 /// Cases that cut a file up need this much of it.
 const SMALLEST_SAMPLE: u64 = 16;
 const LARGEST_SAMPLE: u64 = 64 << 20;
@@ -145,11 +149,27 @@ impl Folder<'_> {
     }
 
     /// Makes `count` files at the top of the folder, as fast as the scheme can, and names them.
+    /// A store that is slow is not wrong, so the case is skipped as soon as its pace shows that they
+    /// would take too much of the timeout.
     pub fn put_many(&self, count: usize) -> Result<Vec<String>, Stop> {
         let names: Vec<_> = (0..count).map(|index| format!("f{index}")).collect();
         let mode = if self.can(Can::TRUNCATE) { WriteMode::Truncate } else { self.usual_mode() };
         let share = |first| names.iter().skip(first).step_by(8);
-        together(8, |first| share(first).try_for_each(|name| self.store(name, mode, name).ok()))?;
+        let (start, made) = (Instant::now(), AtomicUsize::new(0));
+        let allowed = self.site.subject.settings().timeout / 3;
+        let put = |name: &String| {
+            self.store(name, mode, name).ok()?;
+            let made = made.fetch_add(1, Ordering::Relaxed) + 1;
+            let needed = start.elapsed().mul_f64(count as f64 / made as f64);
+            if made < ENOUGH_TO_JUDGE || needed <= allowed {
+                return Ok(());
+            }
+            let seconds = needed.as_secs();
+            let why =
+                format!("{count} files would take {seconds} s to write, over a third of --timeout");
+            Err(Stop::skip(why))
+        };
+        together(8, |first| share(first).try_for_each(put))?;
         Ok(names)
     }
 

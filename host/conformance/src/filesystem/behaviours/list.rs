@@ -136,7 +136,7 @@ pub(super) fn add(all: &mut Catalog<'_>) {
 }
 
 pub(super) fn add_paging(all: &mut Catalog<'_>) {
-    all.writes("many-files", |fs| fs.lists("", &fs.put_many(MANY)?));
+    all.crowds("many-files", |fs| fs.lists("", &fs.put_many(MANY)?));
     all.writes("many-directories", |fs| {
         let names: Vec<_> = (0..40).map(|index| format!("d{index}")).collect();
         names.iter().try_for_each(|name| {
@@ -144,12 +144,12 @@ pub(super) fn add_paging(all: &mut Catalog<'_>) {
         })?;
         fs.lists("", &names)
     });
-    all.writes("prefix-holds-on-later-pages", |fs| {
+    all.crowds("prefix-holds-on-later-pages", |fs| {
         let tree = fs.put_many(MANY)?.into_iter().map(|name| (name.into(), Some(0))).collect();
         keeps_prefix(fs, &tree, b"", b"f")?;
         keeps_prefix(fs, &tree, b"", b"f9")
     });
-    all.writes("two-listings-in-turn", |fs| {
+    all.crowds("two-listings-in-turn", |fs| {
         let wanted = fs.put_many(MANY)?;
         let (mut entries, mut token) = fs.page("", 0, b"", b"").ok()?;
         if token.is_empty() {
@@ -205,7 +205,7 @@ pub(super) fn add_recursive(all: &mut Catalog<'_>) {
         tree.keys().try_for_each(|name| fs.make_directory(name).ok())?;
         covers(fs, &tree, b"", 0, b"")
     });
-    all.writes("many-files", |fs| {
+    all.crowds("many-files", |fs| {
         let sized = |name: String| (name.clone().into(), Some(name.len() as u64));
         covers(fs, &fs.put_many(MANY)?.into_iter().map(sized).collect(), b"", 0, b"")
     });

@@ -61,6 +61,8 @@ pub(super) struct Behaviour {
     pub name: String,
     /// Whether it needs a folder of its own, rather than just something to read.
     pub writes: bool,
+    /// Whether it makes a thousand files.
+    pub is_crowded: bool,
     pub body: Body,
 }
 
@@ -86,6 +88,7 @@ impl<'a> Catalog<'a> {
             self.behaviours.push(Behaviour {
                 name: format!("{}/{name}", self.topic),
                 writes,
+                is_crowded: false,
                 body,
             });
         }
@@ -108,6 +111,14 @@ impl<'a> Catalog<'a> {
     /// Adds a behaviour that starts from an empty folder.
     fn writes(&mut self, name: &str, body: impl Fn(&Folder<'_>) -> Verdict + 'static) {
         self.writes_with(Can::NONE, name, body);
+    }
+
+    /// Adds a behaviour that makes a thousand files. Those run last and alone, so that a store which
+    /// slows down as it fills does not slow the other cases.
+    fn crowds(&mut self, name: &str, body: impl Fn(&Folder<'_>) -> Verdict + 'static) {
+        let before = self.behaviours.len();
+        self.writes(name, body);
+        self.behaviours[before..].iter_mut().for_each(|added| added.is_crowded = true);
     }
 
     fn writes_with(

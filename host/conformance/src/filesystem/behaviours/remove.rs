@@ -101,7 +101,7 @@ pub(super) fn add_many(all: &mut Catalog<'_>) {
         names.iter().try_for_each(|name| fs.lacks(name))
     });
     // As many as the host gives at once.
-    all.writes("a-thousand", |fs| {
+    all.crowds("a-thousand", |fs| {
         let names = fs.put_many(1001)?;
         fs.remove_many(&names[1..]).ok()?;
         names[1..].iter().step_by(37).try_for_each(|name| fs.lacks(name))?;
