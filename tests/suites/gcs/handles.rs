@@ -1,0 +1,199 @@
+//! Open readers and writers, while other clients and lost replies get in their way.
+
+use std::io::Write;
+use std::thread;
+
+use plugbay::fs::{Files, WriteMode};
+use plugbay::{Code, Result};
+use serde_json::json;
+
+use crate::double::{Double, noise};
+
+const MIB: usize = 1 << 20;
+
+pub fn store(files: &Files, uri: &str, mode: WriteMode, content: &[u8]) -> Result<()> {
+    let mut writer = files.create(uri, mode)?;
+    writer.write_all(content)?;
+    writer.commit()
+}
+
+fn append(files: &Files, content: &[u8]) -> Result<()> {
+    store(files, "gs://b/f", WriteMode::Append, content)
+}
+
+/// Runs `slow` until `is_held`, then `other` on another instance, and then lets `slow` go on.
+fn race(
+    double: &Double,
+    is_held: impl Fn(&Double) -> bool,
+    slow: impl FnOnce(&Files) -> Result<()> + Send,
+    other: impl FnOnce(&Files) -> Result<()>,
+) -> Result<()> {
+    let (first, second) = (double.runtime(), double.runtime());
+    thread::scope(|scope| {
+        let slow = scope.spawn(|| slow(first.files()));
+        double.wait_until(is_held);
+        let done = other(second.files());
+        double.post("/control/release", json!(null));
+        done.unwrap();
+        slow.join().unwrap()
+    })
+}
+
+fn holds_a_request(double: &Double) -> bool {
+    double.log().iter().any(|request| request["fault"] == "hold")
+}
+
+#[test]
+fn an_append_that_is_overtaken_goes_after_the_other() {
+    let double = Double::start();
+    double.runtime().files().write("gs://b/f", b"ab").unwrap();
+    double.fail("/compose", "hold");
+    race(&double, holds_a_request, |it| append(it, b"ef"), |it| append(it, b"cd")).unwrap();
+    assert_eq!((double.content("f"), double.names()), (b"abcdef".into(), vec!["f".into()]));
+}
+
+#[test]
+fn an_append_whose_reply_is_lost_is_made_once() {
+    let double = Double::start();
+    let runtime = double.runtime();
+    for (matching, expected) in [("name=f", "ab"), ("/compose", "abab")] {
+        double.fail(matching, "lose_reply");
+        append(runtime.files(), b"ab").unwrap();
+        assert_eq!(double.content("f"), expected.as_bytes());
+    }
+}
+
+#[test]
+fn an_append_that_cannot_tell_whether_it_landed_says_so_and_is_not_repeated() {
+    let double = Double::start();
+    double.runtime().files().write("gs://b/f", b"ab").unwrap();
+    double.fail("/compose", "hold_and_lose_reply");
+    let has_landed = |double: &Double| double.content("f") == b"abcd";
+    let error =
+        race(&double, has_landed, |it| append(it, b"cd"), |it| append(it, b"cd")).unwrap_err();
+    assert_eq!((error.code(), double.content("f")), (Code::Aborted, b"abcdcd".into()));
+    assert!(error.message().contains("may or may not be there"), "{error}");
+}
+
+#[test]
+fn a_large_append_keeps_the_objects_metadata_and_storage_class() {
+    let double = Double::start();
+    let runtime = double.runtime();
+    runtime.files().write("gs://b/f", b"head").unwrap();
+    let fields =
+        json!({"contentType": "text/csv", "storageClass": "NEARLINE", "metadata": {"k": "v"}});
+    double.post("/storage/v1/b/b/o/f/rewriteTo/b/b/o/f", fields);
+
+    let tail = noise(1, 130 * MIB);
+    append(runtime.files(), &tail).unwrap();
+
+    let object = double.get("/storage/v1/b/b/o/f");
+    let kept = [&object["contentType"], &object["storageClass"], &object["metadata"]["k"]];
+    assert_eq!(kept, ["text/csv", "NEARLINE", "v"]);
+    assert!(double.content("f") == [b"head", &tail[..]].concat());
+    assert_eq!(double.names(), ["f"]);
+}
+
+#[test]
+fn create_new_tells_its_own_lost_write_from_anothers_of_the_same_bytes() {
+    let double = Double::start();
+    let lock = |uri| move |files: &Files| store(files, uri, WriteMode::CreateNew, b"");
+    double.fail("POST /upload", "lose_reply");
+    lock("gs://b/mine")(double.runtime().files()).unwrap();
+
+    double.fail("POST /upload", "reset");
+    double.fail("POST /upload", "hold");
+    let lost = race(&double, holds_a_request, lock("gs://b/theirs"), lock("gs://b/theirs"));
+    assert_eq!(lost.unwrap_err().code(), Code::AlreadyExists);
+}
+
+#[test]
+fn a_repeated_delete_spares_the_object_written_since() {
+    let double = Double::start();
+    double.runtime().files().write("gs://b/f", b"old").unwrap();
+    double.fail("DELETE", "hold_and_lose_reply");
+    let is_gone = |double: &Double| double.names().is_empty();
+    race(&double, is_gone, |it| it.remove("gs://b/f"), |it| it.write("gs://b/f", b"new")).unwrap();
+    assert_eq!(double.content("f"), b"new");
+}
+
+#[test]
+fn a_move_keeps_a_source_that_was_replaced_after_the_copy() {
+    let double = Double::start();
+    double.runtime().files().write("gs://b/f", b"old").unwrap();
+    double.fail("DELETE", "hold");
+    let moving = |files: &Files| files.rename("gs://b/f", "gs://b/g");
+    let error =
+        race(&double, holds_a_request, moving, |it| it.write("gs://b/f", b"new")).unwrap_err();
+    assert_eq!(error.code(), Code::Aborted);
+    assert_eq!([double.content("f"), double.content("g")], [b"new", b"old"]);
+}
+
+#[test]
+fn a_reader_of_a_replaced_object_fails_and_a_new_one_sees_the_new() {
+    let double = Double::start();
+    let (runtime, old, new) = (double.runtime(), noise(1, 3 * MIB), noise(2, 3 * MIB));
+    let files = runtime.files();
+    files.write("gs://b/f", &old).unwrap();
+    let (reader, mut piece) = (files.open("gs://b/f").unwrap(), [0; 100]);
+    reader.read_at(2 << 20, &mut piece).unwrap();
+    assert_eq!(piece, old[2 * MIB..][..100]);
+
+    files.write("gs://b/f", &new).unwrap();
+
+    let error = reader.read_at(5 << 19, &mut piece).unwrap_err();
+    assert_eq!(error.code(), Code::Aborted, "{error}");
+    assert!(files.read("gs://b/f").unwrap() == new);
+}
+
+#[test]
+fn ranges_are_of_the_stored_bytes_whatever_the_encoding_or_the_servers_use_of_range() {
+    let double = Double::start();
+    let (runtime, content) = (double.runtime(), noise(1, 5 * MIB));
+    runtime.files().write("gs://b/plain", &content).unwrap();
+    double
+        .post("/storage/v1/b/b/o/plain/rewriteTo/b/b/o/packed", json!({"contentEncoding": "gzip"}));
+    for (uri, ignores_ranges) in [("gs://b/packed", false), ("gs://b/plain", true)] {
+        let opened_before = runtime.files().open(uri).unwrap();
+        double.post("/control", json!({"ignores_ranges": ignores_ranges}));
+        for reader in [opened_before, runtime.files().open(uri).unwrap()] {
+            for start in [4 * MIB, 7, 2 * MIB] {
+                let mut piece = vec![0; 70_000];
+                assert_eq!(reader.read_at(start as u64, &mut piece).unwrap(), piece.len());
+                assert!(piece == content[start..][..piece.len()], "{uri} at {start}");
+            }
+        }
+    }
+}
+
+#[test]
+fn a_revoked_token_is_renewed_and_so_is_one_that_expires() {
+    let double = Double::start();
+    double.post(
+        "/control",
+        json!({"private": true, "secrets": ["dummy-refresh"], "token_lifetime": 1}),
+    );
+    let user = json!({
+        "type": "authorized_user",
+        "client_id": "id",
+        "client_secret": "dummy-secret",
+        "refresh_token": "dummy-refresh",
+        "token_uri": format!("{}/token", double.url),
+    });
+    let options = [("anonymous", "false"), ("credentials", &*user.to_string())];
+    let runtime = double.runtime();
+    let files = runtime.files().with_options("gs", &options).unwrap();
+    let tokens_used = || {
+        let log = double.log();
+        let mut sent: Vec<_> =
+            log.iter().filter_map(|it| it["headers"].get("authorization")).collect();
+        sent.dedup();
+        sent.len()
+    };
+    files.write("gs://b/f", b"content").unwrap();
+    double.post("/control/revoke", json!(null));
+    assert_eq!(files.read("gs://b/f").unwrap(), b"content");
+    let before = tokens_used();
+    assert!(before >= 2);
+    double.wait_until(|_| files.stat("gs://b/f").map(|_| tokens_used()).unwrap() > before);
+}
