@@ -57,14 +57,15 @@ def problem(case):
         for name, parameter in zip(node.input, formal, strict=False)
         if parameter.differentiation_category.name == "NonDifferentiable"
     }
-    feeds = {}
+    # The nudge keeps an input within the domain, which may end at 1.
+    feeds, inwards = {}, 1 if node.op_type == "Acosh" else -1
     for declared, array in zip(list(graph.input), inputs, strict=True):
         if declared.name in settings:
             graph.input.remove(declared)
             graph.initializer.append(numpy_helper.from_array(np.asarray(array), declared.name))
         elif array.dtype.kind == "f":
             nudge = random.uniform(0.001, 0.02, (2, *array.shape))
-            feeds[declared.name] = np.asarray(array * (1 - nudge[0]) + nudge[1] / 100)
+            feeds[declared.name] = np.asarray(array * (1 + inwards * nudge[0]) + nudge[1] / 100)
         else:
             feeds[declared.name] = np.asarray(array)
     widen(graph)
@@ -87,7 +88,7 @@ def test_every_op_of_the_node_cases_has_the_right_gradient_or_is_refused_by_name
         else:
             wrong[folder.name] = outcome
     print(f"{sum(matched.values())} cases of {len(matched)} ops match finite differences")
-    assert wrong == {}
+    assert not wrong, "\n".join(f"{name}: {outcome}" for name, outcome in wrong.items())
     assert refused == NO_GRADIENT
     assert len(matched) >= 110
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::trace::{Recording, Traced};
 use crate::dispatch::{Act, Line};
-use crate::ir::{Graph, Module, Node, Opsets, is_private};
+use crate::ir::{Carried, Graph, Module, Node, Opsets, is_private};
 use crate::ops::{Flow, Op, Program, Sweep, Type};
 use crate::{Attribute, Dim, Result, ValueInfo};
 
@@ -229,7 +229,16 @@ impl Writer {
             attributes.push(("num_outputs".into(), (outputs.len() as i64).into()));
         }
         let (domain, name) = (definition.domain.clone(), definition.name.clone());
-        let node = Node { domain, op: name, inputs, outputs, attributes, ..Node::default() };
+        let carried = is_private(&domain, &name).then(|| Carried(definition.clone()));
+        let node = Node {
+            domain,
+            op: name,
+            inputs,
+            outputs,
+            attributes,
+            definition: carried,
+            ..Node::default()
+        };
         definition
             .control
             .as_ref()

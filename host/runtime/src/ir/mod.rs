@@ -2,8 +2,10 @@
 
 mod attribute;
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 pub use attribute::Attribute;
 
@@ -58,6 +60,18 @@ pub(crate) struct Node {
     pub inputs: Vec<String>,
     pub outputs: Vec<String>,
     pub attributes: Vec<(String, Attribute)>,
+    /// Set by a trace for a step of a rewrite, which no name can find.
+    pub definition: Option<Carried>,
+}
+
+/// An op's definition, whose type this layer does not know.
+#[derive(Clone, Debug)]
+pub(crate) struct Carried(pub Arc<dyn Any + Send + Sync>);
+
+impl PartialEq for Carried {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 impl Node {

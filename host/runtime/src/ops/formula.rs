@@ -1,7 +1,8 @@
 //! Shorthand for rewrites: nested calls, and the phrases that many of them share.
 
+use super::program::optional;
 use super::site::Takes;
-use super::{Builder, Op, Site, Value};
+use super::{Builder, Facts, Op, Site, Value, Values};
 use crate::tensor::shape::{self, UNKNOWN};
 use crate::{Array, DType, Error, Result};
 
@@ -65,6 +66,18 @@ impl Builder<'_> {
     /// The one dtype of the data inputs, if the op takes it.
     pub(super) fn takes(&self, op: &Op, inputs: &[Option<Value>], takes: Takes) -> Result<DType> {
         self.inspect(op, inputs, |site| site.dtype(takes))
+    }
+
+    /// Leaves an op to be lowered in the run, if the length of one of these lists is not known yet.
+    pub(super) fn await_lengths(
+        &mut self,
+        op: &Op,
+        inputs: &[Option<Value>],
+        lists: &[usize],
+    ) -> Option<Values> {
+        let is_unknown = |list: Value| self.ty(list).is_ok_and(|ty| ty.shape.contains(&UNKNOWN));
+        (lists.iter().any(|&index| optional(inputs, index).is_some_and(is_unknown)))
+            .then(|| self.emit(op.clone(), inputs, vec![Facts::default(); op.outputs]))
     }
 
     pub(super) fn rank_of(&self, x: Value) -> Result<usize> {

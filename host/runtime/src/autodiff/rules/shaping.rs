@@ -29,7 +29,7 @@ pub(super) fn find(name: &str, op: &Op) -> Option<Rule> {
         }),
         "Slice" => rule(Nothing, slice),
         "Pad" if op.choice("mode", &["constant"]).is_ok() => rule(Nothing, pad),
-        "Pad" => rule(Inputs, by_positions),
+        "Pad" | "Tile" | "DepthToSpace" | "SpaceToDepth" => rule(Inputs, by_positions),
         _ => None,
     }
 }

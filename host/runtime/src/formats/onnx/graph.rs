@@ -106,7 +106,7 @@ impl<'a> GraphReader<'a> {
         let proto::Node { input: inputs, output: outputs, name, op_type: op, overload, .. } = node;
         let (domain, attribute) = (ir::canonical_domain(&node.domain).to_owned(), node.attribute);
         self.domains.insert(domain.clone());
-        let mut node = Node { name, domain, op, overload, inputs, outputs, attributes: Vec::new() };
+        let mut node = Node { name, domain, op, overload, inputs, outputs, ..Node::default() };
         let mut names = HashSet::new();
         for attribute in attribute {
             let name = attribute.name.clone();

@@ -179,7 +179,7 @@ impl Encoder {
     fn node(&mut self, node: &Node) -> Result<proto::Node> {
         if ir::is_private(&node.domain, &node.op) {
             return Err(Error::unimplemented(format!(
-                "it uses {}, which other runtimes lack; trace the forward ops, or give the op that it is part of a custom gradient",
+                "it uses {}, which other runtimes lack; trace it with every size fixed, or give the op that this is part of a custom gradient",
                 node.qualified_op()
             )));
         }

@@ -220,13 +220,7 @@ fn conv_transpose(
 
 fn column_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
     let (x, lists) = (site.input(0).shape, [site.list(1)?, site.list(2)?]);
-    let rank = lists.iter().find_map(|list| match list {
-        List::Known(sizes) => Some(sizes.len()),
-        List::Unknown(count) => *count,
-        List::Absent => None,
-    });
-    let rank =
-        rank.ok_or_else(|| Error::unimplemented("needs to know the length of image_shape"))?;
+    let rank = shape::product(site.input(1).shape) as usize;
     (1..3).try_for_each(|index| site.expect_shape(index, &[rank as i64]))?;
     let op = completed(site.op, &vec![1; rank + 2])?;
     let [strides, dilations, pads] =
@@ -267,6 +261,9 @@ fn column_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
 }
 
 fn col2im(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    if let later @ Some(_) = b.await_lengths(op, inputs, &[1, 2]) {
+        return Ok(later);
+    }
     b.takes(op, inputs, Takes::Numbers)?;
     let places = b
         .step(op, "places", inputs)

@@ -69,17 +69,10 @@ fn chosen(site: &Site<'_>) -> Result<(Vec<usize>, usize)> {
     // An empty list stands for one that is left out.
     let given =
         [SCALES, SIZES].map(|index| site.optional(index).is_some_and(|list| list.shape != [0]));
-    let unknown = |index| site.optional(index).is_some_and(|list| list.shape == [UNKNOWN]);
     let source = match given {
         [true, false] => SCALES,
         [false, true] => SIZES,
-        [true, true] if unknown(SCALES) || unknown(SIZES) => {
-            if unknown(SCALES) {
-                SIZES
-            } else {
-                SCALES
-            }
-        }
+        [true, true] if site.input(SIZES).shape == [UNKNOWN] => SCALES,
         _ => return Err(Error::invalid("needs exactly one of the inputs scales and sizes")),
     };
     site.expect_shape(source, &[axes.len() as i64])?;
@@ -239,6 +232,15 @@ impl Stretch {
 }
 
 fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    // With both lists given, only their lengths tell which is the empty one.
+    let lists: &[_] = if optional(inputs, SCALES).and(optional(inputs, SIZES)).is_some() {
+        &[SCALES]
+    } else {
+        &[]
+    };
+    if let later @ Some(_) = b.await_lengths(op, inputs, lists) {
+        return Ok(later);
+    }
     let ([given], mode, transform) =
         (required(inputs), op.choice("mode", MODES)?, op.choice(TRANSFORM, TRANSFORMS)?);
     op.choice("nearest_mode", ROUNDINGS)?;

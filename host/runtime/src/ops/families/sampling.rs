@@ -188,12 +188,7 @@ fn grid_sample(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
 fn affine_grid(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     /// `[spatial.., axes + 1]`: each pixel's coordinates, the last axis first, and then 1.
     fn sizes(site: &Site<'_>) -> Result<Dims> {
-        let (theta, size) = (site.input(0).shape, site.list(1)?);
-        let axes = match &size {
-            List::Known(size) => size.len() as i64 - 2,
-            List::Unknown(Some(count)) => *count as i64 - 2,
-            _ => theta.get(1).copied().unwrap_or(UNKNOWN),
-        };
+        let (size, axes) = (site.list(1)?, shape::product(site.input(1).shape) - 2);
         let size = if let List::Known(size) = size { Some(size) } else { None };
         if !(2..=3).contains(&axes) || size.iter().flatten().any(|&size| size < 0) {
             return Err(Error::invalid("size must be [N, C, H, W] or [N, C, D, H, W]"));
@@ -201,6 +196,9 @@ fn affine_grid(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
         let size = size.unwrap_or_else(|| Dims::from_elem(UNKNOWN, axes as usize + 2));
         site.expect_shape(0, &[size[0], axes, axes + 1])?;
         Ok(size[2..].iter().copied().chain([axes + 1]).collect())
+    }
+    if let later @ Some(_) = b.await_lengths(op, inputs, &[1]) {
+        return Ok(later);
     }
     let ([theta], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
     let pixels = b.step(op, "pixels", inputs).table(

@@ -29,6 +29,9 @@ pub(super) fn callee<'a>(
     opsets: &Opsets,
     node: &Node,
 ) -> Option<Callee<'a>> {
+    if let Some(carried) = &node.definition {
+        return Arc::clone(&carried.0).downcast().ok().map(|own| Callee::Op(own, i64::MAX));
+    }
     let version = opsets.get(&node.domain).or(module.opsets.get(&node.domain));
     let version = version.copied().unwrap_or(i64::MAX);
     let definition = ops::find(registry, &node.domain, &node.op, version);
