@@ -96,6 +96,19 @@ fn faults_that_nobody_reads_harm_nothing() {
 }
 
 #[test]
+fn a_fault_word_that_stayed_clear_is_not_uploaded_again() {
+    let queue = Queue::new(&[("kernels", "all"), ("delay_us", "0")]);
+    let device = queue.device("queue:0");
+    let data = vector(&device, &[1.0, 2.0, 3.0]);
+    let index = device.upload(&Array::vector([2i64])).unwrap();
+    let writes = || {
+        assert_eq!(floats(&device.call("Gather", &[&data, &index], &[]).unwrap()), [3.0]);
+        queue.journal.count("write")
+    };
+    assert_eq!([writes(), writes(), writes()], [3; 3], "two inputs and one word");
+}
+
+#[test]
 fn a_lost_device_fails_for_good_and_is_still_released() {
     let queue = Queue::new(&[("kernels", "all"), ("lose_on", "Exp"), ("delay_us", "2000")]);
     let device = queue.device("queue:0");

@@ -13,6 +13,8 @@ use crate::{Code, Error, Result};
 /// Sizes are rounded up to one of `1 << STEP_BITS` steps for each power of two: 12.5% at worst.
 const STEP_BITS: u32 = 3;
 const SMALLEST: u64 = 64;
+/// Below every size's class. Its blocks are fault words that are known to be still zero.
+const CLEAR_WORDS: usize = 0;
 /// A cache that outgrows twice the most that was ever in use, plus this, is emptied. That takes a
 /// stream of ever-changing sizes.
 const SLACK: u64 = 64 << 20;
@@ -118,6 +120,14 @@ impl Cache {
         self.in_use += size;
         self.peak = self.peak.max(self.in_use);
     }
+
+    #[inline]
+    fn take(&mut self, class: usize) -> Option<Box<Block>> {
+        let block = self.free.get_mut(class)?.pop()?;
+        self.cached -= block.size;
+        self.lend(block.size);
+        Some(block)
+    }
 }
 
 /// The class that holds `size` bytes, which is below 2^63, and the size of its blocks.
@@ -135,14 +145,17 @@ impl Queue {
     pub(super) fn take_block(&self, size: u64) -> Result<Box<Block>> {
         let (class, _) = size_class(size);
         let mut cache = self.cache.get().lock();
-        if let Some(block) = cache.free.get_mut(class).and_then(Vec::pop) {
-            cache.cached -= block.size;
-            cache.lend(block.size);
+        if let Some(block) = cache.take(class) {
             return Ok(block);
         }
         let bloated = cache.cached > 2 * cache.peak + SLACK;
         drop(cache);
         self.new_block(size, bloated)
+    }
+
+    /// A block that starts with a zero word, if one has been returned as such.
+    pub(super) fn take_clear_word(&self) -> Option<Box<Block>> {
+        self.cache.get().lock().take(CLEAR_WORDS)
     }
 
     #[cold]
@@ -208,13 +221,23 @@ impl Queue {
     /// Takes back a block that work queued here may still be using.
     #[inline]
     pub(super) fn return_block(&self, block: Box<Block>) {
+        self.return_as(block.class, block);
+    }
+
+    /// Takes back a block that starts with a zero word, and that no queued work writes to.
+    pub(super) fn return_clear_word(&self, block: Box<Block>) {
+        self.return_as(block.class.and(Some(CLEAR_WORDS)), block);
+    }
+
+    #[inline]
+    fn return_as(&self, class: Option<usize>, block: Box<Block>) {
         if !self.instance.is_ours() {
             return;
         }
         let mut cache = self.cache.get().lock();
         // After a fork, the child's accounts have not seen the blocks that it inherited.
         cache.in_use = cache.in_use.saturating_sub(block.size);
-        let Some(class) = block.class else {
+        let Some(class) = class else {
             drop(cache);
             return self.hold(block);
         };

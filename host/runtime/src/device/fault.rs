@@ -2,6 +2,7 @@
 //!
 //! A kernel's fault word is read back behind it, without waiting. Until that read shows the word to
 //! be clear, the kernel's results carry the fault, and so does everything computed from them.
+//! A word that stayed clear serves a later launch as it is, so a steady run uploads none.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -27,20 +28,39 @@ pub(crate) struct Fault {
 impl Fault {
     /// A zeroed word for a kernel on `queue`.
     pub(crate) fn word(queue: &Arc<Queue>) -> Result<Arc<Storage>> {
-        Storage::copy_of(queue, &[0; 4])
+        queue.collect();
+        match queue.take_clear_word() {
+            None => Storage::copy_of(queue, &[0; 4]),
+            block => Ok(Storage::of(queue, block, 4)),
+        }
     }
 
     /// Follows the launch that was given `word`. On a synchronous device, fails at once.
-    pub(crate) fn watch(word: &Storage, what: &Arc<str>) -> Result<Option<Arc<Self>>> {
+    pub(crate) fn watch(word: Arc<Storage>, what: &Arc<str>) -> Result<Option<Arc<Self>>> {
         if word.queue.instance.has_streams() {
-            let (word, read) = word.start_read(0, 4)?;
+            let (copy, read) = word.start_read(0, 4)?;
             static LAUNCHES: AtomicU64 = AtomicU64::new(0);
             let number = LAUNCHES.fetch_add(1, Ordering::Relaxed);
-            return Ok(Some(Arc::new(Self { number, what: Arc::clone(what), word, read })));
+            let fault = Arc::new(Self { number, what: Arc::clone(what), word: copy, read });
+            fault.recycle(word);
+            return Ok(Some(fault));
         }
         let mut code = [0; 4];
         word.read(0, &mut code)?;
         interpret(u32::from_le_bytes(code)).map(|()| None)
+    }
+
+    /// Gives `word` back to its queue once it has been read.
+    fn recycle(self: &Arc<Self>, word: Arc<Storage>) {
+        let queue = Arc::clone(&word.queue);
+        let Some(block) = word.into_block() else { return };
+        // A queue that its own fence kept alive would never be dropped.
+        let (fault, owner) = (Arc::clone(self), Arc::downgrade(&queue));
+        queue.after(&self.read, move || match owner.upgrade() {
+            Some(queue) if fault.code() == Some(0) => queue.return_clear_word(block),
+            Some(queue) => queue.return_block(block),
+            None => drop(block),
+        });
     }
 
     /// The word, if it has been seen to arrive.

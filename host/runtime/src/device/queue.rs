@@ -110,6 +110,12 @@ impl Queue {
         event
     }
 
+    /// Runs `then` once an event that was recorded here has completed.
+    pub(super) fn after(&self, event: &Arc<Event>, then: impl FnOnce() + Send + 'static) {
+        let fence = Fence { event: Some(Arc::clone(event)), then: Box::new(then) };
+        self.fences.lock().push_back(fence);
+    }
+
     /// Passes the fences whose work has finished, without waiting.
     pub(super) fn collect(&self) {
         // A synchronous device may be used after a fork, when this lock could be held for ever.

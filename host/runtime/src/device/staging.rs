@@ -10,6 +10,8 @@ use crate::Result;
 
 /// Transfers go in pieces of this size, so that the host fills one while the device drains another.
 pub(super) const CHUNK: usize = 4 << 20;
+/// One thread's share of a copy to or from a buffer.
+const PIECE: usize = 128 << 10;
 /// The most that a stream keeps for reuse.
 const KEPT: usize = 8 * CHUNK;
 
@@ -87,6 +89,24 @@ impl Queue {
         let buffer = reused.unwrap_or_else(|| self.new_buffer(size));
         self.instance.ready()?;
         Ok(Staging { buffer: Some(buffer), pool: Arc::clone(&self.staging) })
+    }
+
+    /// Fills or drains a buffer on the thread pool, as one core copies more slowly than PCIe does.
+    ///
+    /// # Safety
+    /// As for [`ptr::copy_nonoverlapping`].
+    pub(super) unsafe fn copy_bytes(&self, source: *const u8, target: *mut u8, length: usize) {
+        let (source, target) = (source.expose_provenance(), target.expose_provenance());
+        let piece = |index: u64| {
+            let start = index as usize * PIECE;
+            let from = ptr::with_exposed_provenance::<u8>(source + start);
+            let to = ptr::with_exposed_provenance_mut(target + start);
+            // SAFETY: the caller's promise, and each piece is copied by one thread.
+            unsafe { from.copy_to_nonoverlapping(to, PIECE.min(length - start)) };
+        };
+        let pool = self.instance.kind.plugin.host.pool();
+        // SAFETY: a piece does not unwind.
+        unsafe { pool.run(length.div_ceil(PIECE) as u64, &piece) };
     }
 
     fn new_buffer(&self, size: usize) -> Buffer {

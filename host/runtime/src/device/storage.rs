@@ -36,7 +36,17 @@ impl Storage {
     pub(crate) fn new(queue: &Arc<Queue>, size: usize) -> Result<Arc<Self>> {
         queue.instance.ready()?;
         let block = if size == 0 { None } else { Some(queue.take_block(size as u64)?) };
-        Ok(Arc::new(Self { queue: Arc::clone(queue), block, size, written: Mutex::default() }))
+        Ok(Self::of(queue, block, size))
+    }
+
+    #[inline]
+    pub(super) fn of(queue: &Arc<Queue>, block: Option<Box<Block>>, size: usize) -> Arc<Self> {
+        Arc::new(Self { queue: Arc::clone(queue), block, size, written: Mutex::default() })
+    }
+
+    /// The block, if nothing else shares it. The caller must return it to the queue.
+    pub(super) fn into_block(self: Arc<Self>) -> Option<Box<Block>> {
+        Arc::into_inner(self)?.block.take()
     }
 
     /// Puts `bytes` on a device: in place if it can use them so and they have this alignment.
@@ -50,12 +60,7 @@ impl Storage {
             && bytes.as_ptr().addr().is_multiple_of(alignment)
             && let block @ Some(_) = Block::adopt(&queue.instance, bytes)?
         {
-            return Ok(Arc::new(Self {
-                queue: Arc::clone(queue),
-                block,
-                size: bytes.len(),
-                written: Mutex::default(),
-            }));
+            return Ok(Self::of(queue, block, bytes.len()));
         }
         Self::copy_of(queue, bytes)
     }

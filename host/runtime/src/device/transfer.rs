@@ -58,7 +58,7 @@ impl Storage {
             }
             let staging = queue.staging(chunk.len())?;
             // SAFETY: the buffer is idle, and at least this long.
-            unsafe { staging.address().copy_from_nonoverlapping(chunk.as_ptr(), chunk.len()) };
+            unsafe { queue.copy_bytes(chunk.as_ptr(), staging.address(), chunk.len()) };
             let outcome = write(index * CHUNK, staging.address(), chunk.len());
             let event = queue.fence(false, |_| Box::new(move || drop(staging)));
             queued.push_back(outcome.and(event)?);
@@ -117,7 +117,7 @@ impl Storage {
         let finish = |(chunk, (staging, event)): (&mut [u8], (Arc<Staging>, Arc<Event>))| {
             // SAFETY: the read of this many bytes into the buffer has completed.
             event.wait().map(|()| unsafe {
-                staging.address().copy_to_nonoverlapping(chunk.as_mut_ptr(), chunk.len())
+                self.queue.copy_bytes(staging.address(), chunk.as_mut_ptr(), chunk.len())
             })
         };
         let mut queued = VecDeque::new();

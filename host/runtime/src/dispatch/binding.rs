@@ -376,7 +376,7 @@ impl Binding {
         }
         outcome?;
         if let Some(fault) =
-            word.map_or(Ok(None), |word| Fault::watch(&word.storage, &self.label))?
+            word.map_or(Ok(None), |word| Fault::watch(word.storage, &self.label))?
         {
             faults.add(fault);
         }

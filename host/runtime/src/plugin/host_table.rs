@@ -137,6 +137,11 @@ impl HostTable {
         error.with_message(message)
     }
 
+    /// The runtime's thread pool.
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.0.services.pool
+    }
+
     /// What to pass to the plugin, valid while `self` is.
     #[inline]
     pub(crate) fn raw(&self) -> *const PlugbayHost {
