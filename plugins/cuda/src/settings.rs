@@ -2,7 +2,9 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 
 use plugbay_api::{Host, Registrar, Result};
 
@@ -47,9 +49,20 @@ impl Settings {
             },
             precompile: host.option("precompile")?.unwrap_or(false),
             tf32: host.option("tf32")?.unwrap_or(false),
-            memory_limit: (host.option::<std::num::NonZeroU64>("memory_limit")?)
-                .map_or(u64::MAX, |mib| mib.get().saturating_mul(1 << 20)),
+            memory_limit: host.option("memory_limit")?.map_or(u64::MAX, |Size(bytes)| bytes),
         })
+    }
+}
+
+/// Bytes, which are given in MiB.
+struct Size(u64);
+
+impl FromStr for Size {
+    type Err = &'static str;
+
+    fn from_str(text: &str) -> Result<Self, Self::Err> {
+        let mib: NonZeroU64 = text.parse().map_err(|_| "give a number of MiB, such as 4096")?;
+        Ok(Self(mib.get().saturating_mul(1 << 20)))
     }
 }
 
