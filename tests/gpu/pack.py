@@ -17,7 +17,7 @@ LIMIT = 60 << 20
 PROGRAMS = ["plugbay", "plugbay-measure", "libplugbay_plugin_cuda.so"]
 SCRIPTS = [
     *(f"gpu/{name}.py" for name in ("steps", "checks", "benchmarks", "bandwidth_ops", "job")),
-    *("gpu/random_models.py", "python/pytorch_models.py", "python/pytorch_export.py"),
+    *("gpu/random_models.py", "python/pytorch_models.py", "python/pytorch_onnx.py"),
 ]
 
 

@@ -14,8 +14,8 @@ import torch
 import transformers
 
 from job import Job, cores
-from pytorch_export import write
 from pytorch_models import Call, Example, tokens
+from pytorch_onnx import write
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16}
 # As a share of the largest output: 1,000 roundings in float32, which also adds up in that type,

@@ -50,6 +50,7 @@ def perform(job: Job) -> None:
     """The body of a step's process."""
     # A group of its own, so that whatever it starts can be ended with it.
     os.setpgid(0, 0)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     with (job.work / f"{job.step}.log").open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)

@@ -7,40 +7,13 @@ import sys
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import torch
 
 from pytorch_architectures import ARCHITECTURES
-from pytorch_models import Example, distilgpt2, resnet18
+from pytorch_models import distilgpt2, resnet18
+from pytorch_onnx import write
 
 MODELS = {function.__name__: function for function in (resnet18, distilgpt2, *ARCHITECTURES)}
-
-
-def write(example: Example, exporter: str, folder: Path) -> None:
-    module, samples, outputs = example
-    first = samples[0]
-    free = {
-        key: [axis for axis in range(x.dim()) if len({s[key].shape[axis] for s in samples}) > 1]
-        for key, x in first.items()
-    }
-    module.eval()
-    if exporter != "torchscript":
-        shapes = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in free.values()]
-        options: dict[str, object] = {"dynamo": True, "dynamic_shapes": (tuple(shapes),)}
-        options["opset_version"] = 23 if exporter == "dynamo23" else None
-    else:
-        options = {"dynamo": False, "dynamic_axes": free, "opset_version": 17}
-    with torch.no_grad():
-        torch.onnx.export(
-            module,
-            tuple(first.values()),
-            folder / "model.onnx",
-            input_names=list(first),
-            output_names=list(outputs),
-            **options,
-        )
-    for index, sample in enumerate(samples):
-        np.savez(folder / f"inputs-{index}.npz", **{key: x.numpy() for key, x in sample.items()})
 
 
 def main() -> None:

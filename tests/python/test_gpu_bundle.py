@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -42,6 +43,13 @@ def rehearse(bundle, on_doubles, tmp_path):
 def fake_sanitizer(folder, body):
     (folder / "compute-sanitizer").write_text(f"#!/bin/sh\n{body}\n")
     (folder / "compute-sanitizer").chmod(0o755)
+
+
+def test_it_holds_every_module_of_ours_that_it_imports(bundle):
+    ours = {path.stem for path in (ROOT / "tests").glob("*/*.py")}
+    scripts = {path.stem: path.read_text() for path in bundle.glob("*.py")}
+    imported = re.findall(r"^ *(?:from|import) (\w+)", "".join(scripts.values()), re.MULTILINE)
+    assert "job" in imported and ours.intersection(imported) <= scripts.keys()
 
 
 def test_a_step_that_overruns_or_fails_stops_no_other(rehearse, tmp_path):
