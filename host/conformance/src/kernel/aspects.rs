@@ -120,6 +120,12 @@ fn strides(session: &Session, choices: &[Order]) -> Verdict {
     let is_copy = session.target.op == "plugbay.Copy";
     let plan = |turn, problem: &Problem| {
         let mut orders = mixed(problem, choices, turn);
+        // Of updates that a broadcast index sends to one place, any may stand.
+        let repeats =
+            |order| matches!(order, Order::Scalar | Order::Row | Order::Column | Order::Alternate);
+        if session.target.op == "plugbay.Scatter" && repeats(orders[1]) {
+            orders[1] = Order::Gapped;
+        }
         // Only Copy's output is strided, and never backwards.
         let targets = [Order::Dense, Order::Padded, Order::Transposed, Order::Gapped];
         orders.extend(is_copy.then(|| targets[turn % targets.len()]));
