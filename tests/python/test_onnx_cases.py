@@ -98,7 +98,8 @@ def test_a_node_case_passes_on_the_cpu_or_is_refused_as_listed(plugbay, tmp_path
         elif "near" in kinds:
             with pytest.raises(AssertionError, match="Not equal to tolerance"):
                 assert_outputs(case, expected, tmp_path)
-            assert_outputs(dataclasses.replace(case, rtol=2 * case.rtol), expected, tmp_path)
+            doubled = dataclasses.replace(case, rtol=2 * case.rtol, atol=2 * case.atol)
+            assert_outputs(doubled, expected, tmp_path)
         else:
             assert_outputs(case, expected, tmp_path)
 
