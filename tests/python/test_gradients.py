@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-from onnx import TensorProto, defs, numpy_helper
+from onnx import TensorProto, defs, helper, numpy_helper
 from safetensors.numpy import load_file
 
 import differentiate
@@ -17,9 +17,12 @@ from exported import torch_python
 
 # The ops that must be refused by name. One that gains a gradient fails here.
 NO_GRADIENT = {"Det", "DFT", "STFT", "CumProd", "LogCumSumExp", "Unique"}
+# These are refused only where they reduce by a product or an extreme.
+NO_GRADIENT |= {"ScatterElements", "ScatterND"}
 
-# Their results are random, or have a float type that the input does not decide.
+# Their results are random, or cannot be float64 just because their inputs are.
 LEFT_OUT = {"Bernoulli", "Dropout", "RandomUniformLike", "BitCast", "Cast", "CastLike", "EyeLike"}
+LEFT_OUT |= {"DequantizeLinear", "DynamicQuantizeLinear"}
 
 
 def widen(graph):
@@ -51,10 +54,12 @@ def problem(case):
     if not all(tame) or all(array.dtype.kind != "f" for array in outputs):
         return None
     node, random = graph.node[0], np.random.default_rng(0)
-    formal = defs.get_schema(node.op_type).inputs
+    schema = defs.get_schema(node.op_type)
+    if "stash_type" in schema.attributes and all(a.name != "stash_type" for a in node.attribute):
+        node.attribute.append(helper.make_attribute("stash_type", TensorProto.DOUBLE))
     settings = {
         name
-        for name, parameter in zip(node.input, formal, strict=False)
+        for name, parameter in zip(node.input, schema.inputs, strict=False)
         if parameter.differentiation_category.name == "NonDifferentiable"
     }
     # The nudge keeps an input within the domain, which may end at 1.
@@ -65,7 +70,7 @@ def problem(case):
             graph.initializer.append(numpy_helper.from_array(np.asarray(array), declared.name))
         elif array.dtype.kind == "f":
             nudge = random.uniform(0.001, 0.02, (2, *array.shape))
-            feeds[declared.name] = np.asarray(array * (1 + inwards * nudge[0]) + nudge[1] / 100)
+            feeds[declared.name] = np.where(array == 0, nudge[1], array * (1 + inwards * nudge[0]))
         else:
             feeds[declared.name] = np.asarray(array)
     widen(graph)
@@ -90,7 +95,7 @@ def test_every_op_of_the_node_cases_has_the_right_gradient_or_is_refused_by_name
     print(f"{sum(matched.values())} cases of {len(matched)} ops match finite differences")
     assert not wrong, "\n".join(f"{name}: {outcome}" for name, outcome in wrong.items())
     assert refused == NO_GRADIENT
-    assert len(matched) >= 110
+    assert len(matched) >= 125
 
 
 def test_gradients_follow_the_branch_and_the_turns_that_were_taken(tmp_path):

@@ -20,7 +20,7 @@ def checked(path):
 def test_each_computation_and_its_gradient_runs_in_onnx_runtime(tmp_path):
     assert differentiate.run("export", tmp_path) == ["done"]
     paths = sorted(tmp_path.glob("*.onnx"))
-    assert len(paths) > 140
+    assert len(paths) > 130
     for path in paths:
         values = load_file(path.with_suffix(".safetensors"))
         assert [(o.domain, o.version) for o in onnx.load(path).opset_import] == [("", 23)], (

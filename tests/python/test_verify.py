@@ -10,7 +10,7 @@ from command import built
 from minilm import SENTENCES
 from test_check_devices import STREAMS, flawed
 
-X = {"x": np.random.default_rng(0).uniform(-1, 1, (3, 3)).astype(np.float32)}
+X = {"x": np.random.default_rng(0).uniform(-1, 1, (4, 3)).astype(np.float32)}
 
 
 @pytest.fixture
@@ -33,7 +33,7 @@ def verify(plugbay, tmp_path):
 def test_a_sound_device_is_verified_and_then_runs(plugbay, verify, tmp_path):
     lines = plugbay(*verify(""), "--verify", "-v").stderr.splitlines()
     assert lines[-1] == "plugbay: verified: 3 ops match the CPU"
-    assert lines[-2].endswith('"grow": Exp(float32[3, 5]) -> float32[3, 5]: matches the CPU')
+    assert lines[-2].endswith('"grow": Exp(float32[4, 5]) -> float32[4, 5]: matches the CPU')
     assert (tmp_path / "out.npz").exists()
 
 
@@ -42,7 +42,7 @@ def test_a_sound_device_is_verified_and_then_runs(plugbay, verify, tmp_path):
     [
         ("skips-the-tail", ['Exp node "grow"', "on flawed:0 differs", "Exp (flawed)"]),
         # This one shows only when the weights are a constant, which the kernel repacks.
-        ("packs-too-few-weights", ['MatMul node "project"', "3 of 15 elements", "at [0, 4]"]),
+        ("packs-too-few-weights", ['MatMul node "project"', "4 of 20 elements", "at [0, 4]"]),
     ],
 )
 def test_the_first_op_that_differs_is_named(plugbay, verify, tmp_path, fault, words):

@@ -1,6 +1,6 @@
 //! Gradients of the ops that take indices. Gathering and scattering are each other's.
 
-use super::Keeps::{Inputs, Nothing, Outputs};
+use super::Keeps::{Nothing, Outputs};
 use super::*;
 use crate::{Attribute, DType};
 
@@ -12,8 +12,8 @@ pub(super) fn find(name: &str, op: &Op) -> Option<Rule> {
         "GatherND" if op.int("batch_dims") == 0 => {
             rule(Nothing, |s, _| s.zeros(0)?.apply("ScatterND", &[s.x(1), s.g()], &[adding()]))
         }
-        "ScatterND" => rule(Inputs, |s, i| scatter(s, i, "GatherND", &[])),
-        "ScatterElements" => rule(Inputs, |s, i| {
+        "ScatterND" if is_linear(op) => rule(Nothing, |s, i| scatter(s, i, "GatherND", &[])),
+        "ScatterElements" if is_linear(op) => rule(Nothing, |s, i| {
             scatter(s, i, "GatherElements", &[("axis", s.op.int("axis").into())])
         }),
         _ => None,
@@ -23,7 +23,12 @@ pub(super) fn find(name: &str, op: &Op) -> Option<Rule> {
 /// The host's own scatter is the mirror of Gather, and what the others are lowered to.
 pub(super) fn find_internal(op: &Op) -> Option<Rule> {
     let gradient: Gradient = |s, i| scatter(s, i, "Gather", &[("axis", s.op.int("axis").into())]);
-    rule(Inputs, gradient).filter(|_| op.to_string() == "plugbay.Scatter")
+    rule(Nothing, gradient).filter(|_| op.to_string() == "plugbay.Scatter" && is_linear(op))
+}
+
+/// Whether a scatter replaces or adds.
+fn is_linear(op: &Op) -> bool {
+    op.choice("reduction", &["none", "add"]).is_ok()
 }
 
 fn adding() -> (&'static str, Attribute) {
@@ -65,10 +70,9 @@ fn scatter(
     gather: &str,
     attributes: &[(&str, Attribute)],
 ) -> Result<Tensor> {
-    match (s.op.choice("reduction", &["none", "add", "mul", "max", "min"])?, index) {
-        ("none" | "add", 2) => s.g().apply(gather, &[s.x(1)], attributes),
-        ("add", _) => Ok(s.g().clone()),
-        ("none", _) => s.g().apply(&s.op.to_string(), &[s.x(1), &s.zeros(2)?], attributes),
-        (other, _) => Err(s.no_gradient(&format!(" with the reduction {other}"))),
+    match index {
+        2 => s.g().apply(gather, &[s.x(1)], attributes),
+        _ if s.op.choice("reduction", &["add"]).is_ok() => Ok(s.g().clone()),
+        _ => s.g().apply(&s.op.to_string(), &[s.x(1), &s.zeros(2)?], attributes),
     }
 }

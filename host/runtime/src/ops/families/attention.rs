@@ -173,8 +173,6 @@ fn attention(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<O
     };
     let bias = bias(b, op, &inputs, q, k)?.map(|bias| groups.split(b, bias)).transpose()?;
     let biased = bias.map_or(Ok(capped), |bias| formula!(b, Add(capped, bias)))?;
-    let weights = formula!(b, Softmax({ b.cast(biased, precision(op)?.unwrap_or(dtype))? }))?;
-    let weights = b.cast(weights, dtype)?;
 
     // A query that may see no key gives zeros. Causality alone always leaves it the first.
     let hides = optional(&inputs, MASK).or(lengths).is_some() || op.int("left_window_size") >= 0;
@@ -186,6 +184,13 @@ fn attention(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<O
     };
     let guarded =
         |b: &mut Builder<'_>, x| blind.map_or(Ok(x), |blind| formula!(b, Where(blind, 0.0, x)));
+    // Its scores are left unmasked, or its weights, and every gradient behind them, would be NaN.
+    let scores = match bias.filter(|_| hides) {
+        Some(bias) => formula!(b, Add(capped, { guarded(b, bias)? }))?,
+        None => biased,
+    };
+    let weights = formula!(b, Softmax({ b.cast(scores, precision(op)?.unwrap_or(dtype))? }))?;
+    let weights = b.cast(weights, dtype)?;
     let y = groups.weigh(b, weights, v)?;
     let y = guarded(b, y)?;
     let mut y = groups.merge(b, y)?;
