@@ -30,7 +30,7 @@ LISTED = {case.name: node_cases.listed(case, ENTRIES) for case in CASES}
 PASSING = [case for case in CASES if not LISTED[case.name]]
 
 # These spell LogSoftmax with a sum that rounds to 1, yet state the exact result. They give it only
-# where the planner fuses them into a LogSoftmax kernel.
+# where the planner fuses them into a LogSoftmax.
 ONLY_FUSED = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
 PORTABLE = [case for case in PASSING if not re.fullmatch(ONLY_FUSED, case.name)]
 
@@ -80,7 +80,7 @@ def assert_outputs(case, expected, folder):
 
 def test_enough_cases_are_held_to_their_stated_outputs():
     assert len(CASES) == len(LISTED) == 2228
-    assert len(PASSING) >= 1600
+    assert len(PASSING) >= 1964
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

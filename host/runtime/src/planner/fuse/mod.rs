@@ -57,7 +57,9 @@ fn replacement(
     if !fits {
         return Ok(None);
     }
-    if has_kernel(device, program, &node)? {
+    // LogSoftmax is more exact than its spelling even when it is widened or decomposed.
+    let serves = if node.op.is("LogSoftmax") { runs_on } else { has_kernel };
+    if serves(device, program, &node)? {
         return Ok(Some(node));
     }
     for part in parts() {
