@@ -60,7 +60,8 @@ def test_the_plugin_passes_its_check_on_the_double(plugbay, gcs_double, gcs):
 def test_the_plugin_passes_its_check_on_the_emulator(plugbay, gs):
     plugin = built("libplugbay_plugin_gcs.so")
 
-    report = check(plugbay.using(gs.variables()), plugin, "--root", gs.uri)
+    # The emulator takes one request at a time, so on a busy machine this outlasts the usual guard.
+    report = check(plugbay.using(gs.variables()), plugin, "--root", gs.uri, timeout=4 * HANG)
 
     assert failures(report) == {}
     assert report["passed"] > 300
