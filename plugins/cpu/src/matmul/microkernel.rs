@@ -3,6 +3,7 @@
 //! B is loaded in vectors from packed panels. A is broadcast from any strides, so it is never packed.
 
 use std::array::from_fn;
+use std::hint::black_box;
 
 use bytemuck::{Pod, Zeroable};
 
@@ -44,35 +45,40 @@ unsafe fn multiply_tile<V: Vector, const ACROSS: usize, const VECTORS: usize, co
         V::enter(
             #[inline(always)]
             move |_| {
-                let Tile {
-                    mut a, a_strides: [down, along], mut b, ahead: (mut ahead, step), ..
-                } = *tile;
+                let Tile { a, a_strides: [down, along], mut b, ahead: (mut ahead, step), .. } =
+                    *tile;
+                // If the compiler can see how the rows are spaced, it steps one pointer through
+                // them, which takes an instruction for each. This way they share one index.
+                let rows: [_; ROWS] = black_box(from_fn(|row| a.offset(row as isize * down)));
+                let mut column = 0;
                 let mut sums = [[V::splat(Zeroable::zeroed()); VECTORS]; ROWS];
                 macro_rules! add_one_term {
-                    () => {
+                    ($along:expr) => {
                         let mut row = [sums[0][0]; VECTORS];
                         for (at, vector) in row.iter_mut().enumerate() {
                             *vector = V::load(b.add(at * V::LANES));
                         }
-                        for (at, sums) in sums.iter_mut().enumerate() {
-                            let factor = V::splat(*a.offset(at as isize * down));
+                        for (a, sums) in rows.iter().zip(&mut sums) {
+                            let factor = V::splat(*a.offset(column));
                             for (sum, &vector) in sums.iter_mut().zip(&row) {
                                 *sum = factor.mul_add(vector, *sum);
                             }
                         }
-                        (a, b) = (a.wrapping_offset(along), b.add(ACROSS * V::LANES));
+                        (column, b) = (column + $along, b.add(ACROSS * V::LANES));
                     };
                 }
-                if tile.depth % 2 == 1 {
-                    add_one_term!();
-                }
-                for _ in 0..tile.depth / 2 {
+                // The usual A has contiguous rows, and goes two terms at a time.
+                let pairs = if along == 1 { tile.depth / 2 } else { 0 };
+                for _ in 0..pairs {
                     for line in 0..(ACROSS * size_of::<V>()).div_ceil(2 * CACHE_LINE) {
                         prefetch(ahead.wrapping_add(line * CACHE_LINE));
                     }
                     ahead = ahead.wrapping_add(step);
-                    add_one_term!();
-                    add_one_term!();
+                    add_one_term!(1);
+                    add_one_term!(1);
+                }
+                for _ in 2 * pairs..tile.depth {
+                    add_one_term!(along);
                 }
                 let Tile { y, y_stride, accumulate, .. } = *tile;
                 for (row, sums) in sums.iter().enumerate() {
