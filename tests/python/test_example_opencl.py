@@ -26,6 +26,25 @@ def test_minilm_runs_with_no_fallback_and_agrees_with_onnx_runtime(plugbay, on_o
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-4, strict=True)
 
 
+def test_a_cnn_runs_with_no_fallback_and_agrees_with_onnx_runtime(plugbay, on_opencl, tmp_path):
+    random = np.random.default_rng(0)
+    shapes = {"x": (2, 4, 13, 11), "w": (6, 2, 3, 3), "v": (6,)}
+    x, w, v = (random.random(shape, np.float32) - 0.4 for shape in shapes.values())
+    window = {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4}
+    nodes = [
+        node("Conv", "x w v", "c", group=2, pads=[1] * 4),
+        node("Relu", "c", "r"),
+        node("BatchNormalization", "r v v v variance", "n"),
+        node("MaxPool", "n", "m", **window),
+        node("AveragePool", "m", "y", ceil_mode=1, **window),
+        node("GlobalAveragePool", "y", "z"),
+    ]
+    graph = model(nodes, {"x": x}, ["y", "z"], {"w": w, "v": v, "variance": v + 1})
+    outputs = plugbay.run(save(graph, tmp_path / "cnn.onnx"), {"x": x}, *on_opencl).outputs
+    for name, want in reference(graph, {"x": x}).items():
+        np.testing.assert_allclose(outputs[name], want, rtol=1e-5, atol=1e-6, strict=True)
+
+
 @pytest.fixture
 def lookup(tmp_path):
     """A model that doubles some rows of a table that has three."""

@@ -92,6 +92,9 @@ fn convolutions(set: Set) -> &'static [Convolution] {
             (&[2, 5, 6, 19], &[5, 1, 3, 3], SAME, 5),
             (&[1, 3, 9, 18], &[6, 1, 3, 3], HALVING, 3),
             (&[1, 6, 4, 5], &[4, 3, 4, 5], VALID, 2),
+            // Enough channels for a kernel to choose Winograd's method, with small tiles and large.
+            (&[1, 16, 5, 6], &[17, 16, 3, 3], SAME, 1),
+            (&[1, 16, 13, 15], &[16, 16, 3, 3], SAME, 1),
             (&[1, 4, 3, 5, 6], &[2, 2, 2, 3, 2], [&[2, 1, 3], &[1, 1, 2], &[1, 0, 1, 0, 1, 1]], 2),
         ],
         Set::Large => &[
