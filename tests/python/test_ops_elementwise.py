@@ -63,6 +63,12 @@ def test_functions_keep_their_accuracy_over_the_whole_range(check, dtype):
     check(uses)
 
 
+def test_log1p_and_expm1_are_accurate_across_every_exponent(check):
+    x = Noise().indices(0, 2**32, 200_000, dtype=np.uint32).view(np.float32)
+    wide = x.astype(float)
+    check([use(op, x).gives(np.float32(FUNCTIONS[op](wide))) for op in ["Log1p", "Expm1"]])
+
+
 def test_activations_take_their_attributes_in_any_shape(check):
     noise, uses = Noise(), []
     for shape in [(), (0, 3), (3, 50)]:

@@ -3,7 +3,7 @@
 //! The polynomials are minimax fits (Lawson's algorithm, each coefficient rounded to `f32` before
 //! the next was refitted). Each states what it approximates and where, lowest degree first.
 
-use std::f32::consts::{FRAC_2_PI, LOG2_E};
+use std::f32::consts::{FRAC_1_SQRT_2, FRAC_2_PI, LN_2, LOG2_E};
 
 use crate::simd::Fma;
 
@@ -58,6 +58,29 @@ pub fn exp(fma: Fma, x: f32) -> f32 {
     let n = rounded.to_bits().wrapping_sub(ROUNDER.to_bits()) as i32;
     // Two factors reach both the denormals and infinity, which one cannot.
     m * power_of_two(n >> 1) * power_of_two(n.wrapping_sub(n >> 1))
+}
+
+/// eˣ − 1, by Taylor's series where the difference would cancel.
+#[inline(always)]
+pub fn expm1(fma: Fma, x: f32) -> f32 {
+    let series = [1.0, 2.0, 6.0, 24.0, 120.0, 720.0, 5040.0, 40320.0].map(f32::recip);
+    let (near, far) = (x * polynomial(fma, x, series), exp(fma, x) - 1.0);
+    if x.abs() < 0.5 { near } else { far }
+}
+
+/// ln(1 + x). The sum is m·2ⁿ with m near 1, and ln m is the series for 2 atanh((m − 1) / (m + 1)).
+#[inline(always)]
+pub fn log1p(fma: Fma, x: f32) -> f32 {
+    let sum = 1.0 + x;
+    let n = sum.to_bits().wrapping_sub(FRAC_1_SQRT_2.to_bits()) as i32 >> 23;
+    let m = f32::from_bits(sum.to_bits().wrapping_sub((n << 23) as u32));
+    let s = (m - 1.0) / (m + 1.0);
+    let series = polynomial(fma, s * s, [2.0, 2.0 / 3.0, 2.0 / 5.0, 2.0 / 7.0, 2.0 / 9.0]);
+    let rounded_away = (x - (sum - 1.0)) / sum;
+    let y = fma.mul_add(n as f32, LN_2, fma.mul_add(s, series, rounded_away));
+    let y = if (x == 0.0) | (x == f32::INFINITY) { x } else { y };
+    let outside = if x == -1.0 { f32::NEG_INFINITY } else { f32::NAN };
+    if x > -1.0 { y } else { outside }
 }
 
 /// eˣ for x ≤ 0, or zero where that would be nearly denormal: denormals are slow to compute with.

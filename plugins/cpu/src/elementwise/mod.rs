@@ -2,8 +2,8 @@
 
 mod binary;
 mod bitwise;
-mod functions;
 mod operand;
+mod piecewise;
 mod select;
 mod unary;
 
@@ -20,7 +20,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     unary::register(kernels)?;
     binary::register(kernels)?;
     bitwise::register(kernels)?;
-    functions::register(kernels)?;
+    piecewise::register(kernels)?;
     select::register(kernels)
 }
 

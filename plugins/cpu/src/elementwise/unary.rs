@@ -55,6 +55,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     add!("Round", FLOATS, floats, 1, each!(|x| x.round_ties_even()));
     add!("Log", FLOATS, floats, SCALAR_CALL, each!(|x| x.ln()));
     add!("Sin", FLOATS, floats, SCALAR_CALL, each!(|x| x.sin()));
+    add!("Atan", FLOATS, floats, SCALAR_CALL, each!(|x| x.atan()));
     add!("Cos", FLOATS, floats, SCALAR_CALL, each!(|x| x.cos()));
 
     // A function with a vectorised form for f32 and a scalar one for f64.
@@ -72,6 +73,8 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
         };
     }
     kernels.add(spec("Exp", FLOATS, 1), transcendental!(math::exp, f64::exp))?;
+    kernels.add(spec("Expm1", FLOATS, 1), transcendental!(math::expm1, f64::exp_m1))?;
+    kernels.add(spec("Log1p", FLOATS, 1), transcendental!(math::log1p, f64::ln_1p))?;
     kernels.add(spec("Erf", FLOATS, 1), transcendental!(math::erf, libm::erf))?;
     kernels.add(spec("Tanh", FLOATS, 1), transcendental!(math::tanh, f64::tanh))?;
     kernels.add(spec("Sigmoid", FLOATS, 1), transcendental!(math::sigmoid, double::sigmoid))?;
