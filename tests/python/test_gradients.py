@@ -16,7 +16,7 @@ import onnx_models as models
 from exported import torch_python
 
 # The ops that must be refused by name. One that gains a gradient fails here.
-NO_GRADIENT = {"Det", "DFT", "STFT", "CumProd", "LogCumSumExp", "Unique"}
+NO_GRADIENT = {"CumProd", "Det", "GroupedMatMul", "LogCumSumExp", "Range"}
 # These are refused only where they reduce by a product or an extreme.
 NO_GRADIENT |= {"ScatterElements", "ScatterND"}
 
