@@ -58,16 +58,6 @@ def test_a_models_own_functions_are_saved(tmp_path):
         assert got.tolist() == [-2, 9]
 
 
-def evaluate(path, feeds):
-    """ONNX Runtime's outputs or, for an opset or a dtype that it lacks, ONNX's evaluator's."""
-    try:
-        return list(models.reference(path, feeds).values())
-    except Exception as error:  # Its errors have no one base class.
-        if not any(word in str(error) for word in ("NOT_IMPLEMENTED", "Opset 29", "opset 29")):
-            raise
-    return ReferenceEvaluator(str(path)).run(None, feeds)
-
-
 @pytest.mark.slow
 def test_a_trace_of_each_node_case_is_a_valid_model_with_its_outputs(tmp_path):
     entries, cases, wrong = node_cases.entries(), {}, {}
@@ -90,11 +80,10 @@ def test_a_trace_of_each_node_case_is_a_valid_model_with_its_outputs(tmp_path):
         try:
             assert outcome == "done", outcome
             checked(folder / "copy.onnx")
-            for got, want in zip(
-                evaluate(checked(folder / "traced.onnx"), feeds), outputs, strict=True
-            ):
+            evaluator = ReferenceEvaluator(str(checked(folder / "traced.onnx")))
+            for got, want in zip(evaluator.run(None, feeds), outputs, strict=True):
                 np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)
         except Exception as error:
             wrong[case.name] = str(error)[:200]
     print(f"{len(cases) - len(wrong)} of {len(cases)} cases")
-    assert wrong == {}
+    assert not wrong, "\n".join(f"{name}: {cause}" for name, cause in wrong.items())
