@@ -67,7 +67,13 @@ def test_a_trace_of_each_node_case_is_a_valid_model_with_its_outputs(tmp_path):
             isinstance(a, np.ndarray | np.generic) and a.dtype.kind in "biuf"
             for a in [*inputs, *outputs]
         )
-        if plain and "expanded" not in case.name and not node_cases.listed(case, entries):
+        # ONNX's checker cannot expand its own function for that op with the default axes.
+        if (
+            plain
+            and "expanded" not in case.name
+            and case.name != "test_mvn"
+            and not node_cases.listed(case, entries)
+        ):
             cases[differentiate.prepare(tmp_path / case.name, case.model, {})] = case
     for (folder, case), outcome in zip(
         cases.items(), differentiate.run("retrace", *cases), strict=True

@@ -3,64 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use super::opset::{OPSET, opset};
 use super::trace::{Recording, Traced};
 use crate::dispatch::{Act, Line};
 use crate::ir::{Carried, Graph, Module, Node, Opsets, is_private};
 use crate::ops::{Flow, Op, Program, Sweep, Type};
 use crate::{Attribute, Dim, Result, ValueInfo};
-
-/// The opset of a traced function, unless one of its ops came later and has no other spelling.
-const OPSET: i64 = 23;
-
-/// The ops, and the attributes of older ops, that came after [`OPSET`].
-const LATER: &[(&str, &str, i64)] = &[
-    ("Attention", "left_window_size", 25),
-    ("Attention", "right_window_size", 25),
-    ("BitCast", "", 26),
-    ("Cast", "round_mode", 24),
-    ("CastLike", "round_mode", 24),
-    ("CausalConvWithState", "", 27),
-    ("CausalConvWithState", "dilation", 29),
-    ("CumProd", "", 26),
-    ("DequantizePacked", "", 29),
-    ("Expm1", "", 29),
-    ("GeGLU", "", 29),
-    ("GroupedMatMul", "", 29),
-    ("HammingWindow", "alpha", 29),
-    ("HammingWindow", "beta", 29),
-    ("LinearAttention", "", 27),
-    ("LinearAttention", "v_num_heads", 29),
-    ("Log1p", "", 29),
-    ("LogCumSumExp", "", 29),
-    ("MeanVarianceNormalization", "epsilon", 29),
-    ("Pack", "", 29),
-    ("Range", "stash_type", 27),
-    ("SpaceToDepth", "mode", 28),
-    ("SwiGLU", "", 28),
-    ("Swish", "", 24),
-    ("TensorScatter", "", 24),
-    ("Unpack", "", 29),
-];
-
-/// The least opset, from [`OPSET`] on, that has this use of one of ONNX's ops.
-fn opset(op: &Op, inputs: usize) -> i64 {
-    let stated = op.stated_attributes();
-    let applies =
-        |attribute: &str| attribute.is_empty() || stated.iter().any(|(name, _)| name == attribute);
-    let later = LATER.iter().filter(|(name, attribute, _)| op.is(name) && applies(attribute));
-    // Attention's seventh input came a version after the op.
-    later
-        .map(|entry| entry.2)
-        .chain((op.is("Attention") && inputs > 6).then_some(24))
-        .fold(OPSET, i64::max)
-}
-
-/// Whether a trace keeps the op as it is. The others are written as older ones, if they can be.
-pub(super) fn is_portable(op: &Op) -> bool {
-    let definition = &op.definition;
-    let is_new = || LATER.iter().any(|&(name, attribute, _)| op.is(name) && attribute.is_empty());
-    definition.custom.is_some() || !is_private(&definition.domain, &definition.name) && !is_new()
-}
 
 pub(super) fn info(name: &str, ty: Option<&Type>) -> ValueInfo {
     let shape = ty.map(|ty| ty.shape.iter().copied().map(Dim::from).collect());
@@ -155,7 +103,11 @@ pub(super) fn finish(
         let (inputs, outputs): (Vec<_>, _) =
             (inputs.collect(), line.outputs.iter().map(|value| names[value].clone()));
         match (&line.act, line.act.op()) {
-            (_, Some(op)) => graph.nodes.push(writer.node(op, inputs, outputs.collect())?),
+            (_, Some(op)) => {
+                let types: Vec<_> =
+                    line.inputs.iter().map(|input| values[(*input)?].facts.ty.clone()).collect();
+                graph.nodes.push(writer.node((op, &types), inputs, outputs.collect())?);
+            }
             (act, None) => {
                 let skipped = if let Act::Link(_, count) = act { *count } else { 0 };
                 graph.nodes.extend(inputs.into_iter().skip(skipped).zip(outputs).map(identity));
@@ -213,12 +165,17 @@ impl Writer {
         }
     }
 
-    fn node(&mut self, op: &Op, mut inputs: Vec<String>, outputs: Vec<String>) -> Result<Node> {
+    fn node(
+        &mut self,
+        (op, types): (&Op, &[Option<Type>]),
+        mut inputs: Vec<String>,
+        outputs: Vec<String>,
+    ) -> Result<Node> {
         let definition = &op.definition;
         inputs
             .truncate(inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
         let version = if definition.domain.is_empty() {
-            opset(op, inputs.len())
+            opset(op, types)
         } else {
             definition.form.max(1).into()
         };
@@ -316,7 +273,9 @@ impl Writer {
                 .iter()
                 .map(|input| input.map_or_else(String::new, |value| names[&value].clone()));
             let outputs = node.outputs.iter().map(|value| names[value].clone());
-            graph.nodes.push(self.node(&node.op, inputs.collect(), outputs.collect())?);
+            let types: Vec<_> =
+                node.inputs.iter().map(|input| program.facts((*input)?).ty.clone()).collect();
+            graph.nodes.push(self.node((&node.op, &types), inputs.collect(), outputs.collect())?);
         }
         graph.inputs = own
             .iter()

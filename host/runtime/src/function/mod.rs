@@ -1,6 +1,7 @@
 //! Functions: graphs that were traced from a closure or loaded from a file, and are called as one.
 
 mod graph;
+mod opset;
 mod per_device;
 mod print;
 mod trace;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::weights::Stored;
-use super::{Function, Source, distinct, graph};
+use super::{Function, Source, distinct, graph, opset};
 use crate::dispatch::{Act, Interceptor, Line, Link, Operation, Scope, Script, Tensors};
 use crate::ops::{Builder, Facts, Op, Role, Type};
 use crate::tensor::shape::{self, MAX_RANK};
@@ -197,7 +197,8 @@ impl State {
 impl Interceptor for Tracer {
     fn call(&self, here: &Scope, operation: &Operation<'_>) -> Result<Tensors> {
         let (op, cpu) = (operation.op(), operation.device.cpu());
-        if !graph::is_portable(op)
+        let types: Vec<_> = operation.inputs.iter().map(|input| input.map(Tensor::ty)).collect();
+        if !opset::is_kept(op, &types)
             && let Some(outputs) = operation.expand(here, &|_| false)?
         {
             return Ok(outputs);

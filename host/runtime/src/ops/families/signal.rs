@@ -40,7 +40,9 @@ pub(super) fn ops() -> Vec<Definition> {
         .with("axis", Presence::Optional, 0)
         .upgrade(20, |b, op, inputs| {
             let axis = b.ints([op.get("axis").map_or(1, |_| op.int("axis"))]);
-            b.apply(op.clone(), &[inputs[0], optional(inputs, 1), Some(axis)]).map(Some)
+            let kept = ["inverse", "onesided"].map(|name| (name, op.int(name).into()));
+            let op = Op::new(op.definition.clone(), &kept, 1)?;
+            b.apply(op, &[inputs[0], optional(inputs, 1), Some(axis)]).map(Some)
         })
         .lower(|_, op, inputs| match (op.get("axis"), optional(inputs, 2)) {
             (Some(_), None) => {
