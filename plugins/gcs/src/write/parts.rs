@@ -123,8 +123,17 @@ impl Parts {
     }
 
     fn merge(&mut self, pieces: Vec<Piece>) -> Piece {
-        let staging = Arc::clone(&self.staging);
-        self.spawn(async move { staging.merge(&try_join_all(pieces).await?).await })
+        let (staging, sources) = (Arc::clone(&self.staging), try_join_all(pieces.clone()));
+        let merged = self.spawn(async move { staging.merge(&sources.await?).await });
+        // Not every server deletes spent sources. Any that stay are tried again at the end.
+        let (staging, done) = (Arc::clone(&self.staging), merged.clone());
+        drop(self.spawn(async move {
+            let merged = done.await?;
+            let names = try_join_all(pieces).await?.into_iter().map(|piece| piece.summary.name);
+            let _ = staging.delete(names.collect()).await;
+            Ok(merged)
+        }));
+        merged
     }
 
     fn spawn(&mut self, work: impl Future<Output = Result<Object>> + Send + 'static) -> Piece {
@@ -132,7 +141,7 @@ impl Parts {
         let noted =
             async move { work.await.map_err(|it| staging.failure.get_or_init(|| it).clone()) };
         let piece = self.staging.bucket.client.engine.spawn(noted).shared();
-        self.running.retain(|piece| piece.peek().is_none());
+        self.running.retain(|piece| piece.clone().now_or_never().is_none());
         self.running.push(piece.clone());
         piece
     }
@@ -197,10 +206,7 @@ impl Staging {
         let whole = whole.ok_or_else(|| Error::new(Code::Unknown, "the service gave no CRC32C"))?;
         let (draft, sources) = (self.draft(&name, whole), Vec::from_iter(pieces));
         let compose = self.bucket.compose(&draft, &sources, true, 0);
-        let merged = written(self.bucket.settle(&draft, 0, compose).await?)?;
-        // Not every server deletes spent sources. Any that stay are tried again at the end.
-        let _ = self.delete(pieces.iter().map(|piece| piece.summary.name.clone()).collect()).await;
-        Ok(merged)
+        written(self.bucket.settle(&draft, 0, compose).await?)
     }
 
     /// Tries every name. No precondition is needed, since nobody else ever writes one.
