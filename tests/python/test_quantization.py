@@ -145,5 +145,4 @@ def test_quantised_minilm_gives_onnx_runtimes_answer(plugbay, minilm, texts, len
     (want,), (exact,) = (
         reference(path, inputs).values() for path in (minilm.quantized, minilm.model)
     )
-    print(np.abs(got - want).max(), np.linalg.norm(got - want), np.linalg.norm(exact - want))
     assert np.linalg.norm(got - want) < 0.5 * np.linalg.norm(exact - want)
