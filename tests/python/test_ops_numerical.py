@@ -172,6 +172,9 @@ def test_fourier_transforms_match_numpy(check):
     frames = np.lib.stride_tricks.sliding_window_view(signal[..., 0], 12, 1)
     uses += [
         use("STFT", signal, 5, window, slack=4).gives(parts(np.fft.rfft(frames[:, ::5] * window))),
+        use("STFT", signal[..., 0], 99, window, slack=4).gives(
+            parts(np.fft.rfft(frames[:, :1] * window))
+        ),
         use("STFT", signal, 2**62, None, 12, onesided=0, slack=4).gives(
             parts(np.fft.fft(frames[:, :1]))
         ),

@@ -164,6 +164,11 @@ fn short_time(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
     for data in inputs.iter_mut().step_by(2).flatten() {
         *data = b.single(*data)?;
     }
+    // PyTorch exports a real signal without its last axis, and ONNX Runtime takes that.
+    if let Some(signal) = inputs[0].filter(|&signal| b.rank_of(signal).is_ok_and(|rank| rank == 2))
+    {
+        inputs[0] = Some(b.with_axes(signal, 2, 1)?);
+    }
     let mut x = b.step(op, "frames", &inputs).view(frames, |site, layout, types| {
         Ok(smallvec![layout.frames(&types[0].shape, count(site, 1, 1, 1)?)])
     })?;
