@@ -59,6 +59,7 @@ def test_a_models_own_functions_are_saved(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_trace_of_each_node_case_is_a_valid_model_with_its_outputs(tmp_path):
     entries, cases, wrong = node_cases.entries(), {}, {}
     for case in node_cases.collect():

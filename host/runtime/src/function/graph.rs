@@ -185,7 +185,10 @@ impl Writer {
         if op.is("Split") && inputs.len() == 1 && op.get("num_outputs").is_none() {
             attributes.push(("num_outputs".into(), (outputs.len() as i64).into()));
         }
-        let (domain, name) = (definition.domain.clone(), definition.name.clone());
+        let domain = definition.domain.clone();
+        // ONNX dropped that name for this one.
+        let name =
+            if op.is("Scatter") { "ScatterElements".into() } else { definition.name.clone() };
         let carried = is_private(&domain, &name).then(|| Carried(definition.clone()));
         let node = Node {
             domain,

@@ -39,7 +39,7 @@ pub(super) fn ops() -> Vec<Definition> {
         .shown()
         .with("axis", Presence::Optional, 0)
         .upgrade(20, |b, op, inputs| {
-            let axis = b.ints([op.get("axis").map_or(1, |_| op.int("axis"))]);
+            let axis = b.constant(Array::scalar(op.get("axis").map_or(1, |_| op.int("axis"))));
             let kept = ["inverse", "onesided"].map(|name| (name, op.int(name).into()));
             let op = Op::new(op.definition.clone(), &kept, 1)?;
             b.apply(op, &[inputs[0], optional(inputs, 1), Some(axis)]).map(Some)
