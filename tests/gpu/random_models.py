@@ -82,6 +82,9 @@ def write_somehow(example: Example, folder: Path) -> str:
             return "dynamo"
         except Exception:
             traceback.print_exc()
+    # This exporter writes PyTorch's fused attention with mixed float types, which ONNX forbids.
+    if isinstance(model := example.module.model, transformers.PreTrainedModel):
+        model.set_attn_implementation("eager")
     write(example, "torchscript", folder)
     return "torchscript"
 

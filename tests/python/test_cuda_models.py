@@ -107,7 +107,9 @@ def test_a_model_from_pytorch_runs_with_no_fallback(on_doubles, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("op", large_tensors.OPS)
-def test_indexing_is_right_past_2_to_the_31(on_doubles, op):
+def test_indexing_is_right_past_2_to_the_31(on_doubles, monkeypatch, op):
+    # Each takes minutes on the doubles.
+    monkeypatch.setattr("command.HANG", 3600)
     case = large_tensors.case(op, 1 << 31)
     roomy = on_doubles.using(CUDA_DOUBLE_MEMORY_MIB="16384")
     assert error_of(roomy, case) <= case.tolerance
