@@ -1,5 +1,6 @@
 """ONNX's node cases, and which of them `node_cases.txt` expects not to pass."""
 
+import functools
 import re
 import warnings
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ def entries() -> list[Entry]:
     return found
 
 
+@functools.cache
 def collect() -> list[TestCase]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

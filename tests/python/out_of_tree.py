@@ -26,14 +26,19 @@ def copy(example: str, folder: Path) -> Path:
 
 
 def cargo_build(project: Path, *args: str) -> Path:
-    """Runs `cargo build --release` with the checkout's target folder, and gives the plugin."""
-    target = f"--target-dir={RELEASE.parent}"
+    """Runs `cargo build --release` and gives the plugin.
+
+    What it compiles is shared with the checkout's target folder. The plugin itself stays in the
+    project: beside the executable, every other test would discover it.
+    """
+    shared = f"--config=build.build-dir={json.dumps(str(RELEASE.parent), ensure_ascii=False)}"
     output = _run(
         project,
         "cargo",
         "build",
         "--release",
-        target,
+        shared,
+        "--target-dir=target",
         "--message-format=json-render-diagnostics",
         *args,
     )
@@ -42,10 +47,7 @@ def cargo_build(project: Path, *args: str) -> Path:
         for message in map(json.loads, output.splitlines())
         if message["reason"] == "compiler-artifact" and "cdylib" in message["target"]["kind"]
     )
-    # Beside the executable, every other test would discover it.
-    moved = Path(shutil.copy(library, project))
-    library.unlink()
-    return moved
+    return Path(shutil.copy(library, project))
 
 
 def make(project: Path, *args: str) -> Path:

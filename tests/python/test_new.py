@@ -36,7 +36,8 @@ def alone(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("RUSTUP_HOME", os.environ.get("RUSTUP_HOME", str(Path.home() / ".rustup")))
     monkeypatch.setenv("CARGO_HOME", str(tmp_path / "cargo"))
     monkeypatch.setenv("CARGO_NET_OFFLINE", "true")
-    monkeypatch.setenv("CARGO_TARGET_DIR", str(RELEASE.parent))
+    monkeypatch.setenv("CARGO_BUILD_BUILD_DIR", str(RELEASE.parent))
+    monkeypatch.delenv("CARGO_TARGET_DIR", raising=False)
     executable = shutil.copy(built("plugbay"), tmp_path_factory.mktemp("bin"))
     return Plugbay(Path(executable), tmp_path / "empty folder")
 
@@ -76,7 +77,7 @@ USES = {"device": use_device, "filesystem": use_filesystem, "op": use_op}
 
 
 @pytest.mark.parametrize(("kind", "lang", "name"), TEMPLATES)
-def test_a_template_works_from_start_to_end(alone, request, kind, lang, name):
+def test_a_template_works_from_start_to_end(alone, kind, lang, name):
     said = alone("new", kind, name, "--lang", lang).stdout
     project = alone.folder / name
     _, build, check, _ = (line.split() for line in said.splitlines() if line.startswith("    "))
@@ -86,10 +87,6 @@ def test_a_template_works_from_start_to_end(alone, request, kind, lang, name):
         assert str(ROOT) not in file.read_text() and "@NAME@" not in file.read_text()
 
     library = project / check[-1]
-    if lang == "rust":
-        # Beside the built executable, every other test would discover it.
-        library = RELEASE / library.name
-        request.addfinalizer(lambda: library.unlink(missing_ok=True))
     done = subprocess.run(build, cwd=project, capture_output=True, text=True)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr
 
@@ -115,8 +112,7 @@ def test_the_carried_api_is_the_repositorys(plugbay, tmp_path, lang, part, copy)
 
 
 @pytest.mark.slow
-def test_after_cargo_install(installed, alone, request):
-    request.addfinalizer(lambda: (RELEASE / "libplugbay_plugin_npu.so").unlink(missing_ok=True))
+def test_after_cargo_install(installed, alone):
     plugbay = Plugbay(installed, alone.folder)
     plugbay("new", "device", "npu")
     assert "npu:0" in plugbay("install", "npu").stdout
