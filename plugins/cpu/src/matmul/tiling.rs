@@ -9,13 +9,15 @@ use super::matrix::Batch;
 use super::microkernel::{HEIGHT, Microkernel, Panels, Tiled};
 use super::pack::pack;
 use crate::disjoint::Disjoint;
-use crate::machine::{Machine, share, share_in_units};
+use crate::machine::{Machine, TASK_COST, share, share_in_units};
 use crate::simd::Simd;
 use crate::workspace::with_workspace;
 
 /// The most bytes in a block of B. Two must stay in a 512 KiB L2 cache beside A and the result: the
 /// one in use, and the one being fetched.
 const BLOCK_BYTES: usize = 128 << 10;
+/// The fewest bytes of packed B in a task, once every thread has one.
+const RUN_BYTES: usize = 4 * BLOCK_BYTES;
 /// The most of K that is summed in one pass over a tile. Fewer passes are faster.
 const DEPTH: usize = 1536;
 /// About how many multiply-adds take as long as one elementwise addition.
@@ -55,7 +57,13 @@ pub fn multiply<T: Tiled>(
     }
     let (kernel, batch) = (T::microkernel(machine.simd), y.len() / (m * n));
     // A few rows cost as much as a full strip, because the time goes on reading B.
-    let cost = (batch * m.max(HEIGHT) * n).saturating_mul(k) / PRODUCTS_PER_COST;
+    let mut cost = (batch * m.max(HEIGHT) * n).saturating_mul(k) / PRODUCTS_PER_COST;
+    // A task fetches the block after its last, which is wasted if another thread takes that block.
+    // So where tasks share out packed columns, each gets a long run of them.
+    if matches!(b, Right::Packed(_)) && n >= m && machine.task_count(cost) > 1 {
+        let runs = (k * n * size_of::<T>() / RUN_BYTES).max(machine.pool.threads());
+        cost = cost.min(runs.saturating_mul(TASK_COST));
+    }
     let grid = Grid::new(&kernel, [batch, m, k, n], machine.task_count(cost));
     let product =
         Product { simd: machine.simd, kernel, a, b, n, grid, finish, y: Disjoint::new(y) };
