@@ -49,6 +49,8 @@ impl Engine {
             });
             request = request.body(reqwest::Body::wrap_stream(stream::iter(slices)));
         }
+        // The end of a body waits unseen in buffers, which a slow link takes long to empty.
+        let patience = self.timeout().saturating_mul(1 + (length.min(1 << 20) >> 18) as u32);
         let mut reply = pin!(request.send());
         loop {
             tokio::select! {
@@ -58,7 +60,7 @@ impl Engine {
                     return reply.map_err(|error| transport_error(&error));
                 }
                 () = progress.notified() => {}
-                () = sleep(self.timeout()) => return Err(self.stalled()),
+                () = sleep(patience) => return Err(self.stalled()),
             }
         }
     }

@@ -180,3 +180,14 @@ fn someone_who_may_not_look_at_a_store_can_copy_into_it_but_not_move() {
     files.copy_with(scratch.at("t"), "mem://b/t", recursive()).unwrap();
     assert_eq!(store.keys(), ["t/a", "t/b"]);
 }
+
+#[test]
+fn a_tree_is_not_moved_to_a_name_that_may_not_be_listed() {
+    let ((files, store), scratch) = (with_store(cloud(), &[]), Scratch::with(&["t/a"]));
+    store.on_call(|call| match call {
+        "list" => Err(Error::new(Code::PermissionDenied, "may not list")),
+        _ => Ok(()),
+    });
+    refused(files.rename(scratch.at("t"), "mem://b/t"), Code::PermissionDenied, "may not list");
+    assert!(store.keys().is_empty());
+}

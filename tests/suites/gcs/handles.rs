@@ -76,6 +76,35 @@ fn an_append_that_cannot_tell_whether_it_landed_says_so_and_is_not_repeated() {
 }
 
 #[test]
+fn an_append_that_loses_every_reply_is_not_offered_for_a_retry() {
+    let double = Double::start();
+    let runtime = double.runtime();
+    runtime.files().write("gs://b/f", b"ab").unwrap();
+    let always = json!({"matching": "/compose", "fault": "lose_reply", "after": 0, "times": null});
+    double.post("/control/faults", always);
+    let error = append(runtime.files(), b"cd").unwrap_err();
+    assert_eq!(double.content("f"), b"abcd");
+    assert!(!error.is_retryable() && error.message().contains("may or may not be"), "{error}");
+}
+
+#[test]
+fn a_directory_that_may_not_be_listed_is_not_taken_for_absent() {
+    let double = Double::start();
+    double.post("/control/fill/b", json!(["d/x"]));
+    double.post("/control", json!({"denied": ["storage.objects.list"]}));
+    let error = double.runtime().files().remove_all("gs://b/d").unwrap_err();
+    assert_eq!(error.code(), Code::PermissionDenied);
+}
+
+#[test]
+fn a_recursive_delete_takes_a_marker_with_two_slashes() {
+    let double = Double::start();
+    double.post("/control/fill/b", json!(["d//", "d/x", "e"]));
+    double.runtime().files().remove_all("gs://b/d").unwrap();
+    assert_eq!(double.names(), ["e"]);
+}
+
+#[test]
 fn a_large_append_keeps_the_objects_metadata_and_storage_class() {
     let double = Double::start();
     let runtime = double.runtime();

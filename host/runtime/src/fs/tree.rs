@@ -65,6 +65,15 @@ pub(super) fn stat_unfollowed(place: &Place) -> Result<(Place, Entry)> {
     Ok((bare, entry))
 }
 
+/// Fails if `place`, which was not found, may be a directory all the same. A store describes one
+/// only to someone who may list it.
+pub(super) fn confirm_absent(place: &Place) -> Result<()> {
+    if place.is_flat() && place.can(Capabilities::LIST) {
+        unless(Code::NotFound, listing::list(place, Detail::Names, b""))?;
+    }
+    Ok(())
+}
+
 /// Removes a file, an empty directory or a link.
 pub(super) fn remove_one(place: &Place, meter: &Meter<'_>) -> Result<()> {
     refuse_root(place, "remove")?;
@@ -75,7 +84,12 @@ pub(super) fn remove_one(place: &Place, meter: &Meter<'_>) -> Result<()> {
 pub(super) fn remove_all(place: &Place, meter: &Meter<'_>) -> Result<()> {
     refuse_root(place, "remove")?;
     place.require(Capabilities::REMOVE, "remove entries")?;
-    let (place, entry) = stat_unfollowed(place)?;
+    let (place, entry) = match stat_unfollowed(place) {
+        Err(error) if error.code() == Code::NotFound => {
+            return confirm_absent(place).and(Err(error));
+        }
+        found => found?,
+    };
     if !is_real_directory(&entry) {
         return remove_one(&place, meter);
     }
@@ -87,7 +101,19 @@ pub(super) fn remove_all(place: &Place, meter: &Meter<'_>) -> Result<()> {
         return refuse_root(&place.root(), "remove");
     }
     remove_below(&place, &listing::walk(&place, Detail::Names)?, meter)?;
-    remove_if_present(&place)
+    remove_emptied(&place)
+}
+
+/// Removes a directory once all that its walk gave is gone.
+pub(super) fn remove_emptied(top: &Place) -> Result<()> {
+    match remove_if_present(top) {
+        // The marker `top//` has an empty name, so no walk gives it.
+        Err(error) if error.code() == Code::FailedPrecondition && top.is_flat() => {
+            top.subdirectory(b"").remove().map_err(|_| error)?;
+            remove_if_present(top)
+        }
+        removed => removed,
+    }
 }
 
 /// Removes `entries`, which are in the order of a walk of `top`.
@@ -136,6 +162,6 @@ pub(super) fn remove_in_bulk<T: Sync>(
 }
 
 /// An implicit directory goes with its last file, and someone else may be removing too.
-pub(super) fn remove_if_present(place: &Place) -> Result<()> {
+fn remove_if_present(place: &Place) -> Result<()> {
     unless(Code::NotFound, place.remove()).map(drop)
 }

@@ -3,14 +3,17 @@
 use std::mem;
 
 use bytes::Bytes;
-use plugbay_api::Result;
+use plugbay_api::{Error, Result};
 use plugbay_remote::Crc32c;
 
 use super::parts::{MOST_SOURCES, Parts};
 use super::{Route, SMALL};
 use crate::bucket::Bucket;
+use crate::client::Failure;
 use crate::object::{Object, generation_of};
 use crate::publish::{Draft, Outcome, overtaken};
+
+const IN_DOUBT: &str = "the addition may or may not be there";
 
 /// What composing would otherwise drop from the object.
 const KEPT_FIELDS: [&str; 8] = [
@@ -40,7 +43,7 @@ pub(super) async fn append(
             (Some(_), _) if content.length == 0 => return Ok(()),
             (None, None) if content.length <= SMALL => {
                 let draft = Draft::new(name, content).stamped()?;
-                bucket.settle(&draft, 0, bucket.upload(&draft, &blocks, 0)).await?
+                settle(bucket, &draft, 0, bucket.upload(&draft, &blocks, 0).await).await?
             }
             (_, Some(Route::Parts(parts))) => {
                 if pieces.is_empty() {
@@ -55,9 +58,7 @@ pub(super) async fn append(
         };
         match outcome {
             Outcome::Written(_) => return Ok(()),
-            Outcome::Lost { in_doubt: true, .. } => {
-                return Err(overtaken().context("the addition may or may not be there"));
-            }
+            Outcome::Lost { in_doubt: true, .. } => return Err(overtaken().context(IN_DOUBT)),
             Outcome::Lost { .. } => backoff.wait(overtaken().retryable()).await?,
         }
         live = bucket.object(name).await?;
@@ -79,5 +80,21 @@ async fn compose(
     let (draft, generation) = (draft.stamped()?, generation_of(live));
     let sources: Vec<_> = live.into_iter().chain(pieces).collect();
     // The sources are not spent: the first is the user's, and their bucket may keep its versions.
-    bucket.settle(&draft, generation, bucket.compose(&draft, &sources, false, generation)).await
+    let written = bucket.compose(&draft, &sources, false, generation).await;
+    settle(bucket, &draft, generation, written).await
+}
+
+/// As [`Bucket::settle`], but a failure that may have taken effect is not retryable: the same append
+/// could add its bytes twice.
+async fn settle(
+    bucket: &Bucket,
+    draft: &Draft<'_>,
+    generation: u64,
+    written: Result<Object, Failure>,
+) -> Result<Outcome> {
+    let in_doubt = written.as_ref().is_err_and(|failure| failure.in_doubt);
+    match bucket.settle(draft, generation, async move { written }).await {
+        Err(error) if in_doubt => Err(Error::new(error.code(), error.message()).context(IN_DOUBT)),
+        outcome => outcome,
+    }
 }

@@ -29,6 +29,9 @@ impl Transfer<'_> {
         target: &Place,
         existed: bool,
     ) -> Result<()> {
+        if !existed {
+            tree::confirm_absent(target)?;
+        }
         let entries = listing::walk(source, Detail::Full)?;
         refuse_obstacles(source, &entries, "nothing was moved")?;
         overlap::refuse_nesting("move", source, entry, &entries, target)?;
@@ -46,7 +49,7 @@ impl Transfer<'_> {
             return Err(changed(source));
         }
         tree::remove_below(source, &entries, &Meter::SILENT)?;
-        tree::remove_if_present(source)
+        tree::remove_emptied(source)
     }
 
     /// Copies `entries`, which are in the order of a walk. Only if `merging` can any be there already.
