@@ -51,8 +51,8 @@ def device(job: Job) -> None:
 
 
 def check(job: Job) -> None:
-    # The log has each failure as it happens, which survives the deadline.
-    command = [str(PLUGBAY), "check", str(PLUGIN), "--junit", str(job.output / "check.xml")]
+    # With -v the log has each case as it ends, which survives the deadline.
+    command = [str(PLUGBAY), "check", "-v", str(PLUGIN), "--junit", str(job.output / "check.xml")]
     # Each job has a context of its own, which takes about half a GiB.
     command += ["--jobs", str(min(cores(), 12))]
     command += ["--case", "device/cuda/open-each", "--case", "kernel/cuda/Softmax"] * job.rehearsal

@@ -64,6 +64,17 @@ fn within(name: &str, group: &str) -> bool {
     rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
+/// Logs a case as it ends, as a check that is stopped gives no report.
+fn log(CaseReport { name, outcome, duration }: &CaseReport) {
+    match outcome {
+        Outcome::Passed => tracing::info!("{name} passed in {duration:.1?}"),
+        Outcome::Skipped(reason) => tracing::info!("{name} was skipped: {reason}"),
+        Outcome::Failed(Failure { expected, happened, .. }) => {
+            tracing::info!("{name} FAILED: expected {expected}; {happened}");
+        }
+    }
+}
+
 impl Run<'_> {
     fn job(&self, job: Job) -> Result<Ended> {
         let Check { timeout, cancellation, .. } = self.check;
@@ -148,7 +159,9 @@ impl Run<'_> {
                 while let Some(&(index, case)) = queue.get(next.fetch_add(1, Ordering::Relaxed)) {
                     self.check.cancellation.check()?;
                     let ended = self.job(Job::Case(case.suite, case.name.clone()))?;
-                    reports.push((index, self.conclude(&case.name, &case.name, &ended)));
+                    let report = self.conclude(&case.name, &case.name, &ended);
+                    log(&report);
+                    reports.push((index, report));
                     progress(done.fetch_add(1, Ordering::Relaxed) + 1, planned.len());
                 }
                 Result::<_>::Ok(reports)

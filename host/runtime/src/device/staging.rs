@@ -15,7 +15,8 @@ const PIECE: usize = 128 << 10;
 /// The most that a stream keeps for reuse.
 const KEPT: usize = 8 * CHUNK;
 
-/// A stream's idle buffers. Pinning is slow, so they are reused.
+/// A stream's idle buffers, the longest idle first. Pinning is slow, and unpinning may wait for the
+/// whole device, so they are reused.
 #[derive(Default)]
 pub(super) struct StagingPool(Mutex<Vec<Buffer>>);
 
@@ -65,12 +66,16 @@ impl Drop for Staging {
     fn drop(&mut self) {
         if let Some(buffer) = self.buffer.take().filter(|buffer| buffer.instance.is_ours()) {
             let mut idle = self.pool.0.lock();
-            if idle.iter().map(|idle| idle.memory.len()).sum::<usize>() < KEPT {
-                idle.push(buffer);
-            } else {
-                drop(idle);
-                drop(buffer);
-            }
+            idle.push(buffer);
+            // The oldest make room, or a burst of one size would keep every other size out.
+            let mut total = 0;
+            let last_stale = idle.iter().rposition(|buffer| {
+                total += buffer.memory.len();
+                total > KEPT
+            });
+            let stale: Vec<_> = idle.drain(..last_stale.map_or(0, |index| index + 1)).collect();
+            drop(idle);
+            drop(stale);
         }
     }
 }
@@ -84,7 +89,7 @@ impl Queue {
         let reused = idle
             .iter()
             .rposition(|buffer| buffer.memory.len() == size)
-            .map(|index| idle.swap_remove(index));
+            .map(|index| idle.remove(index));
         drop(idle);
         let buffer = reused.unwrap_or_else(|| self.new_buffer(size));
         self.instance.ready()?;

@@ -3,7 +3,7 @@
 use plugbay_api::{DType, Result};
 use smallvec::SmallVec;
 
-use super::job::{Job, View};
+use super::job::{Job, PACK_BYTES, View};
 use super::map::{self, Axis, Operands, collapse};
 use super::{Kernels, Spec, gemm};
 use crate::modules::catalog::{FLOATS, File, NUMBERS};
@@ -120,18 +120,19 @@ fn fused(job: &Job) -> Result<()> {
         let bias = View { strides: &[0, *bias.strides.first().unwrap_or(&0)], ..bias };
         return gemm::finish(job, [y, sums, bias, residual], activation);
     }
-    let dense = |view: View| {
+    let dense = |view: View, alignment: i64| {
         let strides = dense_strides(view.shape);
         let is_dense = collapse(view.shape, &[&strides, view.strides])
             .iter()
             .all(|axis| axis.strides[0] == axis.strides[1]);
-        if is_dense {
+        if is_dense && view.address.is_multiple_of(alignment as u64) {
             Ok(view.address)
         } else {
             gathered(job, view, &strides).map(|copy| copy.address)
         }
     };
-    product(job, y, dense(bias)?, dense(residual)?)?;
+    // No preference tells cuBLASLt the bias's alignment, and its kernels may read it in packs.
+    product(job, y, dense(bias, PACK_BYTES)?, dense(residual, 1)?)?;
     match activation {
         ACTIVATION_NONE => Ok(()),
         ACTIVATION_RELU => Operands::new(&[y, y]).launch(job, (File::Unary.of(y.dtype), "Relu")),

@@ -320,7 +320,7 @@ impl Blas {
                 let epilogue = sys::cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
                 set!(functions, cublasLtMatmulDescSetAttribute(raw, key), epilogue as u32 => u32)?;
             }
-            // The choice of algorithm goes by this address's alignment.
+            // The choice of algorithm may go by this address, but nothing promises that it does.
             self.set_bias(raw, bias).map(|()| operation)
         }
     }
