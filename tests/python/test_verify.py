@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import onnx_models as models
+import out_of_tree
 from command import built
 from minilm import SENTENCES
 from test_check_devices import STREAMS, flawed
@@ -75,3 +76,12 @@ def test_sync_lays_the_loss_of_a_device_to_the_op_that_lost_it(plugbay, verify):
     options = ["kernels=all", "lose_on=MatMul", "delay_us=20000"]
     message = plugbay.fails(*command, "--sync", *(f"--option=queue.{option}" for option in options))
     assert 'MatMul node "project"' in message and "fell off the bus" in message
+
+
+def test_a_plugins_own_op_on_the_cpu_is_not_its_own_reference(plugbay, tmp_path):
+    plugbay("new", "op", "mine", "--lang", "c")
+    library = out_of_tree.make(tmp_path / "mine")
+    nodes = [models.node("ScaledAdd", "x x", "sum", domain="mine"), models.node("Exp", "sum", "y")]
+    path = models.save(models.model(nodes, X, ["y"]), tmp_path / "m.onnx")
+    stderr = plugbay.run(path, X, "--plugin", library, "--verify").stderr
+    assert "verified: 1 ops match the CPU; 1 could not be checked" in stderr

@@ -192,3 +192,16 @@ fn data_parallel_gradients_are_those_of_the_whole_batch() -> Result<()> {
         .for_each(|(found, wanted)| assert_close(found, wanted, 1e-10, "a gradient"));
     Ok(())
 }
+
+#[test]
+fn parts_keep_their_own_gradients_through_a_wrapper_around_the_parallel_device() -> Result<()> {
+    let cpu = cpu();
+    let parallel = Device::parallel(&[cpu.clone(), cpu.clone()])?;
+    let outer = member(&parallel, || Ok(()));
+    let x = parallel.shard(&vector(&cpu, &[1.0, 2.0]), 0)?.to(&outer)?;
+    let tape = Tape::new();
+    tape.watch(&x)?;
+    let y = tape.record(|| x.to(&parallel).and_then(|x| &x * &x))?;
+    assert_eq!(parts(&tape.gradient(&y, &[&x])?[0].to(&parallel)?), [[2.0], [4.0]]);
+    Ok(())
+}

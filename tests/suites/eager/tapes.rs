@@ -180,3 +180,51 @@ fn a_loaded_model_is_fine_tuned_through_its_weights() -> Result<()> {
     }
     Ok(())
 }
+
+fn gradient_of(values: &[f32], body: impl FnOnce(&Tensor) -> Result<Tensor>) -> Result<Vec<f32>> {
+    let x = vector(&cpu(), values);
+    let tape = watching(Tape::new(), &[&x]);
+    Ok(floats(&tape.gradient(&tape.record(|| body(&x))?, &[&x])?[0]))
+}
+
+#[test]
+fn top_k_has_a_gradient_when_only_its_values_are_asked_for() -> Result<()> {
+    let top = |x: &Tensor| x.apply("TopK", &[&x.device().tensor_of(&[1], [2_i64])?], &[]);
+    assert_eq!(gradient_of(&[3.0, 1.0, 2.0], top)?, [1.0, 0.0, 1.0]);
+    Ok(())
+}
+
+#[test]
+fn the_elus_have_a_gradient_where_an_exponential_would_overflow() -> Result<()> {
+    for (op, slope) in [("Elu", 1.0), ("Celu", 1.0), ("Selu", 1.050_701)] {
+        assert_eq!(gradient_of(&[100.0], |x| x.apply(op, &[], &[]))?, [slope], "{op}");
+    }
+    Ok(())
+}
+
+#[test]
+fn the_norm_of_zeros_has_a_gradient_of_zeros() -> Result<()> {
+    let norm = |x: &Tensor| x.apply("ReduceL2", &[], &[]);
+    assert_eq!(gradient_of(&[0.0, 0.0], norm)?, [0.0, 0.0]);
+    assert_eq!(gradient_of(&[0.0, -4.0], norm)?, [0.0, -1.0]);
+    Ok(())
+}
+
+#[test]
+fn a_models_weights_get_their_gradient_from_a_call_on_another_device() -> Result<()> {
+    let runtime = with_queue(&[]).build()?;
+    let [cpu, queue, _] = devices(&runtime);
+    let model = Model::load(&runtime, format!("{DIGITS}/model.onnx"))?.with_outputs(&["logits"])?;
+    let images = cpu.full(DType::F32, &[1, 8, 8], 4.0)?;
+    let weights = model.weights(&cpu)?;
+    let weight = &weights.iter().find(|(name, _)| name == "hidden_weight").unwrap().1;
+    let gradient = |device: &Device| -> Result<Tensor> {
+        let tape = watching(Tape::new(), &[weight]);
+        let logits = tape.record(|| model.call(device, &[&images]))?;
+        Ok(tape.gradient(&logits[0], &[weight])?.remove(0))
+    };
+    let wanted = gradient(&cpu)?;
+    assert!(floats(&wanted).iter().any(|value| value.abs() > 1e-2));
+    assert_close(&gradient(&queue)?, &wanted, 1e-3, "the gradient");
+    Ok(())
+}

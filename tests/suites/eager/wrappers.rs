@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use plugbay::wrappers::{Call, Inspector, Wrapper};
-use plugbay::{Code, Model, Tape, formats};
+use plugbay::{Code, DType, Model, Tape, formats};
 
 use super::*;
 
@@ -109,5 +109,27 @@ fn a_wrapper_that_gives_the_wrong_number_of_outputs_is_blamed() -> Result<()> {
         vector(&Device::wrap("silent", &[cpu()], Silent)?, &[1.0]).exp(),
         &["wrapper silent must give 1 outputs"],
     );
+    Ok(())
+}
+
+#[test]
+fn verifying_catches_a_wrong_sum_whose_terms_overflow_float16() -> Result<()> {
+    let cpu = cpu();
+    let x = vector(&cpu, &[40000.0, -40000.0, 1024.0]).cast(DType::F16)?;
+    let inner = Device::wrap("skewed", &[cpu], Skewed("ReduceSum", 2.0))?;
+    let x = x.to(&Inspector::new().verify().wrap(&inner)?)?;
+    failure(x.sum(&[], false), &["ReduceSum", "differs"]);
+    Ok(())
+}
+
+#[test]
+fn a_model_whose_weights_are_on_the_inspector_is_still_verified_as_planned() -> Result<()> {
+    let runtime = isolated().build()?;
+    let cpu = runtime.device("cpu")?;
+    let (device, lines) = logging(Inspector::new().verify(), &cpu);
+    let model = Model::load(&runtime, format!("{DIGITS}/model.onnx"))?;
+    let images = cpu.full(DType::F32, &[1, 8, 8], 4.0)?;
+    model.with_weights(&model.weights(&device)?)?.call(&device, &[&images])?;
+    assert!(lines.lock().unwrap().iter().any(|line| line.contains("plugbay.FusedMatMul(")));
     Ok(())
 }

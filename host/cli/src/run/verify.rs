@@ -1,7 +1,7 @@
 //! `--verify`: checks each op of a run against the CPU.
 
 use plugbay::wrappers::Inspector;
-use plugbay::{Array, Device, Model, Result};
+use plugbay::{Array, Device, Model, Result, Runtime};
 
 use crate::logging::say;
 
@@ -12,7 +12,10 @@ pub fn against_the_cpu(
     inputs: &[(String, Array)],
     tolerance: Option<f64>,
 ) -> Result<()> {
-    let inspector = Inspector::new().verify().log(|line| tracing::info!("{line}"));
+    // It has the linked-in kernels alone, so a plugin's kernel for the CPU is not its own reference.
+    let reference = Runtime::builder().discover(false).build()?.device("cpu:0")?;
+    let inspector =
+        Inspector::new().verify().against(&reference).log(|line| tracing::info!("{line}"));
     let inspector = tolerance.into_iter().fold(inspector, Inspector::tolerance);
     let device = inspector.wrap(device)?;
     let tensors = inputs.iter().map(|(name, array)| Ok((name, device.upload(array)?)));

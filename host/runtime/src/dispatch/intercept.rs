@@ -223,7 +223,14 @@ impl Scope {
 
 /// The gradient of a copy, back where it came from. Where that was to many members, their sum.
 fn gathered(gradient: &Tensor, home: &Device) -> Result<Tensor> {
-    if gradient.parts().is_none() || gradient.device().is(home) {
+    // A tensor leaves a wrapper of one member as its part, so nothing was broadcast to that member.
+    let mut inner = home;
+    while !inner.is(gradient.device())
+        && let [only] = inner.members()
+    {
+        inner = only;
+    }
+    if gradient.parts().is_none() || inner.is(gradient.device()) {
         return gradient.to(home);
     }
     let parts = gradient.unpack()?;

@@ -191,6 +191,11 @@ impl Replay<'_> {
                     .into());
             }
         };
+        if matches!(op.definition.action, Action::Container(_)) {
+            return Err(Error::unimplemented(
+                "a sequence whose length only a run shows cannot be taped, traced or verified; export the model with fixed sizes",
+            ));
+        }
         let mut variables = read.filter_map(|&value| self.values[value].as_ref());
         if let Action::Describe(describe) = op.definition.action
             && let [Some(only)] = line.inputs[..]

@@ -132,9 +132,9 @@ impl Function {
     pub fn call(&self, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         planner::check_positional(self.inputs(), inputs)?;
         let scope = Scope::current();
-        let known = self.known_weights(device);
         if scope.traces()
-            || inputs.iter().copied().chain(&known).any(|tensor| scope.follows(tensor))
+            || inputs.iter().any(|tensor| scope.follows(tensor))
+            || self.has_followed_weight(&scope)
         {
             return self.replay(&scope, device, inputs);
         }
@@ -145,8 +145,8 @@ impl Function {
                 .get(device, || self.plan(device, &PlanOptions::default()).map(Arc::new))?;
             return plan.run_checked(inputs);
         }
-        // A weight on a wrapper may differ from member to member, so it cannot be a plan's constant.
-        if self.0.tensors.iter().flatten().any(|tensor| tensor.device().is_wrapper()) {
+        // A weight with several parts has no one value, so it cannot be a plan's constant.
+        if self.0.tensors.iter().flatten().any(|tensor| tensor.check_readable().is_err()) {
             return self.replay(&scope, device, inputs);
         }
         if !device.takes_functions() {
@@ -176,7 +176,7 @@ impl Function {
                 }
             }))
         })?;
-        let weights = self.weights(device)?;
+        let weights = self.weights_under(scope, device)?;
         for (name, weight) in weights.iter().filter(|_| scope.traces()) {
             scope.name(weight, name);
         }

@@ -17,8 +17,19 @@ impl<T> Default for PerDevice<T> {
 }
 
 impl<T: Clone + Send> PerDevice<T> {
-    pub(super) fn find(&self, device: &Device) -> Option<T> {
+    fn find(&self, device: &Device) -> Option<T> {
         self.0.get().lock().iter().find(|(own, _)| own.is(device)).map(|(_, value)| value.clone())
+    }
+
+    /// Another with the same values so far.
+    pub(super) fn snapshot(&self) -> Self {
+        let copy = Self::default();
+        copy.0.get().lock().clone_from(&self.0.get().lock());
+        copy
+    }
+
+    pub(super) fn all(&self) -> Vec<T> {
+        self.0.get().lock().iter().map(|(_, value)| value.clone()).collect()
     }
 
     /// `make` runs with no lock held. If another thread is quicker, its value is the one kept.

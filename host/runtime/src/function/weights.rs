@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::per_device::PerDevice;
 use super::{Function, Source};
+use crate::dispatch::Scope;
 use crate::formats::onnx::{RemoteWeights, Report};
 use crate::ir::Module;
 use crate::ops::Type;
@@ -76,7 +77,7 @@ impl Stored {
 
 impl Function {
     /// Its weights by name, which a tape can watch: gradients then flow to them through
-    /// [`call`](Self::call) on the same device. They are the same tensors each time. One that a trace
+    /// [`call`](Self::call) on any device. They are the same tensors each time. One that a trace
     /// captured, or that [`with_weights`](Self::with_weights) was given, is that tensor, wherever it is.
     pub fn weights(&self, device: &Device) -> Result<Vec<(String, Tensor)>> {
         let (Source { module, stored, .. }, bound) = (&*self.0.source, &self.0.tensors);
@@ -115,7 +116,7 @@ impl Function {
             let is_input = self.optional_inputs().iter().any(|input| input.name == name);
             match source.stored.indices.binary_search(&at) {
                 Ok(index) if old == new => tensors[index] = Some(tensor.clone()),
-                _ if is_input && old.dtype == new.dtype => others.push((at, tensor.to_array()?)),
+                _ if is_input && old.dtype == new.dtype => others.push((at, tensor)),
                 Err(_) if !is_input => {
                     let message = format!(
                         "{name:?} is a constant of {}, and only floating-point ones are weights",
@@ -132,16 +133,15 @@ impl Function {
         }
         if !others.is_empty() {
             let mut module = source.stored.whole(&source.module)?.into_owned();
-            for (at, array) in others {
-                module.graph.initializers[at].1 = array;
-                source
-                    .stored
-                    .indices
-                    .binary_search(&at)
-                    .into_iter()
-                    .for_each(|index| tensors[index] = None);
+            for (at, tensor) in others {
+                module.graph.initializers[at].1 = tensor.to_array()?;
+                if let Ok(index) = source.stored.indices.binary_search(&at) {
+                    tensors[index] = Some(tensor.clone());
+                }
             }
-            let stored = Arc::new(Stored::local(&module));
+            // The other weights stay the tensors that a tape may be watching.
+            let uploaded = source.stored.uploaded.snapshot();
+            let stored = Arc::new(Stored { uploaded, ..Stored::local(&module) });
             source = Arc::new(Source::new(module, stored, None));
         }
         Ok(Self::of(source, tensors))
@@ -154,13 +154,32 @@ impl Function {
             .map(|(name, array)| ValueInfo::new(name, array.dtype(), array.shape().iter().copied()))
     }
 
-    /// The weights that a user may hold, and so that a tape may follow.
-    pub(super) fn known_weights(&self, device: &Device) -> Vec<Tensor> {
-        let uploaded = self.0.source.stored.uploaded.find(device).unwrap_or_default();
-        let bound = self.0.tensors.iter().enumerate();
-        bound
-            .filter_map(|(index, tensor)| tensor.as_ref().or(uploaded.get(index)).cloned())
-            .collect()
+    /// Whether `scope` follows a weight that a user may hold, on any device.
+    pub(super) fn has_followed_weight(&self, scope: &Scope) -> bool {
+        let uploaded = self.0.source.stored.uploaded.all();
+        self.0.tensors.iter().enumerate().any(|(index, tensor)| match tensor {
+            Some(tensor) => scope.follows(tensor),
+            None => uploaded.iter().any(|copies| scope.follows(&copies[index])),
+        })
+    }
+
+    /// As [`weights`](Self::weights), but with another device's copy where only that is followed.
+    pub(super) fn weights_under(
+        &self,
+        scope: &Scope,
+        device: &Device,
+    ) -> Result<Vec<(String, Tensor)>> {
+        let mut weights = self.weights(device)?;
+        let uploaded = self.0.source.stored.uploaded.all();
+        for (index, (_, weight)) in weights.iter_mut().enumerate() {
+            if self.0.tensors[index].is_none()
+                && !scope.follows(weight)
+                && let Some(copies) = uploaded.iter().find(|copies| scope.follows(&copies[index]))
+            {
+                *weight = copies[index].clone();
+            }
+        }
+        Ok(weights)
     }
 
     /// Puts the values of the tensors that stand in for weights into a module.

@@ -58,7 +58,9 @@ pub(super) fn compare(
     };
     let matches = |at: usize| {
         let (a, b, bytes) = (ours[at], theirs[at], at * dtype.size()..(at + 1) * dtype.size());
-        let scale = b.abs() + terms.get(at).map_or(floor, |terms| terms.abs() / 10.0);
+        // An infinite allowance would let any value pass.
+        let terms = terms.get(at).filter(|terms| terms.is_finite());
+        let scale = b.abs() + terms.map_or(floor, |terms| terms.abs() / 10.0);
         match dtype {
             _ if dtype.is_integer() => got.bytes()[bytes.clone()] == wanted.bytes()[bytes],
             DType::BOOL => a == b,

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::comparison::{Difference, Slack, compare, default_tolerance};
 use super::{Call, Wrapper};
 use crate::ops::Type;
-use crate::{Array, Code, Device, Error, Result, Tensor};
+use crate::{Array, Code, DType, Device, Error, Result, Tensor};
 
 /// The ops whose results are sums of products of their inputs, and so may cancel.
 const SUMS: &[&str] = &[
@@ -44,6 +44,7 @@ pub struct Inspector {
     log: Option<Arc<Sink>>,
     verify: bool,
     tolerance: Option<f64>,
+    reference: Option<Device>,
     /// Of ops that matched, and of those that could not be checked. Clones share them.
     counts: Arc<[AtomicU64; 2]>,
 }
@@ -81,6 +82,12 @@ impl Inspector {
         Self { tolerance: Some(tolerance), ..self }
     }
 
+    /// Verifies against this device first, and against the CPU only for the ops that it lacks. A
+    /// plugin's kernel for the CPU needs that: give the CPU of a runtime without the plugin.
+    pub fn against(self, reference: &Device) -> Self {
+        Self { reference: Some(reference.clone()), ..self }
+    }
+
     /// The device, around `inner`.
     pub fn wrap(&self, inner: &Device) -> Result<Device> {
         if let Some(tolerance) = self.tolerance.filter(|value| !(0.0..1.0).contains(value)) {
@@ -111,7 +118,15 @@ impl Inspector {
         if !call.is_pure() {
             return unchecked("it is random or has effects");
         }
-        let wanted = match call.run(device.cpu(), &inputs) {
+        let mut reference = self.reference.as_ref().unwrap_or(device.cpu());
+        let mut outcome = call.run(reference, &inputs);
+        if outcome.as_ref().is_err_and(|error| error.code() == Code::Unimplemented)
+            && !device.is_cpu()
+        {
+            reference = device.cpu();
+            outcome = call.run(reference, &inputs);
+        }
+        let wanted = match outcome {
             Err(error) if error.code() == Code::Unimplemented => {
                 return unchecked("the CPU cannot run it");
             }
@@ -127,7 +142,7 @@ impl Inspector {
                 && wanted.dtype().is_float()
                 && SUMS.contains(&&*call.op().unwrap_or_default())
             {
-                let terms = magnitudes(call, &inputs, device.cpu())?;
+                let terms = magnitudes(call, &inputs, reference)?;
                 difference = compare(got, wanted, tolerance, Slack::Terms(&terms));
             }
             if let Some(difference) = difference {
@@ -159,9 +174,11 @@ impl Wrapper for Inspector {
 
 /// The result for the inputs' absolute values: the size of the terms that each element sums.
 fn magnitudes(call: &Call<'_>, inputs: &[Option<&Tensor>], cpu: &Device) -> Result<Array> {
-    let absolute = |tensor: &Tensor| match tensor.dtype().is_float() {
-        true => tensor.to(cpu)?.abs(),
-        false => Ok(tensor.clone()),
+    let absolute = |tensor: &Tensor| match tensor.dtype() {
+        // Terms that cancel may add up to more than it holds.
+        DType::F16 => tensor.to(cpu)?.cast(DType::F32)?.abs(),
+        dtype if dtype.is_float() => tensor.to(cpu)?.abs(),
+        _ => Ok(tensor.clone()),
     };
     let inputs =
         inputs.iter().map(|input| input.map(absolute).transpose()).collect::<Result<Vec<_>>>()?;

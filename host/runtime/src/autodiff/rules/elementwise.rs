@@ -57,6 +57,7 @@ pub(super) fn find(name: &str, inputs: &[Option<&Tensor>]) -> Option<Rule> {
         "Softplus" => rule(Inputs, |s, _| s.g() * s.x(0).sigmoid()),
         "Relu" => rule(Outputs, |s, _| s.g().select(&s.y(0).greater(0.0)?, 0.0)),
         "Gelu" => rule(Inputs, gelu),
+        "Elu" | "Selu" | "Celu" => rule(Inputs, elu),
         // The remainder is x - q·y for a whole number q.
         "Mod" => rule(All, |s, i| match i {
             0 => s.unbroadcast(s.g().clone(), 0),
@@ -90,6 +91,15 @@ fn extremum(s: &Step<'_>, index: usize) -> Result<Tensor> {
     let wins = if s.op.is("Max") { own.greater(other)? } else { own.less(other)? };
     let shared = (s.g() * 0.5)?.select(&own.equal(other)?, 0.0);
     s.unbroadcast(s.g().select(&wins, shared)?, index)
+}
+
+/// Only negative inputs reach the exponential: it overflows for large ones, and 0·∞ is NaN.
+fn elu(s: &Step<'_>, _: usize) -> Result<Tensor> {
+    let (below, alpha) = (s.x(0).less(0.0)?, s.op.float("alpha"));
+    let x = s.x(0).select(&below, 0.0)?;
+    let slope = if s.op.is("Celu") { (x / alpha)?.exp()? } else { (x.exp()? * alpha)? };
+    let gradient = (s.g() * slope.select(&below, 1.0))?;
+    if s.op.is("Selu") { gradient * s.op.float("gamma") } else { Ok(gradient) }
 }
 
 /// Gelu is x·Φ(x), whose slope is Φ(x) + x·Φ′(x).

@@ -15,6 +15,12 @@ pub(super) fn find(name: &str) -> Option<Rule> {
             kept(s, s.g())? / again(s, "ReduceSum", &chosen) * chosen
         }),
         "ReduceProd" => rule(Inputs, product),
+        "ReduceL2" => rule(All, |s, _| {
+            // Zeros get 0, where the slope of the root would make it NaN.
+            let norm = kept(s, s.y(0))?;
+            let divisor = norm.select(&(!norm.equal(0.0)?)?, 1.0)?;
+            kept(s, s.g())? * (s.x(0) / divisor)
+        }),
         "ArgMax" | "ArgMin" => rule(Nothing, |s, _| s.zeros(0)),
         "CumSum" => rule(Nothing, |s, _| {
             let (exclusive, reverse) = (s.op.int("exclusive"), i64::from(s.op.int("reverse") == 0));

@@ -38,7 +38,12 @@ pub(super) fn ops() -> Vec<Definition> {
             .attribute("axis", -1)
             .attribute("largest", 1)
             .attribute("sorted", 1)
-            .with("k", Presence::Optional, 0),
+            .with("k", Presence::Optional, 0)
+            // ONNX requires the indices, and the gradient reads them.
+            .complete(|op| {
+                op.outputs = 2;
+                Ok(())
+            }),
         Definition::new(
             "plugbay.DenseRank",
             1,
