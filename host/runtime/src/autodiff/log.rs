@@ -1,5 +1,6 @@
 //! What a tape has recorded. It is a few flat lists, so nothing recurses over it, not even a drop.
 
+use std::cell::Cell;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
@@ -36,15 +37,25 @@ struct Record {
 pub(super) struct End {
     pub slot: Option<Slot>,
     kept: Kept,
+    dtype: DType,
+    rank: u8,
+    /// Its place among the tensors, or where its shape starts among the sizes.
+    place: usize,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 enum Kept {
     Absent,
-    /// Its place among the tensors.
-    Tensor(usize),
-    /// Its dtype and rank, and where its shape starts among the sizes.
-    Type(DType, u8, usize),
+    Tensor,
+    Type,
+}
+
+/// A log of more records than this gives its memory back.
+const MOST_RECYCLED: usize = 1 << 14;
+
+thread_local! {
+    /// An empty log. Training makes a tape for each step, and growing one costs more than filling it.
+    static SPARE: Cell<Option<Log>> = const { Cell::new(None) };
 }
 
 #[derive(Default)]
@@ -58,20 +69,37 @@ pub(super) struct Log {
 }
 
 impl Log {
+    pub(super) fn recycled() -> Self {
+        SPARE.try_with(Cell::take).ok().flatten().unwrap_or_default()
+    }
+
+    /// Lets go of everything, and leaves the memory for this thread's next tape.
+    pub(super) fn recycle(mut self) {
+        if (1..=MOST_RECYCLED).contains(&self.records.capacity()) {
+            self.slots.clear();
+            self.records.clear();
+            self.ends.clear();
+            self.tensors.clear();
+            self.sizes.clear();
+            _ = SPARE.try_with(|spare| spare.set(Some(self)));
+        }
+    }
+
     #[inline]
     pub(super) fn slot(&self, tensor: &Tensor) -> Option<Slot> {
         self.slots.get(&tensor.id()).copied()
     }
 
-    /// Each input's slot, if any has one.
-    #[inline]
-    pub(super) fn slots<'a>(
-        &self,
-        inputs: impl Iterator<Item = Option<&'a Tensor>>,
-    ) -> Option<Slots> {
-        let mut slots = Slots::new();
-        inputs.for_each(|input| slots.push(input.and_then(|input| self.slot(input))));
-        slots.iter().any(Option::is_some).then_some(slots)
+    /// Adds each input's slot to `slots`, and says whether any has one.
+    #[inline(always)]
+    pub(super) fn find(&self, inputs: &[Option<&Tensor>], slots: &mut Slots) -> bool {
+        let mut any = false;
+        for input in inputs {
+            let slot = input.and_then(|input| self.slot(input));
+            any |= slot.is_some();
+            slots.push(slot);
+        }
+        any
     }
 
     #[inline]
@@ -90,7 +118,7 @@ impl Log {
     }
 
     /// Keeps only the tensors that the way back will read. Of the rest it keeps the types.
-    #[inline]
+    #[inline(always)]
     pub(super) fn add(
         &mut self,
         recipe: Recipe,
@@ -109,28 +137,36 @@ impl Log {
                 Keeps::Others if followed > usize::from(slot.is_some()) => true,
                 _ => op.is_some_and(|op| op.definition.role(index) != Role::Data),
             };
-            let kept = input.map_or(Kept::Absent, |input| self.keep(input, keep));
-            self.ends.push(End { slot, kept });
+            self.end(*input, slot, keep);
         }
         for output in outputs {
             let slot = output.dtype().is_float().then(|| self.watch(output));
-            let kept = self.keep(output, matches!(keeps, Keeps::Outputs | Keeps::All));
-            self.ends.push(End { slot, kept });
+            self.end(Some(output), slot, matches!(keeps, Keeps::Outputs | Keeps::All));
         }
         self.records.push(Record { recipe, inputs: start, outputs: start + inputs.len() });
     }
 
-    /// Only the tensor itself can tell a shape that is not known.
-    #[inline]
-    fn keep(&mut self, tensor: &Tensor, values: bool) -> Kept {
-        let shape = tensor.shape();
-        if values || !shape::is_known(shape) {
-            self.tensors.push(tensor.clone());
-            return Kept::Tensor(self.tensors.len() - 1);
-        }
-        let start = self.sizes.len();
-        shape.iter().for_each(|&size| self.sizes.push(size));
-        Kept::Type(tensor.dtype(), shape.len() as u8, start)
+    #[inline(always)]
+    fn end(&mut self, tensor: Option<&Tensor>, slot: Option<Slot>, values: bool) {
+        let (dtype, shape) =
+            tensor.map(Tensor::operand).map_or((DType::BOOL, &[][..]), |it| (it.dtype, it.shape));
+        let (kept, place) = match tensor {
+            None => (Kept::Absent, 0),
+            // Only the tensor itself can tell a shape that is not known.
+            Some(tensor) if values || !shape::is_known(shape) => {
+                self.tensors.push(tensor.clone());
+                (Kept::Tensor, self.tensors.len() - 1)
+            }
+            Some(_) => {
+                // Neighbours mostly have one shape.
+                let start = self.sizes.len().saturating_sub(shape.len());
+                if !self.sizes[start..].iter().eq(shape) {
+                    self.sizes.extend_from_slice(shape);
+                }
+                (Kept::Type, self.sizes.len() - shape.len())
+            }
+        };
+        self.ends.push(End { slot, kept, dtype, rank: shape.len() as u8, place });
     }
 
     /// A record's inputs and outputs.
@@ -145,11 +181,12 @@ impl Log {
     }
 
     pub(super) fn saved(&self, end: &End) -> Option<Saved> {
-        match end.kept {
+        let &End { kept, dtype, rank, place, .. } = end;
+        match kept {
             Kept::Absent => None,
-            Kept::Tensor(index) => Some(Saved::Tensor(self.tensors[index].clone())),
-            Kept::Type(dtype, rank, start) => {
-                Some(Saved::Type(Type { dtype, shape: self.sizes[start..][..rank.into()].into() }))
+            Kept::Tensor => Some(Saved::Tensor(self.tensors[place].clone())),
+            Kept::Type => {
+                Some(Saved::Type(Type { dtype, shape: self.sizes[place..][..rank.into()].into() }))
             }
         }
     }
@@ -157,7 +194,7 @@ impl Log {
     /// Forgets the last record, and lets go of its tensors.
     pub(super) fn pop(&mut self) {
         let Some(record) = self.records.pop() else { return };
-        let is_tensor = |end: &End| matches!(end.kept, Kept::Tensor(_));
+        let is_tensor = |end: &End| end.kept == Kept::Tensor;
         let tensors = self.ends.drain(record.inputs..).filter(is_tensor).count();
         self.tensors.truncate(self.tensors.len() - tensors);
     }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 pub use self::custom::custom_gradient;
-use self::log::{Log, Recipe};
+use self::log::{Log, Recipe, Slots};
 use crate::dispatch::{Interceptor, Link, Operation, Scope, Tensors};
 use crate::{Code, Error, Result, Tensor};
 
@@ -37,7 +37,6 @@ struct Recorder {
     state: Mutex<State>,
 }
 
-#[derive(Default)]
 struct State {
     log: Log,
     /// `record` has been called.
@@ -55,12 +54,17 @@ impl Default for Tape {
 impl Tape {
     /// A tape that gives gradients once, and frees each activation as soon as it is done with it.
     pub fn new() -> Self {
-        Self(Arc::new(Recorder { persistent: false, state: Mutex::default() }))
+        Self::of(false)
     }
 
     /// A tape that gives gradients any number of times, and keeps its activations until it is dropped.
     pub fn persistent() -> Self {
-        Self(Arc::new(Recorder { persistent: true, state: Mutex::default() }))
+        Self::of(true)
+    }
+
+    fn of(persistent: bool) -> Self {
+        let state = Mutex::new(State { log: Log::recycled(), started: false, spent: false });
+        Self(Arc::new(Recorder { persistent, state }))
     }
 
     /// Makes the tape follow a floating-point tensor, and its clones, from now on.
@@ -100,6 +104,12 @@ impl Tape {
     }
 }
 
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.state.get_mut().log).recycle();
+    }
+}
+
 impl Recorder {
     fn usable(&self) -> Result<parking_lot::MutexGuard<'_, State>> {
         let state = self.state.lock();
@@ -115,9 +125,10 @@ impl Recorder {
 impl Interceptor for Recorder {
     fn call(&self, here: &Scope, operation: &Operation<'_>) -> Result<Tensors> {
         let (op, inputs) = (operation.op(), operation.inputs);
-        let Some(slots) = self.state.lock().log.slots(inputs.iter().copied()) else {
+        let mut slots = Slots::new();
+        if !self.state.lock().log.find(inputs, &mut slots) {
             return here.below().call(operation);
-        };
+        }
         let rule = rules::find(op, inputs);
         if rule.is_none()
             && let Some(outputs) = operation.expand(here, &|index| slots[index].is_some())?
@@ -145,7 +156,8 @@ impl Interceptor for Recorder {
         let outputs = here.below().link(link, inputs, values)?;
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
         let log = &mut self.state.lock().log;
-        if let Some(slots) = log.slots(inputs.iter().copied()) {
+        let mut slots = Slots::new();
+        if log.find(&inputs, &mut slots) {
             log.add(Recipe::Link(Arc::clone(link)), &inputs, &slots, &outputs);
         }
         Ok(outputs)

@@ -49,6 +49,7 @@ pub(super) fn gradients(
             };
             visit.map_or(Ok(()), |visit| sweep.go_back(visit))?;
         }
+        own.take().into_iter().for_each(Log::recycle);
         let found = |(source, slot): (&&Tensor, &Slot)| match &sweep.gradients[at(*slot)] {
             Some(gradient) => gradient.to(source.device()),
             None => source.full_like(0.0),

@@ -14,8 +14,9 @@ use tracing::span::EnteredSpan;
 use super::arrange::arrange;
 use super::datum::Data;
 use super::launch::{Argument, Arguments, Callee, MOST_DENSE_INPUTS, Made, Request, fits};
-use super::{Datum, Runner, Source};
-use crate::device::{Fault, Faults, Instance};
+use super::tensor::Body;
+use super::{Datum, Device, Runner, Source, Tensor};
+use crate::device::{Fault, Faults, Instance, Storage};
 use crate::ops::{Action, Arrange, Site, Type, Types};
 use crate::plugin::{Generation, Kernel};
 use crate::tensor::shape::{self, Dims};
@@ -257,8 +258,9 @@ impl Binding {
     #[inline(always)]
     pub(super) fn run_dense<'a>(
         &self,
+        device: &Device,
         mut inputs: impl Iterator<Item = Option<&'a View>>,
-    ) -> Option<Result<View>> {
+    ) -> Option<Result<Tensor>> {
         let (callee, table) = (&self.callee, &self.callee.kernel.table);
         let suits = |view: &&View| view.is_on(&callee.queue) && view.layout.is_contiguous();
         let first = inputs.next()?.filter(|first| suits(first) && first.layout.count() > 0)?;
@@ -270,13 +272,20 @@ impl Binding {
         }
         let _span = self.span();
         let compute = table.compute.expect("registration checked this slot");
-        Some(first.new_like(&callee.queue, self.planned[0].dtype).and_then(|output| {
-            // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
-            unsafe {
-                callee.call_dense(&views[..count], &output, |call| compute(table.state, call))?
-            };
-            Ok(output)
-        }))
+        let dtype = self.planned[0].dtype;
+        let storage = shape::byte_size(dtype, first.shape())
+            .and_then(|size| Storage::new(&callee.queue, size));
+        let output = match storage {
+            Ok(storage) => Tensor::made(device, || {
+                Body::Concrete(View { dtype, layout: first.layout.rebased(), storage })
+            }),
+            Err(error) => return Some(Err(error)),
+        };
+        // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
+        let done = unsafe {
+            callee.call_dense(&views[..count], output.view()?, |call| compute(table.state, call))
+        };
+        Some(done.map(|()| output))
     }
 
     #[inline]

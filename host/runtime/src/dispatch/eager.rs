@@ -39,9 +39,12 @@ impl Device {
         {
             return outcome;
         }
-        let mut inputs = SmallVec::<[_; 4]>::new();
-        tensors.for_each(|tensor| inputs.push(tensor));
-        Ok(self.dispatch(&entry, &inputs)?.swap_remove(0))
+        let mut outputs = match *inputs {
+            [a] => self.dispatch(&entry, &[Some(a)]),
+            [a, b] => self.dispatch(&entry, &[Some(a), Some(b)]),
+            _ => self.dispatch(&entry, &tensors.collect::<SmallVec<[_; 4]>>()),
+        }?;
+        Ok(outputs.swap_remove(0))
     }
 
     /// As [`call`](Self::call), with `None` for an optional input that is left out, and any number
@@ -126,8 +129,8 @@ impl Device {
         inputs: impl Iterator<Item = Option<&'a Tensor>>,
     ) -> Option<Result<Tensor>> {
         let binding = entry.way.get()?.dense.as_ref()?;
-        let outcome = binding.run_dense(inputs.map(|input| input?.view()))?;
-        Some(outcome.map(|view| self.tensor(view)).map_err(|error| error.context(&entry.op)))
+        let outcome = binding.run_dense(self, inputs.map(|input| input?.view()))?;
+        Some(outcome.map_err(|error| error.context(&entry.op)))
     }
 
     /// Inputs that are elsewhere are host-valued, or come from a wrapper's own code.

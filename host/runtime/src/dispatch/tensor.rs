@@ -17,8 +17,12 @@ use crate::{Array, Code, DType, Error, Result};
 /// Inside a trace, a tensor stands for a value and has none. On a wrapper device, it has one part
 /// on each member.
 #[derive(Clone)]
-pub struct Tensor {
-    pub(super) body: Body,
+pub struct Tensor(Arc<Handle>);
+
+/// On the heap, because moving it through an op's layers of results would cost more than the op.
+#[derive(Clone)]
+struct Handle {
+    body: Body,
     device: Device,
     id: u64,
 }
@@ -36,9 +40,24 @@ pub(super) enum Body {
 }
 
 impl Tensor {
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(body: Body, device: &Device) -> Self {
-        Self { body, device: device.clone(), id: thread::new_id() }
+        Self::made(device, || body)
+    }
+
+    /// Builds the body where it will stay.
+    #[inline(always)]
+    pub(super) fn made(device: &Device, body: impl FnOnce() -> Body) -> Self {
+        let (place, device, id) = (Arc::<Handle>::new_uninit(), device.clone(), thread::new_id());
+        // SAFETY: nothing else has the new allocation, which is written before it is read.
+        unsafe {
+            Arc::as_ptr(&place).cast::<Handle>().cast_mut().write(Handle {
+                body: body(),
+                device,
+                id,
+            });
+            Self(place.assume_init())
+        }
     }
 
     pub(crate) fn symbolic(ty: Type, value: Option<Array>, device: &Device) -> Self {
@@ -46,18 +65,19 @@ impl Tensor {
     }
 
     /// The same values, as a tensor that no tape or trace has seen.
-    pub(super) fn renewed(self) -> Self {
-        Self { id: thread::new_id(), ..self }
+    pub(super) fn renewed(mut self) -> Self {
+        Arc::make_mut(&mut self.0).id = thread::new_id();
+        self
     }
 
     #[inline]
     pub(crate) fn id(&self) -> u64 {
-        self.id
+        self.0.id
     }
 
     #[inline]
     pub(crate) fn operand(&self) -> Operand<'_> {
-        match &self.body {
+        match &self.0.body {
             Body::Concrete(view) => Source::View(view).operand(),
             Body::Symbolic(symbol) => {
                 Operand { value: symbol.1.as_ref(), ..Operand::of(&symbol.0) }
@@ -72,21 +92,21 @@ impl Tensor {
 
     #[inline]
     pub(crate) fn view(&self) -> Option<&View> {
-        if let Body::Concrete(view) = &self.body { Some(view) } else { None }
+        if let Body::Concrete(view) = &self.0.body { Some(view) } else { None }
     }
 
     pub(crate) fn is_symbolic(&self) -> bool {
-        matches!(self.body, Body::Symbolic(_))
+        matches!(self.0.body, Body::Symbolic(_))
     }
 
     pub(super) fn parts(&self) -> Option<&[Self]> {
-        if let Body::Wrapped(wrapped) = &self.body { Some(&wrapped.1) } else { None }
+        if let Body::Wrapped(wrapped) = &self.0.body { Some(&wrapped.1) } else { None }
     }
 
     /// Whether an op on `device` can read it with no copy.
     #[inline]
     pub(crate) fn is_on(&self, device: &Device) -> bool {
-        self.device.is(device)
+        self.0.device.is(device)
             || !device.is_wrapper() && self.view().is_some_and(|view| view.is_on(device.queue()))
     }
 
@@ -111,7 +131,7 @@ impl Tensor {
     /// Where it is.
     #[inline]
     pub fn device(&self) -> &Device {
-        &self.device
+        &self.0.device
     }
 
     /// The same values on a device, copied unless they are there already. Every member of a wrapper
@@ -122,8 +142,8 @@ impl Tensor {
 
     /// Waits for the values, and gives them on the host.
     pub fn to_array(&self) -> Result<Array> {
-        match &self.body {
-            Body::Concrete(view) => Runner::new(&self.device).to_array(Source::View(view)),
+        match &self.0.body {
+            Body::Concrete(view) => Runner::new(&self.0.device).to_array(Source::View(view)),
             Body::Symbolic(symbol) => symbol.1.clone().ok_or_else(|| self.unreadable()),
             Body::Wrapped(wrapped) => match &wrapped.1[..] {
                 [only] => only.to_array(),
@@ -134,13 +154,13 @@ impl Tensor {
 
     /// A copy on `device`, which no tape sees.
     pub(crate) fn moved(&self, device: &Device) -> Result<Self> {
-        match &self.body {
-            _ if self.device.is(device) => Ok(self.clone()),
+        match &self.0.body {
+            _ if self.0.device.is(device) => Ok(self.clone()),
             Body::Wrapped(wrapped) if wrapped.1.len() == 1 => wrapped.1[0].moved(device),
             Body::Symbolic(_) => Err(self.unreadable()),
             _ if device.is_wrapper() => device.broadcast(|member| self.moved(member)),
             Body::Concrete(view) => {
-                Ok(device.tensor(Runner::new(&self.device).send(Source::View(view), device)?))
+                Ok(device.tensor(Runner::new(&self.0.device).send(Source::View(view), device)?))
             }
             Body::Wrapped(_) => Err(self.unreadable()),
         }
@@ -149,16 +169,12 @@ impl Tensor {
     /// Its values on a plugin's device, as a routine's input.
     pub(crate) fn to_datum(&self, device: &Device) -> Result<Datum> {
         let moved = self.moved(device)?;
-        if let Body::Concrete(view) = moved.body {
-            Ok(Datum::View(view))
-        } else {
-            Err(moved.unreadable())
-        }
+        moved.view().cloned().map(Datum::View).ok_or_else(|| moved.unreadable())
     }
 
     /// Fails where [`to_array`](Self::to_array) would for want of one value.
     pub(crate) fn check_readable(&self) -> Result<()> {
-        match &self.body {
+        match &self.0.body {
             Body::Concrete(_) => Ok(()),
             Body::Wrapped(wrapped) if wrapped.1.len() == 1 => wrapped.1[0].check_readable(),
             _ => self.to_array().map(drop),
@@ -183,6 +199,6 @@ impl Tensor {
 
 impl fmt::Debug for Tensor {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "Tensor({}{} on {:?})", self.dtype(), Shown(self.shape()), self.device)
+        write!(formatter, "Tensor({}{} on {:?})", self.dtype(), Shown(self.shape()), self.0.device)
     }
 }

@@ -81,7 +81,7 @@ impl Layout {
     #[inline(always)]
     pub(crate) fn rebased(&self) -> Self {
         let offset = if self.contiguous { 0 } else { self.offset - self.span().start };
-        let (shape, strides) = (Dims::from_slice(&self.shape), Dims::from_slice(&self.strides));
+        let (shape, strides) = (copied(&self.shape), copied(&self.strides));
         Self { shape, strides, offset, contiguous: self.contiguous }
     }
 
@@ -167,6 +167,17 @@ impl Layout {
             (*stride, left, step) = (step, left / size, step * size);
         }
         Some(Self::new(shape.into(), strides, self.offset))
+    }
+}
+
+/// A clone that, for the usual ranks, is a few moves and no call.
+#[inline(always)]
+fn copied(dims: &Dims) -> Dims {
+    let at = |index: usize| dims.get(index).copied().unwrap_or(0);
+    if dims.len() <= 4 {
+        Dims::from_buf_and_len([at(0), at(1), at(2), at(3)], dims.len())
+    } else {
+        dims.clone()
     }
 }
 

@@ -24,13 +24,6 @@ impl View {
         Ok(Self { dtype, layout: Layout::dense(shape), storage })
     }
 
-    /// Allocates a tensor with the shape of this contiguous one.
-    #[inline(always)]
-    pub(crate) fn new_like(&self, queue: &Arc<Queue>, dtype: DType) -> Result<Self> {
-        let storage = Storage::new(queue, shape::byte_size(dtype, self.shape())?)?;
-        Ok(Self { dtype, layout: self.layout.rebased(), storage })
-    }
-
     /// Puts an array on a device, in place if the device can use it so.
     pub(crate) fn from_array(queue: &Arc<Queue>, array: &Array) -> Result<Self> {
         let storage = Storage::from_bytes(queue, array.try_bytes()?, array.dtype().size())?;
