@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::ffi::c_void;
+use std::num::NonZeroUsize;
 use std::ptr;
 use std::sync::Arc;
 
@@ -263,7 +264,8 @@ impl Binding {
     ) -> Option<Result<Tensor>> {
         let (callee, table) = (&self.callee, &self.callee.kernel.table);
         let suits = |view: &&View| view.is_on(&callee.queue) && view.layout.is_contiguous();
-        let first = inputs.next()?.filter(|first| suits(first) && first.layout.count() > 0)?;
+        let first = inputs.next()?.filter(suits)?;
+        let elements = NonZeroUsize::new(first.layout.count() as usize)?.get();
         let (mut views, mut count) = ([first; MOST_DENSE_INPUTS], 1);
         for input in inputs {
             *views.get_mut(count)? =
@@ -273,12 +275,14 @@ impl Binding {
         let _span = self.span();
         let compute = table.compute.expect("registration checked this slot");
         let dtype = self.planned[0].dtype;
-        let storage = shape::byte_size(dtype, first.shape())
-            .and_then(|size| Storage::new(&callee.queue, size));
+        // The input's elements are all in memory, so eight bytes for each cannot overflow.
+        let storage = Storage::new(&callee.queue, elements * dtype.size());
         let output = match storage {
-            Ok(storage) => Tensor::made(device, || {
-                Body::Concrete(View { dtype, layout: first.layout.rebased(), storage })
-            }),
+            Ok(storage) => Tensor::made(
+                device,
+                #[inline(always)]
+                || Body::Concrete(View { dtype, layout: first.layout.rebased(), storage }),
+            ),
             Err(error) => return Some(Err(error)),
         };
         // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
@@ -288,7 +292,7 @@ impl Binding {
         Some(done.map(|()| output))
     }
 
-    #[inline]
+    #[inline(always)]
     fn span(&self) -> Option<EnteredSpan> {
         let (op, node) = (&self.callee.op, &*self.label);
         let wanted = tracing::span_enabled!(target: "plugbay::op", tracing::Level::TRACE);

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::binding::Binding;
 use super::datum::{Data, Sources};
 use super::route::find_kernel;
-use super::route_cache::{CopyKernel, EagerWay, Entry, Key, short_length};
+use super::route_cache::{CopyKernel, EagerWay, Entry, Key, ShortKey, short_length};
 use super::{
     Datum, Device, Operation, Origin, Route, Runner, Scope, Source, Tensor, Tensors, assemble,
 };
@@ -30,21 +30,31 @@ impl Device {
         inputs: &[&Tensor],
         attributes: &[(&str, Attribute)],
     ) -> Result<Tensor> {
-        let (mut key, tensors) = (Key::default(), inputs.iter().map(|&tensor| Some(tensor)));
-        self.key(&mut key, op, tensors.clone(), attributes, 1);
-        let entry =
-            self.routes().entry(&key, attributes.is_empty(), || self.op(op, attributes, 1))?;
+        let short = ShortKey::of(self, op, inputs).filter(|_| attributes.is_empty());
+        let Some(entry) = short.and_then(|key| self.routes().pinned(key)) else {
+            return self.call_unpinned(op, inputs, attributes, short);
+        };
         if !Scope::is_intercepted()
-            && let Some(outcome) = self.try_dense(&entry, tensors.clone())
+            && let Some(outcome) = self.try_dense(entry, inputs.iter().map(|&input| Some(input)))
         {
             return outcome;
         }
-        let mut outputs = match *inputs {
-            [a] => self.dispatch(&entry, &[Some(a)]),
-            [a, b] => self.dispatch(&entry, &[Some(a), Some(b)]),
-            _ => self.dispatch(&entry, &tensors.collect::<SmallVec<[_; 4]>>()),
-        }?;
-        Ok(outputs.swap_remove(0))
+        let pair = [inputs.first().copied(), inputs.get(1).copied()];
+        Ok(self.dispatch(entry, &pair[..inputs.len()])?.swap_remove(0))
+    }
+
+    #[inline(never)]
+    fn call_unpinned(
+        &self,
+        op: &str,
+        inputs: &[&Tensor],
+        attributes: &[(&str, Attribute)],
+        short: Option<ShortKey>,
+    ) -> Result<Tensor> {
+        let inputs: SmallVec<[_; 4]> = inputs.iter().map(|&input| Some(input)).collect();
+        let entry = self.entry(op, &inputs, attributes, 1)?;
+        short.into_iter().for_each(|key| self.routes().pin(key, &entry));
+        Ok(self.dispatch(&entry, &inputs)?.swap_remove(0))
     }
 
     /// As [`call`](Self::call), with `None` for an optional input that is left out, and any number
@@ -56,9 +66,7 @@ impl Device {
         attributes: &[(&str, Attribute)],
         outputs: usize,
     ) -> Result<Vec<Tensor>> {
-        let mut key = Key::default();
-        self.key(&mut key, op, inputs.iter().copied(), attributes, outputs);
-        let entry = self.routes().entry(&key, false, || self.op(op, attributes, outputs))?;
+        let entry = self.entry(op, inputs, attributes, outputs)?;
         Ok(self.dispatch(&entry, inputs)?.into_iter().take(outputs).collect())
     }
 
@@ -88,27 +96,31 @@ impl Device {
         }))
     }
 
-    #[inline(always)]
-    fn key<'a>(
+    /// The route of a call by name.
+    fn entry(
         &self,
-        key: &mut Key,
         name: &str,
-        tensors: impl Iterator<Item = Option<&'a Tensor>>,
+        inputs: &[Option<&Tensor>],
         attributes: &[(&str, Attribute)],
         outputs: usize,
-    ) {
-        key.start(self, false, name, outputs, tensors.map(|tensor| tensor.map(Tensor::operand)));
+    ) -> Result<Arc<Entry>> {
+        let mut key = Key::default();
+        key.start(
+            self,
+            false,
+            name,
+            outputs,
+            inputs.iter().map(|input| input.map(Tensor::operand)),
+        );
         for (name, value) in attributes {
             key.bytes(name.as_bytes());
             key.attribute(value);
         }
-    }
-
-    #[cold]
-    fn op(&self, name: &str, attributes: &[(&str, Attribute)], outputs: usize) -> Result<Op> {
-        (ops::find_named(self.registry(), name))
-            .and_then(|found| Op::new(found, attributes, outputs))
-            .map_err(|error| error.context(name))
+        self.routes().entry(&key, || {
+            (ops::find_named(self.registry(), name))
+                .and_then(|found| Op::new(found, attributes, outputs))
+                .map_err(|error| error.context(name))
+        })
     }
 
     #[inline(never)]
@@ -270,7 +282,7 @@ impl Scope {
     ) -> Result<Tensors> {
         let mut key = Key::default();
         key.of_op(device, op, inputs.iter().map(|input| input.map(Tensor::operand)));
-        let entry = device.routes().entry(&key, false, || Ok(op.clone()))?;
+        let entry = device.routes().entry(&key, || Ok(op.clone()))?;
         self.place(&Operation { device, inputs, origin, entry: &entry })
     }
 }
@@ -280,7 +292,7 @@ impl Runner<'_> {
     pub(super) fn apply(&self, op: &Op, inputs: &[Option<Source<'_>>]) -> Result<Data> {
         let mut key = Key::default();
         key.of_op(self.device, op, inputs.iter().map(|input| input.map(Source::operand)));
-        let entry = self.device.routes().entry(&key, false, || Ok(op.clone()))?;
+        let entry = self.device.routes().entry(&key, || Ok(op.clone()))?;
         self.follow(&entry, inputs)
     }
 

@@ -156,7 +156,7 @@ impl Callee {
     ///
     /// # Safety
     /// As for `call`.
-    #[inline]
+    #[inline(always)]
     pub(super) unsafe fn call_dense(
         &self,
         inputs: &[&View],

@@ -1,6 +1,6 @@
 //! The routes that eager calls have found, and the keys that they are kept under.
 
-use std::borrow::{Borrow, Cow};
+use std::borrow::Borrow;
 use std::hash::Hash;
 use std::mem;
 use std::sync::{Arc, OnceLock};
@@ -11,7 +11,7 @@ use plugbay_api::raw::PlugbayDType;
 use smallvec::SmallVec;
 
 use super::binding::Binding;
-use super::{Device, Routine, Script};
+use super::{Device, Routine, Script, Tensor};
 use crate::ops::{Op, Operand};
 use crate::plugin::PerProcess;
 use crate::tensor::View;
@@ -28,7 +28,7 @@ const PINNED_BITS: u32 = 8;
 #[derive(Default)]
 pub(super) struct Routes {
     ops: Cache<Box<[u64]>, Arc<Entry>>,
-    /// The first routes with no attributes to ask for each place. They stay for good, so a thread
+    /// The first routes with short keys to ask for each place. They stay for good, so a thread
     /// borrows one without writing to memory that other threads read.
     pinned: PerProcess<Pinned>,
     /// Ops written as others, by their inputs' shapes and host values.
@@ -42,9 +42,7 @@ pub(super) struct Routes {
 /// A `Copy` kernel, and the dtype to call it with.
 pub(super) type CopyKernel = (Arc<Binding>, DType);
 
-type Keyed = (Box<[u64]>, Arc<Entry>);
-
-struct Pinned([OnceLock<Keyed>; 1 << PINNED_BITS]);
+struct Pinned([OnceLock<(ShortKey, Arc<Entry>)>; 1 << PINNED_BITS]);
 
 impl Default for Pinned {
     fn default() -> Self {
@@ -52,29 +50,48 @@ impl Default for Pinned {
     }
 }
 
+/// The key of a call with a short name, one output, at most two inputs and no attributes. It stays
+/// in registers.
+#[derive(Clone, Copy)]
+pub(super) struct ShortKey(u64, u64, u64);
+
+impl ShortKey {
+    #[inline(always)]
+    pub(super) fn of(device: &Device, name: &str, inputs: &[&Tensor]) -> Option<Self> {
+        let types = match *inputs {
+            [a] => type_word(a.operand()),
+            [a, b] => type_word(a.operand()) | type_word(b.operand()) << 32,
+            _ => return None,
+        };
+        let header = device.registry().revision() << 8 | name.len() as u64;
+        (name.len() <= 8).then(|| Self(header, packed(name.as_bytes()), types))
+    }
+}
+
 impl Routes {
+    #[inline(always)]
+    fn place(&self, key: ShortKey) -> &OnceLock<(ShortKey, Arc<Entry>)> {
+        let hash = (key.0 ^ key.1.rotate_left(20) ^ key.2).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        &self.pinned.get().0[(hash >> (64 - PINNED_BITS)) as usize]
+    }
+
+    #[inline(always)]
+    pub(super) fn pinned(&self, key: ShortKey) -> Option<&Entry> {
+        let (own, entry) = self.place(key).get()?;
+        (own.0 == key.0 && own.1 == key.1 && own.2 == key.2).then_some(entry)
+    }
+
+    /// Gives an entry that has run its place, if that is free.
+    pub(super) fn pin(&self, key: ShortKey, entry: &Arc<Entry>) {
+        if entry.way.get().is_some() && self.place(key).get().is_none() {
+            _ = self.place(key).set((key, Arc::clone(entry)));
+        }
+    }
+
     /// The entry for a key, made with `op` if there is none.
     #[inline(always)]
-    pub(super) fn entry(
-        &self,
-        key: &Key,
-        pin: bool,
-        op: impl FnOnce() -> Result<Op>,
-    ) -> Result<Cow<'_, Arc<Entry>>> {
-        let words = key.words();
-        let mix = |hash: u64, word: &u64| (hash ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let place =
-            &self.pinned.get().0[(words.iter().fold(0, mix) >> (64 - PINNED_BITS)) as usize];
-        match place.get() {
-            Some((own, entry)) if own.iter().eq(words) => Ok(Cow::Borrowed(entry)),
-            taken => {
-                let entry = self.ops.get(words).map_or_else(|| self.add(words, op()?), Ok)?;
-                if pin && taken.is_none() && entry.way.get().is_some() {
-                    _ = place.set((words.into(), Arc::clone(&entry)));
-                }
-                Ok(Cow::Owned(entry))
-            }
-        }
+    pub(super) fn entry(&self, key: &Key, op: impl FnOnce() -> Result<Op>) -> Result<Arc<Entry>> {
+        self.ops.get(key.words()).map_or_else(|| self.add(key.words(), op()?), Ok)
     }
 
     #[cold]
@@ -159,7 +176,7 @@ impl Key {
     #[inline(always)]
     fn packed(&mut self, bytes: &[u8]) {
         for chunk in bytes.chunks(8) {
-            self.word(chunk.iter().fold(0, |word, &byte| word << 8 | u64::from(byte)));
+            self.word(packed(chunk));
         }
     }
 
@@ -182,11 +199,7 @@ impl Key {
         );
         self.packed(name.as_bytes());
         for input in inputs {
-            self.word(input.map_or(0, |Operand { dtype, shape, .. }| {
-                let PlugbayDType { code, bits, .. } = dtype.into();
-                let (rank, length) = (shape.len() as u8, short_length(shape) as u8);
-                u32::from_le_bytes([code, bits, rank, length]).into()
-            }));
+            self.word(input.map_or(0, type_word));
         }
     }
 
@@ -229,6 +242,19 @@ impl Key {
             Attribute::Graph(_) | Attribute::Reference(..) | Attribute::Other(_) => {}
         }
     }
+}
+
+/// At most eight bytes.
+#[inline(always)]
+fn packed(bytes: &[u8]) -> u64 {
+    bytes.iter().fold(0, |word, &byte| word << 8 | u64::from(byte))
+}
+
+/// What a route depends on of an input, in 32 bits that are never all zero.
+#[inline(always)]
+fn type_word(Operand { dtype, shape, .. }: Operand<'_>) -> u64 {
+    let PlugbayDType { code, bits, .. } = dtype.into();
+    u32::from_le_bytes([code, bits, shape.len() as u8, short_length(shape) as u8]).into()
 }
 
 /// The length of a short vector, or else unknown. If the vector holds axes or a shape, it decides
