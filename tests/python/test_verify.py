@@ -81,7 +81,10 @@ def test_sync_lays_the_loss_of_a_device_to_the_op_that_lost_it(plugbay, verify):
 def test_a_plugins_own_op_on_the_cpu_is_not_its_own_reference(plugbay, tmp_path):
     plugbay("new", "op", "mine", "--lang", "c")
     library = out_of_tree.make(tmp_path / "mine")
-    nodes = [models.node("ScaledAdd", "x x", "sum", domain="com.example.mine"), models.node("Exp", "sum", "y")]
+    nodes = [
+        models.node("ScaledAdd", "x x", "sum", domain="com.example.mine"),
+        models.node("Exp", "sum", "y"),
+    ]
     path = models.save(models.model(nodes, X, ["y"]), tmp_path / "m.onnx")
     stderr = plugbay.run(path, X, "--plugin", library, "--verify").stderr
     assert "verified: 1 ops match the CPU; 1 could not be checked" in stderr

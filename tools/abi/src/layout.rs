@@ -11,7 +11,8 @@ use plugbay_api::raw::{PlugbayCuda, PlugbayHost, PlugbayHostMemory};
 use crate::source::{Declaration, Kind, Source};
 
 /// Every struct is reached from one of these: the host's table, and each extension's.
-const ROOTS: &[&TypeLayout] = &[PlugbayHost::LAYOUT, PlugbayHostMemory::LAYOUT, PlugbayCuda::LAYOUT];
+const ROOTS: &[&TypeLayout] =
+    &[PlugbayHost::LAYOUT, PlugbayHostMemory::LAYOUT, PlugbayCuda::LAYOUT];
 
 const SCALARS: &[&str] = &["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"];
 
