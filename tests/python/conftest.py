@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import signal
 import subprocess
 
 import numpy as np
@@ -29,6 +30,11 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     cloud_servers.isolate()
+    # Under `nohup` or `&` these are ignored, and the commands that tests interrupt would inherit
+    # that. A handler is not inherited.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_collection_modifyitems(config, items):

@@ -163,7 +163,6 @@ def test_arguments_that_make_no_sense_are_a_usage_error(plugbay, store, argument
 @pytest.mark.parametrize("name", ["SIGINT", "SIGHUP"])
 def test_an_interrupted_check_cleans_up(plugbay, tmp_path, name):
     command = [plugbay.executable, "check", built("libplugbay_plugin_posix.so"), "--root", tmp_path]
-    command = ["env", "--default-signal", *command]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as running:
         while running.poll() is None and not any(tmp_path.glob("*/*")):
             time.sleep(0.01)

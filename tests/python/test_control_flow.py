@@ -243,8 +243,7 @@ def test_an_endless_loop_can_be_inspected_and_ends_at_an_interrupt(plugbay):
     path = save(model, plugbay.folder / "model.onnx")
     assert "Loop" in plugbay("inspect", path).stdout
     command = [plugbay.executable, "run", path, "--output", plugbay.folder / "out.npz"]
-    heed = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
-    with subprocess.Popen(command, env={"HOME": str(plugbay.folder)}, preexec_fn=heed) as process:
+    with subprocess.Popen(command, env={"HOME": str(plugbay.folder)}) as process:
         time.sleep(0.5)
         process.send_signal(signal.SIGINT)
         assert process.wait(60) == -signal.SIGINT

@@ -104,7 +104,7 @@ fn unit_vectors(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
     let x = formula!(b, Div(x, { scale(b, peak)? }))?;
     let norm = match op.int("p") {
         1 => formula!(b, ReduceL1(x, axes))?,
-        2 => formula!(b, Sqrt(ReduceSumSquare(x, axes)))?,
+        2 => formula!(b, ReduceL2(x, axes))?,
         other => {
             return Err(Error::invalid(format!("the attribute p must be 1 or 2, not {other}")));
         }
