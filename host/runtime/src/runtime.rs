@@ -29,6 +29,7 @@ pub struct Runtime {
 #[must_use]
 pub struct RuntimeBuilder {
     plugins: Vec<PathBuf>,
+    packaged: Vec<(PathBuf, Option<String>)>,
     options: BTreeMap<String, Options>,
     threads: Option<NonZeroUsize>,
     settings: Settings,
@@ -40,6 +41,20 @@ impl RuntimeBuilder {
     /// Loads this plugin, ahead of any that is discovered. If it cannot load, `build` fails.
     pub fn plugin(mut self, path: impl Into<PathBuf>) -> Self {
         self.plugins.push(path.into());
+        self
+    }
+
+    /// Offers a plugin that the caller found in a package, as [`PluginSource::Package`]. If it cannot
+    /// load it is skipped, and [`Runtime::plugins`] gives the reason.
+    pub fn packaged_plugin(mut self, path: impl Into<PathBuf>) -> Self {
+        self.packaged.push((path.into(), None));
+        self
+    }
+
+    /// Records that the package at `path` promised a plugin and gave none, so that the reason is
+    /// shown as a refused plugin's is.
+    pub fn broken_package(mut self, path: impl Into<PathBuf>, reason: &str) -> Self {
+        self.packaged.push((path.into(), Some(reason.into())));
         self
     }
 
@@ -68,7 +83,7 @@ impl RuntimeBuilder {
     }
 
     /// Whether to look in `PLUGBAY_PLUGIN_PATH`, in the user's plugin folder and beside the
-    /// executable. On by default.
+    /// executable or shared library that holds the runtime. On by default.
     pub fn discover(self, discover: bool) -> Self {
         Self { discover, ..self }
     }
@@ -93,6 +108,7 @@ impl RuntimeBuilder {
         if self.discover {
             plugin::discover(&registry);
         }
+        plugin::load_packaged(&registry, self.packaged);
         for &init in LINKED.iter().filter(|_| self.linked_plugins) {
             // SAFETY: the SDK made these functions.
             unsafe { registry.load_init(init, PluginSource::Linked)? };
@@ -121,9 +137,10 @@ impl Runtime {
 
     /// Starts configuring a runtime.
     pub fn builder() -> RuntimeBuilder {
-        let (plugins, options, settings) = Default::default();
+        let (plugins, packaged, options, settings) = Default::default();
         RuntimeBuilder {
             plugins,
+            packaged,
             options,
             settings,
             threads: None,

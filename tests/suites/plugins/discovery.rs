@@ -81,6 +81,35 @@ fn a_plugin_that_loses_a_scheme_keeps_the_rest() {
 }
 
 #[test]
+fn a_package_ranks_below_the_users_folder_and_a_broken_one_is_skipped() {
+    child::run(
+        |sandbox, _| {
+            c::minimal("first", "user's").write(sandbox.join(USER_FOLDER), "u.so");
+            c::minimal("first", "packaged").write(sandbox, "site/first.so");
+            c::minimal("second", "packaged").write(sandbox, "site/second.so");
+            c::minimal("second", "shipped").write(sandbox, "bin/libplugbay_plugin_s.so");
+            fs::write(sandbox.join("site/text.so"), "text").unwrap();
+        },
+        |sandbox| {
+            let files = ["first.so", "text.so", "absent.so", "second.so"];
+            let files = files.map(|name| sandbox.join("site").join(name));
+            let builder = Runtime::builder().broken_package("site/bad", "it raised");
+            let runtime = files.iter().fold(builder, |all, file| all.packaged_plugin(file));
+            let runtime = runtime.build().unwrap();
+            assert_eq!(content(&runtime, "first").unwrap(), "user's");
+            assert_eq!(content(&runtime, "second").unwrap(), "packaged");
+            for (file, why) in [("text.so", "ELF"), ("absent.so", "No such"), ("bad", "raised")] {
+                let info = report(&runtime, file);
+                assert_eq!(info.source, PluginSource::Package);
+                assert_eq!(info.status, PluginStatus::Refused);
+                assert_mentions(&info.notes[0], &[why]);
+            }
+            failure(runtime.device("third"), &["site/bad", "it raised"]);
+        },
+    );
+}
+
+#[test]
 fn within_one_source_the_later_name_is_refused_naming_both() {
     child::run(
         |sandbox, _| {

@@ -13,7 +13,7 @@ mod report;
 pub(crate) mod secrets;
 
 pub use cancellation::Cancellation;
-pub(crate) use discovery::{discover, user_folder};
+pub(crate) use discovery::{discover, load_packaged, user_folder};
 pub(crate) use fork::{Generation, PerProcess};
 pub(crate) use host_table::{HostTable, OpenUri, ReadAt, status};
 pub(crate) use offer::{CustomOp, DeviceKind, Kernel, Options, Plugin, Scheme};

@@ -17,7 +17,9 @@ pub enum PluginSource {
     SearchPath,
     /// In `$XDG_DATA_HOME/plugbay/plugins`.
     UserFolder,
-    /// A `libplugbay_plugin_*.so` beside the executable.
+    /// In a package that the front found, such as one installed by pip.
+    Package,
+    /// A `libplugbay_plugin_*.so` beside the executable or shared library that holds the runtime.
     Shipped,
     /// Linked into the executable.
     Linked,
@@ -29,6 +31,7 @@ impl fmt::Display for PluginSource {
             Self::Explicit => "explicit",
             Self::SearchPath => "search-path",
             Self::UserFolder => "user-folder",
+            Self::Package => "package",
             Self::Shipped => "shipped",
             Self::Linked => "linked",
         })
