@@ -5,6 +5,8 @@ import functools
 import os
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ import cuda_double  # noqa: E402
 import fault_proxy  # noqa: E402
 import onnx_models  # noqa: E402
 import out_of_tree  # noqa: E402
+import staging  # noqa: E402
 import store_double  # noqa: E402
 from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
 from command import ROOT, Plugbay, built  # noqa: E402
@@ -30,6 +33,10 @@ def pytest_addoption(parser):
 
 def pytest_configure():
     cloud_servers.isolate()
+    # Tests import the package from the checkout, away from the plugins of this machine.
+    sys.path.insert(0, str(staging.stage()))
+    os.environ.pop("PLUGBAY_PLUGIN_PATH", None)
+    os.environ["XDG_DATA_HOME"] = str(staging.FOLDER / "no-data")
     # Under `nohup` or `&` these are ignored, and the commands that tests interrupt would inherit
     # that. A handler is not inherited.
     for number in (signal.SIGINT, signal.SIGHUP):
@@ -57,6 +64,12 @@ def unavailable():
 def plugbay(tmp_path):
     """The built executable, with its `.so` plugins beside it, running in `tmp_path`."""
     return Plugbay(built("plugbay"), tmp_path)
+
+
+@pytest.fixture
+def python(tmp_path):
+    """A new interpreter that can import the package, running in `tmp_path`."""
+    return Plugbay(Path(sys.executable), tmp_path, {"PYTHONPATH": str(staging.FOLDER)})
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,170 @@
+"""Runtimes: making them, the default one, and sending them to other processes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
+
+from plugbay import _native
+from plugbay._reports import DeviceInfo, OptionInfo, PluginInfo
+
+Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
+OptionValue: TypeAlias = str | int | float | bool | os.PathLike[str]
+Policy: TypeAlias = Literal["copy", "warn", "refuse"]
+
+
+class Settings(NamedTuple):
+    """All that it takes to make a runtime again."""
+
+    plugins: tuple[str, ...]
+    options: tuple[tuple[str, str, str], ...]
+    threads: int | None
+    discover: bool
+    placement: Policy
+    synchronous: bool
+    # The calls of `load_plugin` so far.
+    added: tuple[tuple[str, tuple[tuple[str, str], ...]], ...] = ()
+
+
+class Runtime(_native.Runtime):
+    """A set of loaded plugins, with the devices and filesystems that they bring.
+
+    A plugin is native code that runs with all the rights of the process. A runtime pickles as
+    its arguments and the plugins that were added since, secret options included.
+
+    Args:
+        plugins: Files to load, ahead of any that are discovered.
+        options: Plugins' options, as in `{"gcs.endpoint": "http://localhost:9023"}`.
+        threads: How many threads an op may use. By default, one for each core.
+        discover: Whether to load the installed plugins too. `cpu` and `posix` are always there.
+        placement: What an eager op does with an input on another device. See `placement`.
+        synchronous: Whether every op is waited for. See `synchronous`.
+    """
+
+    __module__ = "plugbay"
+    _settings: Settings
+
+    def __new__(
+        cls,
+        *,
+        plugins: Iterable[Location] = (),
+        options: Mapping[str, OptionValue] | None = None,
+        threads: int | None = None,
+        discover: bool = True,
+        placement: Policy = "copy",
+        synchronous: bool = False,
+    ) -> Self:
+        if isinstance(plugins, str | bytes | os.PathLike):
+            raise TypeError(f"`plugins` takes a list of files; write plugins=[{plugins!r}]")
+        if threads is not None and threads < 1:
+            raise ValueError(f"`threads` is {threads}, but must be at least 1, or None")
+        paths = tuple(map(absolute, plugins))
+        triples = tuple((*_split(name), value) for name, value in as_text(options))
+        return cls._of(Settings(paths, triples, threads, discover, placement, synchronous))
+
+    @classmethod
+    def _of(cls, settings: Settings) -> Self:
+        self = super().__new__(cls, settings)
+        self._settings = settings._replace(added=())
+        for path, options in settings.added:
+            self.load_plugin(path, dict(options))
+        return self
+
+    def load_plugin(self, path: Location, options: Mapping[str, OptionValue] | None = None) -> str:
+        """Adds a plugin, ahead of any that was discovered, and returns its name.
+
+        `options` have no plugin's name in front. If the plugin cannot load, nothing changes.
+        """
+        added = (absolute(path), as_text(options))
+        name = self._load_plugin(*added)
+        if added not in self._settings.added:
+            self._settings = self._settings._replace(added=(*self._settings.added, added))
+        return name
+
+    def plugins(self) -> list[PluginInfo]:
+        """Every plugin that was found or named, in order of precedence, and what became of it."""
+        plugins = self._plugins()
+        for plugin in plugins:
+            plugin["options"] = {
+                key: OptionInfo(description=description, value=value)
+                for key, description, value in plugin["options"]
+            }
+        return [PluginInfo(**plugin) for plugin in plugins]
+
+    def devices(self) -> list[DeviceInfo]:
+        """Every device, without opening any. Asking for one that is missing gives the reason."""
+        return [
+            DeviceInfo(name=name, plugin=plugin, description=description, total_memory=size or None)
+            for name, plugin, description, size in self._devices()
+        ]
+
+    def __repr__(self) -> str:
+        names = [plugin.name for plugin in self.plugins() if plugin.status == "loaded"]
+        return f"<plugbay.Runtime with {', '.join(names)}>"
+
+    def __reduce__(self) -> tuple[Callable[..., Runtime], tuple[Any, ...]]:
+        return _unpickle, (self._settings,)
+
+
+def absolute(path: Location) -> str:
+    """A path that means the same from any working directory. `..` stays, as it may cross a link."""
+    text = os.fsdecode(path)
+    return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+def as_text(options: Mapping[str, OptionValue] | None) -> tuple[tuple[str, str], ...]:
+    """Options as plugins read them."""
+
+    def text(key: str, value: object) -> str:
+        if isinstance(value, bool):
+            return str(value).lower()
+        if isinstance(value, os.PathLike):
+            return absolute(value)
+        if isinstance(value, str | int | float):
+            return str(value)
+        kind = type(value).__name__
+        raise TypeError(f"the option {key!r} is a {kind}; give a str, a number, a bool or a path")
+
+    return tuple(sorted((key, text(key, value)) for key, value in (options or {}).items()))
+
+
+def _split(name: str) -> tuple[str, str]:
+    plugin, _, key = name.partition(".")
+    if not plugin or not key:
+        raise ValueError(f'the option {name!r} must be named PLUGIN.KEY, as in "gcs.endpoint"')
+    return plugin, key
+
+
+# These take no lock, which a fork could leave held. In a race, `setdefault` picks one winner.
+_default: dict[None, Runtime] = {}
+_unpickled: dict[Settings, Runtime] = {}
+
+
+def default_runtime() -> Runtime:
+    """The runtime of the functions that are given none. It is made at the first call."""
+    return _default.get(None) or _default.setdefault(None, Runtime())
+
+
+def _unpickle(settings: Settings) -> Runtime:
+    """A worker's tasks share one runtime, and with it their connections and devices."""
+    for known in (_default.get(None), _unpickled.get(settings)):
+        if known and known._settings == settings:
+            return known
+    runtime = _unpickled[settings] = Runtime._of(settings)
+    return runtime
+
+
+def plugins() -> list[PluginInfo]:
+    """The default runtime's plugins. See `Runtime.plugins`."""
+    return default_runtime().plugins()
+
+
+def load_plugin(path: Location, options: Mapping[str, OptionValue] | None = None) -> str:
+    """Adds a plugin to the default runtime. See `Runtime.load_plugin`."""
+    return default_runtime().load_plugin(path, options)
+
+
+def devices() -> list[DeviceInfo]:
+    """The default runtime's devices. See `Runtime.devices`."""
+    return default_runtime().devices()
