@@ -509,7 +509,8 @@ struct PlugbayHostMemory {
 // the call's stream, with the slots below or with any CUDA library, and does not wait for it.
 //
 // `device`, `stream` and `handle` are those of a `PlugbayCall` and its tensors. No slot is null.
-// Any thread may call any, and several at once. Only `compile` blocks.
+// Any thread may call any, and several at once. Only `compile` and `synchronize` block. The last
+// three are how the host shares tensors with other libraries, by DLPack.
 struct PlugbayCuda {
     // `sizeof(PlugbayCuda)`.
     uint64_t struct_size;
@@ -520,7 +521,8 @@ struct PlugbayCuda {
     // Gives a stream's `CUstream`, which lasts as long as it. It is non-blocking: work on CUDA's
     // default stream is not ordered with it.
     void *(*stream)(void *device, void *stream);
-    // Gives the `CUdeviceptr` of an allocation, aligned to 256 bytes. Add a tensor's `offset`.
+    // Gives the `CUdeviceptr` of an allocation, aligned to 256 bytes unless it was adopted. Add a
+    // tensor's `offset`.
     uint64_t (*address)(void *device, void *handle);
     // Compiles CUDA C++17, which includes no header, and gives the `CUfunction` of the `extern "C"`
     // kernel `name`. The device owns the function, which lasts until it is closed. One source is
@@ -536,6 +538,16 @@ struct PlugbayCuda {
                             const uint32_t *block,
                             uint32_t shared_bytes,
                             void **arguments);
+    // Makes a handle for `size` bytes, never 0, that another library owns in this context.
+    // `address` has any alignment, but kernels see only element-aligned tensors. The memory is only
+    // ever read. `deallocate` later frees the handle and leaves the memory.
+    PlugbayError *(*adopt)(void *device, uint64_t address, uint64_t size, void **handle);
+    // Makes work queued on `later` from now on wait for the work queued on `earlier` so far. Each
+    // is a `CUstream` of this context, whoever made it, or `CU_STREAM_LEGACY` or
+    // `CU_STREAM_PER_THREAD`. Neither is used after this returns.
+    PlugbayError *(*order)(void *device, void *earlier, void *later);
+    // Waits for all the work queued in this context so far, other libraries' included.
+    PlugbayError *(*synchronize)(void *device);
 };
 
 // =================================================================================================
@@ -1189,6 +1201,9 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayCuda, address), \
     PLUGBAY_FIELD(PlugbayCuda, compile), \
     PLUGBAY_FIELD(PlugbayCuda, launch), \
+    PLUGBAY_FIELD(PlugbayCuda, adopt), \
+    PLUGBAY_FIELD(PlugbayCuda, order), \
+    PLUGBAY_FIELD(PlugbayCuda, synchronize), \
     PLUGBAY_FIELD(PlugbayTensor, struct_size), \
     PLUGBAY_FIELD(PlugbayTensor, dtype), \
     PLUGBAY_FIELD(PlugbayTensor, flags), \

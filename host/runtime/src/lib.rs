@@ -38,6 +38,7 @@ mod spelling;
 mod tensor;
 
 pub mod checkpoint;
+pub mod dlpack;
 pub mod formats;
 pub mod fs;
 #[doc(hidden)]

@@ -57,14 +57,11 @@ impl Entry {
         Self { name: name.into(), ..self }
     }
 
-    /// Gives the entry to a sink.
-    ///
-    /// # Safety
-    /// `sink` is valid, and no other thread is using it.
+    /// The entry as C sees it, which points into its name and tokens.
     #[doc(hidden)]
-    pub unsafe fn send(&self, sink: *const PlugbayEntrySink) {
+    pub fn to_raw(&self) -> PlugbayEntry {
         let nanoseconds = |span: Duration| i64::try_from(span.as_nanos()).unwrap_or(i64::MAX);
-        let entry = PlugbayEntry {
+        PlugbayEntry {
             kind: self.kind as u32,
             flags: if self.is_link { raw::PLUGBAY_ENTRY_LINK } else { 0 }
                 | if self.size.is_none() { raw::PLUGBAY_ENTRY_SIZE_UNKNOWN } else { 0 }
@@ -78,11 +75,19 @@ impl Entry {
             version: PlugbayStr::new(&self.version),
             identity: PlugbayStr::new(&self.identity),
             ..Growable::EMPTY
-        };
+        }
+    }
+
+    /// Gives the entry to a sink.
+    ///
+    /// # Safety
+    /// `sink` is valid, and no other thread is using it.
+    #[doc(hidden)]
+    pub unsafe fn send(&self, sink: *const PlugbayEntrySink) {
         // SAFETY: the caller's promise; the sink copies the entry.
         unsafe {
             if let Some(add) = PlugbayEntrySink::read(sink).add {
-                add(sink, &entry);
+                add(sink, &self.to_raw());
             }
         }
     }

@@ -33,7 +33,7 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayDeviceSink { struct_size add }
     PlugbayDeviceKind { struct_size name state list open close allocate deallocate write read copy stream_create stream_destroy stream_wait event_record event_poll event_wait event_destroy event_elapsed pinned_allocate pinned_deallocate free_memory extension enter leave }
     PlugbayHostMemory { struct_size address adopt }
-    PlugbayCuda { struct_size ordinal context stream address compile launch }
+    PlugbayCuda { struct_size ordinal context stream address compile launch adopt order synchronize }
     PlugbayTensor { struct_size dtype flags rank shape strides handle offset data }
     PlugbayAttribute { struct_size name kind flags integer number string integers numbers count }
     PlugbayCall { struct_size host device stream native attributes inputs outputs retained attribute_count input_count output_count retained_count in_place fault allocate define_output }

@@ -27,13 +27,18 @@ pub struct Gpu {
 }
 
 pub struct Allocation {
-    memory: Memory,
-    _charge: Charge,
+    address: u64,
+    _owned: Option<(Memory, Charge)>,
 }
 
 impl Allocation {
+    /// Stands for memory that someone else frees, and that `memory_limit` does not count.
+    pub fn adopted(address: u64) -> Self {
+        Self { address, _owned: None }
+    }
+
     pub fn address(&self) -> u64 {
-        self.memory.address
+        self.address
     }
 }
 
@@ -100,7 +105,8 @@ impl Device for Gpu {
         (self.allowance.fetch_update(order, order, |left| left.checked_sub(size)))
             .map_err(|_| Error::new(Code::ResourceExhausted, "cuda.memory_limit allows no more"))?;
         let charge = Charge(Arc::clone(&self.allowance), size);
-        Ok(Allocation { memory: self.context.allocate(size)?, _charge: charge })
+        let memory = self.context.allocate(size)?;
+        Ok(Allocation { address: memory.address, _owned: Some((memory, charge)) })
     }
 
     fn free_memory(&self) -> Result<u64> {

@@ -1,4 +1,5 @@
-//! The native interface `cuda.v1`, through which other plugins' kernels use a GPU.
+//! The native interface `cuda.v1`, through which other plugins' kernels use a GPU, and the host
+//! shares its memory with other libraries.
 //!
 //! The functions are called under the contract of the slot that each fills.
 
@@ -19,6 +20,9 @@ pub static TABLE: PlugbayCuda = PlugbayCuda {
     address: Some(address),
     compile: Some(compile),
     launch: Some(launch),
+    adopt: Some(adopt),
+    order: Some(order),
+    synchronize: Some(synchronize),
     ..Growable::EMPTY
 };
 
@@ -77,4 +81,29 @@ unsafe extern "C" fn launch(
         let current = (*device.cast::<Gpu>()).context.current()?;
         current.launch(&*stream.cast(), Function(function.cast()), shape, shared_bytes, arguments)
     })
+}
+
+unsafe extern "C" fn adopt(
+    _: *mut c_void,
+    address: u64,
+    _: u64,
+    handle: *mut *mut c_void,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract. A handle is a boxed `Memory` of the device.
+    unsafe { handle.write(Box::into_raw(Box::new(Allocation::adopted(address))).cast()) };
+    ptr::null_mut()
+}
+
+unsafe extern "C" fn order(
+    device: *mut c_void,
+    earlier: *mut c_void,
+    later: *mut c_void,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract.
+    status(|| unsafe { (*device.cast::<Gpu>()).context.order(earlier.cast(), later.cast()) })
+}
+
+unsafe extern "C" fn synchronize(device: *mut c_void) -> *mut PlugbayError {
+    // SAFETY: the slot's contract.
+    status(|| unsafe { &*device.cast::<Gpu>() }.context.synchronize())
 }

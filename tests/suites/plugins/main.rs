@@ -5,6 +5,7 @@ mod rig;
 mod concurrency;
 mod custom_ops;
 mod discovery;
+mod dlpack;
 mod faults;
 mod fork;
 mod header;

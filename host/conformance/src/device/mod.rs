@@ -3,6 +3,7 @@
 mod bench;
 mod concurrency;
 mod copies;
+mod cuda;
 pub(crate) mod driver;
 mod instances;
 mod leaks;
@@ -50,6 +51,7 @@ const BEHAVIOURS: &[&[Behaviour]] = &[
     memory::BEHAVIOURS,
     copies::BEHAVIOURS,
     streams::BEHAVIOURS,
+    cuda::BEHAVIOURS,
     concurrency::BEHAVIOURS,
     leaks::BEHAVIOURS,
     through_host::BEHAVIOURS,

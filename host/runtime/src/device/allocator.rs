@@ -41,8 +41,8 @@ pub(super) struct Block {
     size: u64,
     /// Its size class, if it may be cached.
     class: Option<usize>,
-    /// The host's memory, if that is what the handle stands for.
-    adopted: Option<Bytes>,
+    /// What keeps the memory alive, if it is not the device's own.
+    adopted: Option<Box<dyn Send + Sync>>,
 }
 
 // SAFETY: the ABI lets any thread use and free a handle.
@@ -82,11 +82,18 @@ impl Block {
                 adopt.map(|adopt| adopt(instance.handle, address, size, &mut handle)),
             )?
         };
-        Ok(done.then(|| {
-            let mut block = Self::new(instance, handle, 0, None);
-            block.adopted = Some(bytes.clone());
-            block
-        }))
+        Ok(done.then(|| Self::adopted(instance, handle, bytes.clone())))
+    }
+
+    /// Owns a handle for memory that lasts as long as `owner`.
+    pub(super) fn adopted(
+        instance: &Arc<Instance>,
+        handle: *mut c_void,
+        owner: impl Send + Sync + 'static,
+    ) -> Box<Self> {
+        let mut block = Self::new(instance, handle, 0, None);
+        block.adopted = Some(Box::new(owner));
+        block
     }
 
     pub(super) fn is_read_only(&self) -> bool {

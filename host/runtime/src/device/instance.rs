@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use plugbay_api::device::DeviceInfo;
 use plugbay_api::raw::*;
 
+use super::foreign::Cuda;
 use super::{Queue, required};
 use crate::plugin::{DeviceKind, Generation, PerProcess};
 use crate::{Code, Error, Result};
@@ -21,6 +22,8 @@ pub(crate) struct Instance {
     pub handle: *mut c_void,
     /// `host.v1`, whose `address` is not null.
     pub(super) host_memory: Option<PlugbayHostMemory>,
+    /// `cuda.v1`, if it has all the slots that sharing memory takes.
+    pub(super) cuda: Option<Cuda>,
     /// Its own streams, and those of other instances that have copied from its memory.
     queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
     born: Generation,
@@ -102,6 +105,7 @@ impl Instance {
             info,
             handle,
             host_memory: None,
+            cuda: None,
             queues: PerProcess::default(),
             born: Generation::current(),
             lost: OnceLock::new(),
@@ -111,6 +115,7 @@ impl Instance {
             .extension("host.v1")
             .map(|table| unsafe { PlugbayHostMemory::read(table.cast()) });
         instance.host_memory = table.filter(|table| table.address.is_some());
+        instance.cuda = Cuda::of(&instance);
         Ok(Arc::new(instance))
     }
 

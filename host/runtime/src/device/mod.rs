@@ -6,6 +6,7 @@
 mod allocator;
 mod event;
 mod fault;
+mod foreign;
 mod instance;
 mod queue;
 mod staging;
@@ -14,6 +15,7 @@ mod transfer;
 
 pub use allocator::MemoryUse;
 pub(crate) use fault::{Fault, Faults};
+pub(crate) use foreign::{CudaStream, Loan};
 pub(crate) use instance::{Instance, list};
 pub(crate) use queue::Queue;
 pub(crate) use storage::Storage;

@@ -55,14 +55,21 @@ impl Storage {
         bytes: &Bytes,
         alignment: usize,
     ) -> Result<Arc<Self>> {
+        Self::in_place(queue, bytes, alignment)?.map_or_else(|| Self::copy_of(queue, bytes), Ok)
+    }
+
+    /// As [`from_bytes`](Self::from_bytes), unless that would copy them.
+    pub(crate) fn in_place(
+        queue: &Arc<Queue>,
+        bytes: &Bytes,
+        alignment: usize,
+    ) -> Result<Option<Arc<Self>>> {
         queue.instance.ready()?;
-        if !bytes.is_empty()
-            && bytes.as_ptr().addr().is_multiple_of(alignment)
-            && let block @ Some(_) = Block::adopt(&queue.instance, bytes)?
-        {
-            return Ok(Self::of(queue, block, bytes.len()));
+        if bytes.is_empty() || !bytes.as_ptr().addr().is_multiple_of(alignment) {
+            return Ok(None);
         }
-        Self::copy_of(queue, bytes)
+        let block = Block::adopt(&queue.instance, bytes)?;
+        Ok(block.map(|block| Self::of(queue, Some(block), bytes.len())))
     }
 
     /// The plugin's handle, unless the storage is empty.
@@ -100,6 +107,11 @@ impl Storage {
         } else {
             self.queue.synchronize()
         }
+    }
+
+    /// Whether the content is known to be all there.
+    pub(super) fn is_written(&self) -> bool {
+        !self.queue.instance.has_streams() || self.queue.has_finished(self.written.lock().last)
     }
 
     /// Notes that a write, which depends on `faults`, has just been queued.

@@ -32,7 +32,7 @@ fn span(from: &str, to: &str, bytes: usize) -> tracing::span::EnteredSpan {
 
 impl Storage {
     /// A new storage with a copy of `source`, which is free again on return.
-    pub(super) fn copy_of(queue: &Arc<Queue>, source: &[u8]) -> Result<Arc<Self>> {
+    pub(crate) fn copy_of(queue: &Arc<Queue>, source: &[u8]) -> Result<Arc<Self>> {
         let (storage, instance) = (Self::new(queue, source.len())?, &queue.instance);
         let Some(handle) = storage.handle() else { return Ok(storage) };
         let _span = span("host", &instance.name, source.len());
@@ -180,12 +180,14 @@ impl Storage {
                 self.prepare_read(queue, &mut faults)?;
             }
             let (offset, length) = (range.start as u64, range.len() as u64);
-            // SAFETY: both ranges were checked, the source is ready, and it is held below.
+            // SAFETY: both ranges were checked, the source is ready, and it outlasts the copy.
             let error = unsafe {
                 copy(to.handle, queue.stream, handle, 0, from.handle, source, offset, length)
             };
             from.used_by(queue);
-            queue.hold(Arc::clone(self));
+            if !Arc::ptr_eq(&self.queue, queue) {
+                queue.hold(Arc::clone(self));
+            }
             // SAFETY: the plugin has just returned it.
             if unsafe { to.check_optional(Some(error))? } {
                 target.note_write(&faults);

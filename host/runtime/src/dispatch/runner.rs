@@ -87,6 +87,15 @@ impl<'a> Runner<'a> {
         Ok(self.copy(view, &target)?.then_some(target))
     }
 
+    /// A contiguous copy that shares its memory with nothing.
+    pub(crate) fn duplicate(&self, view: &View) -> Result<View> {
+        if let Some(copy) = self.compacted(view)? {
+            return Ok(copy);
+        }
+        let array = self.to_array(Source::View(view))?;
+        View::copy_of(self.device.queue(), view.dtype, view.shape(), array.bytes())
+    }
+
     /// The view itself if it is contiguous, or else a copy that is.
     #[inline]
     pub(super) fn contiguous<'s>(&self, view: Cow<'s, View>) -> Result<Cow<'s, View>> {

@@ -172,6 +172,15 @@ impl Tensor {
         moved.view().cloned().map(Datum::View).ok_or_else(|| moved.unreadable())
     }
 
+    /// Its data and the plugin's device that has it, unless it has no one value.
+    pub(crate) fn concrete(&self) -> Result<(&View, &Device)> {
+        match &self.0.body {
+            Body::Concrete(view) => Ok((view, &self.0.device)),
+            Body::Wrapped(wrapped) if wrapped.1.len() == 1 => wrapped.1[0].concrete(),
+            _ => Err(self.unreadable()),
+        }
+    }
+
     /// Fails where [`to_array`](Self::to_array) would for want of one value.
     pub(crate) fn check_readable(&self) -> Result<()> {
         match &self.0.body {

@@ -26,6 +26,19 @@ impl Layout {
         Self { shape, strides, offset: 0, contiguous: true }
     }
 
+    /// Strides from outside, in a storage that holds only their span. The shape has passed
+    /// `byte_size`. `None` if the span has more than `most` elements.
+    pub(crate) fn strided(shape: Dims, strides: &[i64], most: i64) -> Option<Self> {
+        // A stride that no step is taken along may be anything.
+        let is_used = |size: i64| size > 1 && !shape.contains(&0);
+        let used = shape.iter().zip(strides).map(|(&size, &step)| step * i64::from(is_used(size)));
+        let strides: Dims = used.collect();
+        let length = shape.iter().zip(&strides).try_fold(1_i64, |length, (size, stride)| {
+            length.checked_add(stride.checked_abs()?.checked_mul(size - 1)?)
+        })?;
+        (length <= most).then(|| Self::new(shape, strides, 0).rebased())
+    }
+
     fn new(shape: Dims, strides: Dims, offset: i64) -> Self {
         if shape.contains(&0) {
             return Self::dense(shape);

@@ -30,6 +30,17 @@ impl View {
         Ok(Self { dtype: array.dtype(), layout: Layout::dense(array.shape().into()), storage })
     }
 
+    /// Copies row-major elements, which are free again on return, to a device.
+    pub(crate) fn copy_of(
+        queue: &Arc<Queue>,
+        dtype: DType,
+        shape: &[i64],
+        bytes: &[u8],
+    ) -> Result<Self> {
+        let storage = Storage::copy_of(queue, bytes)?;
+        Ok(Self { dtype, layout: Layout::dense(shape.into()), storage })
+    }
+
     /// The elements of a contiguous view, on the host.
     pub(crate) fn to_array(&self) -> Result<Array> {
         debug_assert!(self.layout.is_contiguous());

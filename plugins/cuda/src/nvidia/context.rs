@@ -130,6 +130,36 @@ impl Context {
     }
 
     /// # Safety
+    /// `stream` is a live stream of this context, or stands for a default one.
+    unsafe fn record(self: &Arc<Self>, stream: CUstream, timed: bool) -> Result<Event> {
+        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
+        let (_current, mut handle) = (self.current()?, ptr::null_mut());
+        // SAFETY: the caller's promise, and the event is alive once it is made.
+        unsafe {
+            call!(self.driver, cuEventCreate(&mut handle, flags))?;
+            let event = Event { context: Arc::clone(self), handle };
+            call!(self.driver, cuEventRecord(handle, stream)).map(|()| event)
+        }
+    }
+
+    /// Makes `later` wait for the work that `earlier` has so far.
+    ///
+    /// # Safety
+    /// Each is a live stream of this context, or stands for a default one.
+    pub unsafe fn order(self: &Arc<Self>, earlier: CUstream, later: CUstream) -> Result<()> {
+        // SAFETY: the caller's promise. A wait outlasts its event.
+        unsafe {
+            let event = self.record(earlier, false)?;
+            within!(self, cuStreamWaitEvent(later, event.handle, 0))
+        }
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: it takes no argument.
+        unsafe { within!(self, cuCtxSynchronize()) }
+    }
+
+    /// # Safety
     /// `cubin` is what NVRTC made. The driver reads it with no regard to its length.
     pub unsafe fn load(self: &Arc<Self>, cubin: &[u8]) -> Result<Module> {
         let mut handle = ptr::null_mut();
@@ -241,14 +271,8 @@ impl Stream {
     }
 
     pub fn record(&self, timed: bool) -> Result<Event> {
-        let flags = if timed { 0 } else { sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32 };
-        let (_current, mut handle) = (self.context.current()?, ptr::null_mut());
-        // SAFETY: the stream is alive, and so is the event once it is made.
-        unsafe {
-            call!(self.context.driver, cuEventCreate(&mut handle, flags))?;
-            let event = Event { context: Arc::clone(&self.context), handle };
-            call!(self.context.driver, cuEventRecord(handle, self.handle)).map(|()| event)
-        }
+        // SAFETY: the stream is alive.
+        unsafe { self.context.record(self.handle, timed) }
     }
 
     pub fn wait_for(&self, event: &Event) -> Result<()> {

@@ -24,6 +24,7 @@ functions! {
         cuDevicePrimaryCtxRelease_v2(CUdevice);
         cuCtxPushCurrent_v2(CUcontext);
         cuCtxPopCurrent_v2(*mut CUcontext);
+        cuCtxSynchronize();
         cuCtxEnablePeerAccess(CUcontext, c_uint);
         cuMemAlloc_v2(*mut u64, usize);
         cuMemFree_v2(u64);

@@ -26,8 +26,10 @@ macro_rules! call {
 }
 
 // After the macro, which it uses.
+mod cuda;
 mod stream;
 
+pub(crate) use self::cuda::Cuda;
 pub(crate) use self::stream::{Event, Stream};
 
 /// A value that only the plugin looks inside.
@@ -97,7 +99,7 @@ impl Device {
         let (size, mut handle) = (buffer.size - start, ptr::null_mut());
         // SAFETY: the range is in the buffer, which the memory keeps alive.
         unsafe { call!(self, table, adopt(buffer.at(start), size as u64, &mut handle))? };
-        let _lent = Some(buffer.clone());
+        let _lent = Some(buffer.clone() as _);
         Ok(Arc::new(Memory { device: self.clone(), handle: Handle(handle), size, _lent }))
     }
 
@@ -171,7 +173,7 @@ pub(crate) struct Memory {
     device: Arc<Device>,
     pub handle: Handle,
     pub size: usize,
-    _lent: Option<Arc<Buffer>>,
+    _lent: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Memory {
