@@ -18,7 +18,7 @@ fn a_one_shot_tape_is_spent_and_a_persistent_one_is_not() -> Result<()> {
     let (square, fourth) =
         once.record(|| again.record(|| (&x * &x).and_then(|y| Ok((y.clone(), (&y * &y)?)))))?;
     assert_eq!(floats(&once.gradient(&fourth, &[&x])?[0]), [108.0]);
-    failure(once.gradient(&square, &[&x]), &["has given its gradients", "Tape::persistent"]);
+    failure(once.gradient(&square, &[&x]), &["has given its gradients", "make it persistent"]);
     assert_eq!(floats(&again.gradient(&square, &[&x])?[0]), [6.0]);
     let both = again.gradient(&fourth, &[&x, &square])?;
     assert_eq!([floats(&both[0]), floats(&both[1])], [[108.0], [18.0]]);

@@ -115,7 +115,7 @@ impl Recorder {
         let state = self.state.lock();
         if state.spent {
             let message =
-                "this tape has given its gradients; make a new one, or use Tape::persistent";
+                "this tape has given its gradients; make a new one, or make it persistent";
             return Err(Error::new(Code::FailedPrecondition, message));
         }
         Ok(state)

@@ -5,6 +5,7 @@ use std::mem;
 use super::Recorder;
 use super::log::{End, Log, Recipe, Slot};
 use super::step::{Saved, Step};
+use crate::dispatch::check_cancellation;
 use crate::tensor::shape;
 use crate::{Code, Error, Placement, Result, Tensor};
 
@@ -16,7 +17,7 @@ pub(super) fn gradients(
     targets.iter().try_for_each(|(target, seed)| check_seed(target, seed))?;
     let mut state = tape.usable()?;
     if !state.started {
-        let message = "this tape has recorded nothing; compute the target inside its `record`";
+        let message = "this tape has recorded nothing; compute the target while it records";
         return Err(Error::new(Code::FailedPrecondition, message));
     }
     let slot_of = |(index, source): (usize, &&Tensor)| {
@@ -43,6 +44,7 @@ pub(super) fn gradients(
             }
         }
         for index in (0..count).rev() {
+            check_cancellation()?;
             let visit = match &mut own {
                 Some(log) => (sweep.visit(log, index), log.pop()).0,
                 None => sweep.visit(&tape.state.lock().log, index),

@@ -118,7 +118,7 @@ impl Device {
         }
         self.routes().entry(&key, || {
             (ops::find_named(self.registry(), name))
-                .and_then(|found| Op::new(found, attributes, outputs))
+                .and_then(|found| Op::as_typed(found, attributes, outputs))
                 .map_err(|error| error.context(name))
         })
     }
@@ -164,7 +164,7 @@ impl Device {
         let runner = Runner::new(self);
         let data = runner.follow(entry, &sources);
         if let Some(reason) = runner.fallback.take() {
-            tracing::debug!("{} ran on the CPU: {reason}", entry.op);
+            tracing::debug!(target: "plugbay::fallback", "{} ran on the CPU: {reason}", entry.op);
             self.count_fallback();
         }
         let mut outputs = Tensors::new();

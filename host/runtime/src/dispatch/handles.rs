@@ -1,6 +1,7 @@
 //! The devices that users hold.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -199,6 +200,22 @@ impl Device {
     #[inline]
     pub(crate) fn tensor(&self, view: View) -> Tensor {
         Tensor::new(Body::Concrete(view), self)
+    }
+}
+
+/// Clones are equal. Another stream of the device, or the same name in another runtime, is not.
+impl PartialEq for Device {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        self.is(other)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
     }
 }
 

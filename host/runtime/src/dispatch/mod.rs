@@ -42,5 +42,5 @@ pub(crate) use script::{Act, Line, Script};
 pub use tensor::Tensor;
 pub(crate) use tensor::Tensors;
 pub use thread::synchronous;
-pub(crate) use thread::{Inheritance, Settings};
+pub(crate) use thread::{Inheritance, Settings, cancellation, check_cancellation};
 pub use wrapper::{Call, Wrapper};

@@ -43,12 +43,12 @@ impl Placement {
             Self::Copy => {}
             Self::Refuse => {
                 let message =
-                    format!("{}; copy it with `to`, or allow copies by Placement", fact());
+                    format!("{}; copy it with `to`, or set a placement that copies", fact());
                 return Err(Error::new(Code::FailedPrecondition, message));
             }
             Self::Warn if !WARNED.get().lock().insert(fact()) => {}
             Self::Warn if tracing::dispatcher::has_been_set() => {
-                tracing::warn!("{}, so it is copied", fact());
+                tracing::warn!(target: "plugbay::placement", "{}, so it is copied", fact());
             }
             Self::Warn => _ = writeln!(io::stderr(), "plugbay: {}, so it is copied", fact()),
         }

@@ -70,11 +70,16 @@ pub fn synchronous<T>(on: bool, body: impl FnOnce() -> T) -> T {
 
 impl Cancellation {
     /// Runs `body` so that, once this is cancelled, the models and functions that it runs on this
-    /// thread stop before their next op.
+    /// thread stop before their next op. So do gradients, downloads of weights, and saving a function.
     pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
         CANCELLATIONS.with_borrow_mut(|flags| flags.push(self.clone()));
         restoring(|| drop(CANCELLATIONS.with_borrow_mut(Vec::pop)), body)
     }
+}
+
+/// A flag that is set with that of any scope that the thread is in, for other threads and plugins.
+pub(crate) fn cancellation() -> Cancellation {
+    Cancellation::any(CANCELLATIONS.try_with(|flags| flags.borrow().clone()).unwrap_or_default())
 }
 
 /// Fails if a scope that the thread is in has been cancelled.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use self::per_device::PerDevice;
 use self::trace::Recording;
-use crate::dispatch::{Scope, Script};
+use crate::dispatch::{Scope, Script, cancellation};
 use crate::formats::onnx::{self, RemoteWeights, Report};
 use crate::fs::Uri;
 use crate::ir::Module;
@@ -188,7 +188,7 @@ impl Function {
     /// Prepares it for a plugin's device, once for inputs of every shape. A plan takes its inputs by
     /// name, tells how each node runs, and does not keep the function alive.
     pub fn plan(&self, device: &Device, options: &PlanOptions) -> Result<Plan> {
-        self.make_plan(device, options, false)
+        self.make_plan(device, options, false).inspect(Plan::log_fallback)
     }
 
     /// How each node would run in that plan. Of remote external weights, only those whose values
@@ -230,7 +230,7 @@ impl Function {
             planner::declare_outputs(&mut module, self.inputs(), &runtime.device("cpu:0")?)
                 .map_err(|error| error.context(&uri))?;
         }
-        onnx::save(runtime.files(), &uri, &module)
+        onnx::save(&runtime.files().with_cancellation(cancellation()), &uri, &module)
     }
 
     /// Gives `body` the graph with its present weights, of which remote ones arrive as it goes.

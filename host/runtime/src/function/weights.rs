@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::per_device::PerDevice;
 use super::{Function, Source};
-use crate::dispatch::Scope;
+use crate::dispatch::{Scope, cancellation};
 use crate::formats::onnx::{RemoteWeights, Report};
 use crate::ir::Module;
 use crate::ops::Type;
@@ -51,7 +51,8 @@ impl Stored {
         if self.remote.is_empty() || self.downloaded.get().is_some() {
             return body(self.whole(module)?);
         }
-        self.remote.supply(module, is_dry, &self.report, |module| body(Cow::Owned(module)))
+        self.remote
+            .supply(module, is_dry, &self.report, cancellation(), |module| body(Cow::Owned(module)))
     }
 
     /// The module with all its weights in memory, where they then stay.
@@ -67,7 +68,13 @@ impl Stored {
                 ))
             };
             let all = |module: Module| module.graph.initializers.into_iter().map(arrived).collect();
-            _ = self.downloaded.set(self.remote.supply(module, false, &self.report, all)?);
+            _ = self.downloaded.set(self.remote.supply(
+                module,
+                false,
+                &self.report,
+                cancellation(),
+                all,
+            )?);
         }
         let mut module = module.clone();
         module.graph.initializers = self.downloaded.get().cloned().unwrap_or_default();

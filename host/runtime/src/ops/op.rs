@@ -67,6 +67,26 @@ impl Op {
         Ok(op)
     }
 
+    /// As [`new`](Self::new), from attributes that a person typed, where 1 may stand for 1.0.
+    pub(crate) fn as_typed(
+        definition: Arc<Definition>,
+        given: &[(&str, Attribute)],
+        outputs: usize,
+    ) -> Result<Self> {
+        let widen = |(name, value): &(&str, Attribute)| {
+            let spec = definition.attributes.iter().find(|spec| spec.name == *name);
+            match (spec.map(|spec| &spec.example), value) {
+                (Some(Attribute::Float(_)), &Attribute::Int(value)) => (value as f64).into(),
+                (Some(Attribute::Floats(_)), Attribute::Ints(values)) => {
+                    Attribute::Floats(values.iter().map(|&value| value as f64).collect())
+                }
+                _ => value.clone(),
+            }
+        };
+        let given: Vec<_> = given.iter().map(|pair| (pair.0, widen(pair))).collect();
+        Self::new(definition, &given, outputs)
+    }
+
     /// Whether this is the ONNX op of that name.
     pub(crate) fn is(&self, name: &str) -> bool {
         self.definition.name == name && self.definition.domain.is_empty()

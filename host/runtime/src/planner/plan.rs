@@ -144,6 +144,18 @@ impl Plan {
         self.nodes.iter().map(report).collect()
     }
 
+    /// Logs how many nodes fall back, if any do, for a front to pass on.
+    pub(crate) fn log_fallback(&self) {
+        let mut fallen = self.nodes.iter().map(|pair| &pair.0).filter(|node| node.reason.is_some());
+        if let Some(NodePlan { op, reason: Some(reason), .. }) = fallen.next() {
+            let (count, total, device) = (1 + fallen.count(), self.nodes.len(), &self.device);
+            tracing::debug!(
+                target: "plugbay::fallback",
+                "{count} of {total} nodes run on the CPU, not on {device:?}; the first is {op}: {reason}"
+            );
+        }
+    }
+
     /// Runs the model on named inputs, which are copied to its device if they are elsewhere. The
     /// outputs are on that device, in the model's order, and may still be being computed.
     /// A [`Cancellation::scope`](crate::Cancellation::scope) can stop it, even in an endless Loop.
@@ -175,9 +187,12 @@ impl Plan {
             self.shapes.insert(shapes, memo);
         }
         for (origins, reason) in outcome.fallbacks {
-            origins
-                .iter()
-                .for_each(|&origin| _ = self.nodes[origin].1.get_or_init(|| reason.clone()));
+            for (node, late) in origins.iter().map(|&origin| &self.nodes[origin]) {
+                if late.get().is_none() && late.set(reason.clone()).is_ok() && node.reason.is_none()
+                {
+                    tracing::debug!(target: "plugbay::fallback", "{} ran on the CPU: {reason}", node.op);
+                }
+            }
         }
         outcome.outputs.into_iter().map(|datum| self.device.finish(datum)).collect()
     }

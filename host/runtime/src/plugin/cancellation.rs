@@ -20,8 +20,8 @@ struct State {
     context: PlugbayContext,
     cancelled: AtomicBool,
     host_heeds: bool,
-    /// A flag that cancels this one too.
-    parent: Option<Cancellation>,
+    /// The flags that cancel this one too.
+    parents: Vec<Cancellation>,
     /// Set only while `listening` runs.
     listener: Mutex<Option<Listener<'static>>>,
 }
@@ -29,18 +29,18 @@ struct State {
 impl State {
     fn is_cancelled(&self) -> bool {
         self.cancelled.load(Ordering::Relaxed)
-            || self.parent.as_ref().is_some_and(|parent| parent.0.is_cancelled())
+            || self.parents.iter().any(|parent| parent.0.is_cancelled())
     }
 }
 
 impl Default for Cancellation {
     fn default() -> Self {
-        Self::new(true, None)
+        Self::new(true, Vec::new())
     }
 }
 
 impl Cancellation {
-    fn new(host_heeds: bool, parent: Option<Self>) -> Self {
+    fn new(host_heeds: bool, parents: Vec<Self>) -> Self {
         unsafe extern "C" fn is_cancelled(context: *const PlugbayContext) -> u32 {
             // SAFETY: plugins pass back the pointer from `raw`, which starts a live `State`.
             unsafe { &*context.cast::<State>() }.is_cancelled().into()
@@ -56,17 +56,22 @@ impl Cancellation {
             ..Growable::EMPTY
         };
         let (cancelled, listener) = Default::default();
-        Self(Arc::new(State { context, cancelled, host_heeds, parent, listener }))
+        Self(Arc::new(State { context, cancelled, host_heeds, parents, listener }))
     }
 
     /// A flag that plugins see and the host ignores, so that a cancelled call still reaches them.
     pub(crate) fn for_plugins_only() -> Self {
-        Self::new(false, None)
+        Self::new(false, Vec::new())
     }
 
     /// A flag that is set with this one, and can also be set alone.
     pub(crate) fn child(&self) -> Self {
-        Self::new(self.0.host_heeds, Some(self.clone()))
+        Self::new(self.0.host_heeds, vec![self.clone()])
+    }
+
+    /// A flag that is set with any of these, and can also be set alone.
+    pub(crate) fn any(parents: impl IntoIterator<Item = Self>) -> Self {
+        Self::new(true, parents.into_iter().collect())
     }
 
     /// Gives `work` a child of this flag, whose progress reports go to `listener`. That is called

@@ -57,15 +57,16 @@ type Loan = ((usize, usize), BytesMut);
 
 impl Download {
     /// A weight with no turn is fetched only on demand.
-    pub(super) fn new(weights: Vec<(Extent, Option<usize>)>) -> Arc<Self> {
+    pub(super) fn new(weights: Vec<(Extent, Option<usize>)>, stop: Cancellation) -> Arc<Self> {
         let requests = requests::plan(&weights);
         let mut slots: Vec<Slot> = weights.iter().map(|_| Slot::default()).collect();
         for (index, request) in requests.iter().enumerate() {
             request.pieces.iter().for_each(|&(weight, _)| slots[weight].requests.push(index));
         }
         let state = State { slots, is_begun: vec![false; requests.len()], ..State::default() };
-        let stop = weights.first().map(|(extent, _)| extent.file.cancellation().child());
-        let (stop, state, changed) = (stop.unwrap_or_default(), state.into(), Condvar::new());
+        let own = weights.first().map(|(extent, _)| extent.file.cancellation().clone());
+        let stop = Cancellation::any(own.into_iter().chain([stop]));
+        let (state, changed) = (state.into(), Condvar::new());
         Arc::new(Self { weights, requests, stop, state, changed })
     }
 

@@ -18,7 +18,7 @@ use crate::formats::elements;
 use crate::fs::FileReader;
 use crate::ir::{Attribute, Graph, Module};
 use crate::tensor::{Batch, Identity};
-use crate::{Array, Code, Error, Result};
+use crate::{Array, Cancellation, Code, Error, Result};
 
 /// Is told how many bytes have arrived, and of how many.
 pub(crate) type Report = dyn Fn(u64, u64) + Send + Sync;
@@ -69,6 +69,7 @@ impl RemoteWeights {
         module: &Module,
         is_dry: bool,
         report: &Report,
+        stop: Cancellation,
         plan: impl FnOnce(Module) -> Result<T>,
     ) -> Result<T> {
         let (mut module, batch, mut wanted) = (module.clone(), Batch::new(is_dry), Vec::new());
@@ -89,7 +90,7 @@ impl RemoteWeights {
         let turn =
             |weight: &&Weight| uses.get(&*module.graph.initializers[weight.index].0).copied();
         let extents = wanted.iter().map(|it| (it.extent.clone(), turn(it).filter(|_| !is_dry)));
-        let download = Download::new(extents.collect());
+        let download = Download::new(extents.collect(), stop);
         for (slot, weight) in wanted.iter().enumerate() {
             let (name, array) = &mut module.graph.initializers[weight.index];
             let (ticket, name, dtype) = (download.ticket(slot), name.clone(), array.dtype());
