@@ -72,6 +72,19 @@ def python(tmp_path):
     return Plugbay(Path(sys.executable), tmp_path, {"PYTHONPATH": str(staging.FOLDER)})
 
 
+@pytest.fixture
+def queue_runtime():
+    """Makes a runtime of the package with `queue:0` and `queue:1`, given their options."""
+    from plugbay import Runtime
+
+    def make(**options):
+        named = {f"queue.{key}": value for key, value in {"kernels": "all", **options}.items()}
+        library = built("libplugbay_fixture_queue.so")
+        return Runtime(plugins=[library], options=named, discover=False)
+
+    return make
+
+
 @pytest.fixture(scope="session")
 def minilm(unavailable):
     try:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pathlib import Path
+
+    import numpy as np
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,3 +48,45 @@ class DeviceInfo:
     plugin: str
     description: str
     total_memory: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MemoryUse:
+    """Bytes that tensors hold, that are kept for reuse, and that the device says are free."""
+
+    in_use: int
+    cached: int
+    free: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class ValueInfo:
+    """What a function declares of an input or an output. `None` is what it leaves open.
+
+    A size that may vary is a name, or `None`.
+    """
+
+    name: str
+    dtype: np.dtype[Any] | None
+    shape: tuple[int | str | None, ...] | None
+
+    def __str__(self) -> str:
+        sizes = ["..."] if self.shape is None else ["?" if n is None else n for n in self.shape]
+        dtype = "?" if self.dtype is None else self.dtype
+        return f"{self.name}: {dtype}[{', '.join(map(str, sizes))}]"
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodePlan:
+    """How one of a function's nodes runs.
+
+    `route` is "kernel", "fused", "decomposed", "view", "folded", "host", "nested", "deferred" or
+    "fallback", for which there is a `reason`. `depth` counts the subgraphs that it is inside.
+    """
+
+    name: str
+    op: str
+    depth: int
+    route: str
+    kernels: list[str]
+    reason: str | None

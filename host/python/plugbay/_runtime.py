@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from plugbay import _native
+from plugbay._native import Device
 from plugbay._reports import DeviceInfo, OptionInfo, PluginInfo
 
 Location: TypeAlias = str | bytes | os.PathLike[str] | os.PathLike[bytes]
@@ -168,3 +169,28 @@ def load_plugin(path: Location, options: Mapping[str, OptionValue] | None = None
 def devices() -> list[DeviceInfo]:
     """The default runtime's devices. See `Runtime.devices`."""
     return default_runtime().devices()
+
+
+def device(name: str = "cpu") -> Device:
+    """Opens one of the default runtime's devices. See `Runtime.device`."""
+    return default_runtime().device(name)
+
+
+def parallel(members: Iterable[Device | str]) -> Device:
+    """A device that runs each op, or each function as a whole, on all of `members` at once.
+
+    `Device.pack` and `Device.shard` give each member its own part, and any other tensor goes to
+    all of them. Nothing leaves but by `Tensor.unpack`.
+    """
+    if isinstance(members, str):
+        raise TypeError(f"`members` takes a list of devices; write [{members!r}, ...]")
+    return _native.parallel([resolve(member) for member in members])
+
+
+def resolve(device: Device | str | None, runtime: Runtime | None = None) -> Device:
+    """The device that an argument means."""
+    if not isinstance(device, Device):
+        return (runtime or default_runtime()).device("cpu" if device is None else device)
+    if runtime not in (None, device.runtime):
+        raise ValueError(f"{device} belongs to another runtime; leave `runtime` out, or use a name")
+    return device

@@ -47,6 +47,18 @@ impl From<Failure> for PyErr {
 }
 
 impl Failure {
+    /// As [`of_file`](Self::of_file), for a call that fills memory and no disk.
+    pub(crate) fn of_reading(self) -> PyErr {
+        match &self {
+            Self::Runtime(error)
+                if error.code() == Code::ResourceExhausted && !error.is_retryable() =>
+            {
+                self.into()
+            }
+            _ => self.of_file(),
+        }
+    }
+
     /// The exception for a call that reads or writes files: an `OSError`, unless the caller is at fault.
     pub(crate) fn of_file(self) -> PyErr {
         let Self::Runtime(error) = &self else { return self.into() };

@@ -3,12 +3,22 @@
 
 #![allow(unexpected_cfgs, reason = "`#[pymethods]` names a system that this Rust does not know")]
 
+mod arrays;
+mod autodiff;
+mod by_name;
 mod call;
+mod checkpoint;
+mod context;
+mod device;
+mod dlpack;
 mod events;
 mod failure;
+mod graph;
 mod interrupt;
 mod runtime;
+mod tensor;
 mod uri;
+mod wrappers;
 
 use pyo3::prelude::*;
 
@@ -17,6 +27,20 @@ use pyo3::prelude::*;
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     events::listen();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_class::<autodiff::Recorder>()?;
+    module.add_class::<context::Block>()?;
+    module.add_class::<device::Device>()?;
+    module.add_class::<graph::Graph>()?;
+    module.add_class::<graph::Plan>()?;
     module.add_class::<runtime::Runtime>()?;
+    module.add_class::<tensor::Tensor>()?;
+    module.add_class::<wrappers::Inspector>()?;
+    module.add_function(wrap_pyfunction!(autodiff::with_gradient, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::load_checkpoint, module)?)?;
+    module.add_function(wrap_pyfunction!(checkpoint::save_checkpoint, module)?)?;
+    module.add_function(wrap_pyfunction!(context::is_recording, module)?)?;
+    module.add_function(wrap_pyfunction!(context::placement, module)?)?;
+    module.add_function(wrap_pyfunction!(context::synchronous, module)?)?;
+    module.add_function(wrap_pyfunction!(wrappers::parallel, module)?)?;
     Ok(())
 }

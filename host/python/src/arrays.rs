@@ -1,0 +1,110 @@
+//! The passage between NumPy's arrays and the runtime's. `_arrays.py` does the converting.
+
+use std::ffi::c_int;
+use std::{ptr, slice};
+
+use bytes::{Bytes, BytesMut};
+use plugbay::{Array, DType};
+use pyo3::buffer::PyBuffer;
+use pyo3::exceptions::PyTypeError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+
+use crate::failure::Failure;
+
+/// A function of `plugbay._arrays`, which imports NumPy and so is imported late.
+pub(crate) fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
+    static MODULE: PyOnceLock<Py<PyModule>> = PyOnceLock::new();
+    let import = || py.import("plugbay._arrays").map(Bound::unbind);
+    MODULE.get_or_try_init(py, import)?.bind(py).getattr(name)
+}
+
+/// An element type: in Python, a `numpy.dtype` or whatever makes one.
+#[derive(Clone, Copy)]
+pub(crate) struct Dtype(pub DType);
+
+impl FromPyObject<'_, '_> for Dtype {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let name: String = helper(value.py(), "name_of")?.call1((value,))?.extract()?;
+        static NAMES: PyOnceLock<Vec<String>> = PyOnceLock::new();
+        let names =
+            NAMES.get_or_init(value.py(), || DType::ALL.iter().map(DType::to_string).collect());
+        let position = names.iter().position(|known| *known == name).ok_or_else(|| {
+            PyTypeError::new_err(format!("a tensor cannot hold {name}; use {}", names.join(", ")))
+        })?;
+        Ok(Self(DType::ALL[position]))
+    }
+}
+
+impl<'py> IntoPyObject<'py> for Dtype {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        helper(py, "dtype_named")?.call1((self.0.to_string(),))
+    }
+}
+
+/// The memory of a NumPy array. Dropping it never waits for the GIL, as releasing a buffer would.
+struct Lent {
+    _array: Py<PyAny>,
+    address: usize,
+    length: usize,
+}
+
+impl AsRef<[u8]> for Lent {
+    fn as_ref(&self) -> &[u8] {
+        // SAFETY: NumPy neither frees nor moves the memory of an array that has a view, which
+        // `_array` is. It is private, or else the caller has been told not to change it meanwhile.
+        unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.length) }
+    }
+}
+
+/// Shares the memory of a NumPy array in C's order and this machine's byte order.
+pub(crate) fn share(array: &Bound<'_, PyAny>) -> PyResult<Array> {
+    let (Dtype(dtype), shape, bytes): (_, Vec<i64>, Bound<'_, PyAny>) =
+        helper(array.py(), "parts")?.call1((array,))?.extract()?;
+    let buffer = PyBuffer::<u8>::get(&bytes)?;
+    let data = match buffer.as_slice_ptr().filter(|data| !data.is_empty()) {
+        Some(data) => {
+            let (address, length) = (data.as_ptr().expose_provenance(), data.len());
+            Bytes::from_owner(Lent { _array: bytes.unbind(), address, length })
+        }
+        None => Bytes::new(),
+    };
+    Ok(Array::from_bytes(dtype, &shape, data).map_err(Failure::from)?)
+}
+
+/// Bytes that Python can view. They are writable if nothing else has them.
+#[pyclass(module = "plugbay._native")]
+struct Memory(Result<BytesMut, Bytes>);
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(
+        slf: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let (data, length, read_only) = match &mut slf.try_borrow_mut()?.0 {
+            Ok(own) => (own.as_mut_ptr(), own.len(), 0),
+            Err(shared) => (shared.as_ptr().cast_mut(), shared.len(), 1),
+        };
+        // SAFETY: Python gave the view, which then keeps this object, and so the bytes, alive.
+        let status = unsafe {
+            ffi::PyBuffer_FillInfo(view, slf.as_ptr(), data.cast(), length as _, read_only, flags)
+        };
+        if status == 0 { Ok(()) } else { Err(PyErr::fetch(slf.py())) }
+    }
+}
+
+/// An array's memory as a NumPy array, which is read-only if a tensor has that memory too.
+pub(crate) fn view(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
+    let (dtype, shape, bytes) = (array.dtype(), array.shape().to_vec(), array.bytes().clone());
+    drop(array);
+    helper(py, "over")?.call1((Memory(bytes.try_into_mut()), dtype.to_string(), shape))
+}

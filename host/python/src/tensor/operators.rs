@@ -1,0 +1,190 @@
+//! Python's operators on tensors.
+
+#![allow(unsafe_op_in_unsafe_fn, reason = "`#[pymethods]` inside a macro makes such calls")]
+
+use plugbay::{DType, Result, Tensor as Inner};
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::pyclass::CompareOp;
+
+use super::{Operand, Tensor};
+
+impl Tensor {
+    /// Runs `op` on this tensor and `other`, which takes its dtype unless it is a tensor.
+    #[inline]
+    pub(super) fn pair<'py>(
+        &self,
+        py: Python<'py>,
+        other: Operand<'py>,
+        op: impl Send + FnOnce(&Inner, &Inner) -> Result<Inner>,
+    ) -> PyResult<Self> {
+        if let Some(number) = other.number() {
+            return self.compute(py, &[], |this| {
+                op(this, &this.device().full(this.dtype(), &[], number)?)
+            });
+        }
+        let other = other.like(py, self)?;
+        let other = other.get();
+        self.compute(py, &[other], |this| op(this, &other.inner))
+    }
+
+    /// ONNX would round the quotient, where Python's users expect a fraction.
+    pub(super) fn need_floats(&self, what: &str) -> PyResult<()> {
+        match self.inner.dtype() {
+            dtype if dtype.is_float() => Ok(()),
+            dtype => Err(PyTypeError::new_err(format!(
+                "{what} needs a floating-point tensor, not {dtype}; use astype(\"float32\") first"
+            ))),
+        }
+    }
+}
+
+#[inline]
+fn named(op: &'static str) -> impl Send + FnOnce(&Inner, &Inner) -> Result<Inner> {
+    move |a, b| a.apply(op, &[b], &[])
+}
+
+/// The first op for `bool`, and the second for integers.
+fn bits(
+    logical: &'static str,
+    bitwise: &'static str,
+) -> impl Send + FnOnce(&Inner, &Inner) -> Result<Inner> {
+    move |a, b| a.apply(if a.dtype() == DType::BOOL { logical } else { bitwise }, &[b], &[])
+}
+
+/// The quotient that goes with `Mod`'s remainder, as in Python.
+fn floor_divide(a: &Inner, b: &Inner) -> Result<Inner> {
+    if a.dtype().is_float() {
+        let whole = ((a - a.apply("Mod", &[b], &[]))? / b)?.apply("Round", &[], &[])?;
+        // The remainder of a division by zero is not a number.
+        return (a / b)?.select(&b.equal(0.0)?, whole);
+    }
+    // Taking the remainder from `a` first could overflow.
+    let rounded_up =
+        (!a.apply("Mod", &[b], &[])?.equal(a.apply("Mod", &[b], &[("fmod", 1.into())]))?)?;
+    (a / b) - &rounded_up.cast(a.dtype())?
+}
+
+macro_rules! operators {
+    ($($method:ident $reflected:ident $op:expr;)*) => {
+        #[pymethods]
+        impl Tensor {$(
+            fn $method<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
+                self.pair(py, other, $op)
+            }
+
+            fn $reflected<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
+                self.pair(py, other, |this, other| $op(other, this))
+            }
+        )*}
+    };
+}
+operators! {
+    __add__ __radd__ named("Add");
+    __sub__ __rsub__ named("Sub");
+    __mul__ __rmul__ named("Mul");
+    __mod__ __rmod__ named("Mod");
+    __floordiv__ __rfloordiv__ floor_divide;
+    __matmul__ __rmatmul__ named("MatMul");
+    __and__ __rand__ bits("And", "BitwiseAnd");
+    __or__ __ror__ bits("Or", "BitwiseOr");
+    __xor__ __rxor__ bits("Xor", "BitwiseXor");
+}
+
+fn no_modulus(modulus: Option<Bound<'_, PyAny>>) -> PyResult<()> {
+    modulus.map_or(Ok(()), |_| Err(PyTypeError::new_err("pow() of a tensor takes no modulus")))
+}
+
+#[pymethods]
+impl Tensor {
+    fn __truediv__<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
+        self.need_floats("/")?;
+        self.pair(py, other, named("Div"))
+    }
+
+    fn __rtruediv__<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
+        self.need_floats("/")?;
+        self.pair(py, other, |this, other| other / this)
+    }
+
+    fn __pow__<'py>(
+        &self,
+        py: Python<'py>,
+        other: Operand<'py>,
+        modulus: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Self> {
+        no_modulus(modulus)?;
+        self.pair(py, other, named("Pow"))
+    }
+
+    fn __rpow__<'py>(
+        &self,
+        py: Python<'py>,
+        other: Operand<'py>,
+        modulus: Option<Bound<'py, PyAny>>,
+    ) -> PyResult<Self> {
+        no_modulus(modulus)?;
+        self.pair(py, other, |this, other| other.pow(this))
+    }
+
+    fn __richcmp__<'py>(
+        &self,
+        py: Python<'py>,
+        other: Operand<'py>,
+        op: CompareOp,
+    ) -> PyResult<Self> {
+        let name = match op {
+            CompareOp::Lt => "Less",
+            CompareOp::Le => "LessOrEqual",
+            CompareOp::Gt => "Greater",
+            CompareOp::Ge => "GreaterOrEqual",
+            CompareOp::Eq => "Equal",
+            CompareOp::Ne => {
+                return self
+                    .pair(py, other, |this, other| this.equal(other)?.apply("Not", &[], &[]));
+            }
+        };
+        self.pair(py, other, named(name))
+    }
+
+    /// By identity, since `==` compares elements.
+    fn __hash__(slf: &Bound<'_, Self>) -> usize {
+        slf.as_ptr().addr().rotate_right(4)
+    }
+
+    fn __pos__(slf: Bound<'_, Self>) -> Bound<'_, Self> {
+        slf
+    }
+
+    fn __neg__(&self, py: Python<'_>) -> PyResult<Self> {
+        self.compute(py, &[], |this| -this)
+    }
+
+    fn __abs__(&self, py: Python<'_>) -> PyResult<Self> {
+        self.compute(py, &[], Inner::abs)
+    }
+
+    fn __invert__(&self, py: Python<'_>) -> PyResult<Self> {
+        let op = if self.inner.dtype() == DType::BOOL { "Not" } else { "BitwiseNot" };
+        self.compute(py, &[], |this| this.apply(op, &[], &[]))
+    }
+
+    fn __getitem__<'py>(
+        slf: &Bound<'py, Self>,
+        key: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        static INDEX: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
+        INDEX.import(slf.py(), "plugbay._indexing", "index")?.call1((slf, key))
+    }
+
+    fn __len__(&self) -> PyResult<usize> {
+        let size = self.inner.shape().first().and_then(|&size| size.try_into().ok());
+        size.ok_or_else(|| PyTypeError::new_err(format!("{:?} has no known length", self.inner)))
+    }
+
+    fn __iter__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
+        let builtins = slf.py().import("builtins")?;
+        let rows = builtins.call_method1("range", (slf.get().__len__()?,))?;
+        builtins.call_method1("map", (slf.getattr("__getitem__")?, rows))
+    }
+}
