@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -11,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("command", "op_checks", "store_double")
+pytest.register_assert_rewrite("command", "embedding", "op_checks", "store_double")
 
 import cloud_servers  # noqa: E402
 import cuda_double  # noqa: E402
+import embedding  # noqa: E402
 import fault_proxy  # noqa: E402
 import onnx_models  # noqa: E402
 import out_of_tree  # noqa: E402
@@ -243,6 +245,22 @@ def serve():
     """Starts a `fault_proxy.Server` with an answer, until the test ends."""
     with contextlib.ExitStack() as running:
         yield lambda *args: running.enter_context(fault_proxy.Server(*args))
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory, unavailable):
+    """The release archive, unpacked into a folder whose name has a space."""
+    if not shutil.which("pkg-config"):
+        unavailable("pkg-config is not installed")
+    return embedding.Release.unpack(tmp_path_factory.mktemp("release"))
+
+
+@pytest.fixture
+def valgrind(tmp_path, unavailable):
+    """Runs a program in `tmp_path`. Any memory error or definite leak makes its status 99."""
+    if not shutil.which("valgrind"):
+        unavailable("valgrind is not installed")
+    return Plugbay(Path(shutil.which("valgrind")), tmp_path, embedding.VALGRIND)
 
 
 @pytest.fixture(scope="session")

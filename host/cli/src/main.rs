@@ -1,6 +1,7 @@
 //! The `plugbay` command. Each subcommand is a module with an `Args` and a `run`.
 
 mod check;
+mod completions;
 mod devices;
 mod failure;
 mod fs;
@@ -50,6 +51,8 @@ enum Command {
     Install(install::Args),
     /// Remove a plugin from your plugin folder
     Uninstall(install::uninstall::Args),
+    /// Print the script with which a shell completes this command
+    Completions(completions::Args),
     /// The child process in which install and uninstall load plugins
     #[command(hide = true)]
     Probe(install::probe::Args),
@@ -76,6 +79,7 @@ fn run(command: Command, global: &Global) -> Outcome {
         Command::Check(args) => check::run(&args, global),
         Command::Install(args) => install::run(&args),
         Command::Uninstall(args) => install::uninstall::run(&args),
+        Command::Completions(args) => completions::run(&args, &Cli::command()),
         Command::Probe(args) => install::probe::run(&args),
     }
 }
