@@ -104,7 +104,7 @@ extern "C" fn plugbay_config_free(config: Option<Box<Config>>) {
 
 #[unsafe(no_mangle)]
 extern "C" fn plugbay_runtime_new(config: Option<&Config>, runtime: Out<Runtime>) -> Status {
-    runtime.make(|| config.map_or_else(Runtime::new, Config::build))
+    runtime.make(|| config.unwrap_or(&Config::default()).build())
 }
 
 #[unsafe(no_mangle)]
