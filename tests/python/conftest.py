@@ -27,6 +27,7 @@ from command import ROOT, Plugbay, built  # noqa: E402
 from gcs_double import serve as serve_gcs  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 from op_checks import Checker  # noqa: E402
+from places import Place  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -238,6 +239,15 @@ def az(emulator):
 def bucket(request):
     """An empty bucket of each cloud. `parametrize(..., indirect=True)` chooses among them."""
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(params=["file", "gs"])
+def place(request, tmp_path):
+    """An empty local folder, or an empty bucket on the double of Cloud Storage."""
+    if request.param != "file":
+        return Place(request.getfixturevalue({"gs": "gcs"}.get(request.param, request.param)))
+    (tmp_path / "place").mkdir()
+    return Place(tmp_path / "place")
 
 
 @pytest.fixture

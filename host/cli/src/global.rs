@@ -10,7 +10,9 @@ use std::path::PathBuf;
 use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use plugbay::{Runtime, RuntimeBuilder};
+use plugbay::RuntimeBuilder;
+
+use crate::packaged;
 
 #[derive(Default)]
 pub struct Global {
@@ -60,7 +62,7 @@ impl Global {
 
     /// A runtime with these plugins and options.
     pub fn builder(&self) -> RuntimeBuilder {
-        let builder = self.plugins.iter().fold(Runtime::builder(), RuntimeBuilder::plugin);
+        let builder = self.plugins.iter().fold(packaged::builder(), RuntimeBuilder::plugin);
         self.options.iter().fold(builder, |builder, PluginOption { plugin, key, value }| {
             builder.option(plugin, key, value)
         })

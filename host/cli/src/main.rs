@@ -11,6 +11,7 @@ mod install;
 mod interrupt;
 mod logging;
 mod new;
+mod packaged;
 mod placement;
 mod plugins;
 mod progress;

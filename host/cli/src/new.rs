@@ -1,6 +1,6 @@
 //! `plugbay new`: a plugin project that needs nothing from this repository.
 //!
-//! A project is three folders of `templates/` laid over each other (`LANG`, `KIND/any` and
+//! A project is four folders of `templates/` laid over each other (`any`, `LANG`, `KIND/any` and
 //! `KIND/LANG`), and a copy of the API crate or the header. In a template, a final `.in` is dropped
 //! from the file's name, and each `@WORD@` is filled in.
 
@@ -128,8 +128,12 @@ impl Args {
             let text = String::from_utf8_lossy(template).into_owned();
             words.iter().fold(text, |text, (word, value)| text.replace(word, value)).into_bytes()
         };
-        let layers =
-            [format!("{language}/"), format!("{kind}/any/"), format!("{kind}/{language}/")];
+        let layers = [
+            "any/".into(),
+            format!("{language}/"),
+            format!("{kind}/any/"),
+            format!("{kind}/{language}/"),
+        ];
         let own = TEMPLATES.iter().filter_map(|&(path, template)| {
             let path = layers.iter().find_map(|layer| path.strip_prefix(layer))?;
             Some((path.strip_suffix(".in").unwrap_or(path).into(), fill(template)))

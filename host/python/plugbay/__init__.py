@@ -5,6 +5,8 @@ outputs = model.run(images=images)
 """
 
 from plugbay._events import FallbackWarning, PlacementWarning
+from plugbay._file_objects import FileReader, FileWriter
+from plugbay._files import Entry, Files, Progress
 from plugbay._functions import Function, trace
 from plugbay._gradients import Tape, custom_gradient
 from plugbay._models import Model, load
@@ -34,7 +36,11 @@ from plugbay._tensors import (
 __all__ = [
     "Device",
     "DeviceInfo",
+    "Entry",
     "FallbackWarning",
+    "FileReader",
+    "FileWriter",
+    "Files",
     "Function",
     "Inspector",
     "MemoryUse",
@@ -43,6 +49,7 @@ __all__ = [
     "OptionInfo",
     "PlacementWarning",
     "PluginInfo",
+    "Progress",
     "Runtime",
     "Tape",
     "Tensor",

@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from plugbay import _native
+from plugbay import _native, _packages
 from plugbay._native import Device
 from plugbay._reports import DeviceInfo, OptionInfo, PluginInfo
 
@@ -66,7 +66,7 @@ class Runtime(_native.Runtime):
 
     @classmethod
     def _of(cls, settings: Settings) -> Self:
-        self = super().__new__(cls, settings)
+        self = super().__new__(cls, settings, _packages.find() if settings.discover else [])
         self._settings = settings._replace(added=())
         for path, options in settings.added:
             self.load_plugin(path, dict(options))

@@ -78,6 +78,6 @@ impl Failure {
 }
 
 /// Sets `errno` afterwards, since as an argument it would be printed before the message.
-fn os_error(error: PyErr, errno: i32) -> PyErr {
+pub(crate) fn os_error(error: PyErr, errno: i32) -> PyErr {
     Python::attach(|py| error.value(py).setattr("errno", errno)).err().unwrap_or(error)
 }

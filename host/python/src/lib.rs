@@ -13,6 +13,7 @@ mod device;
 mod dlpack;
 mod events;
 mod failure;
+mod files;
 mod graph;
 mod interrupt;
 mod runtime;
@@ -42,5 +43,6 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(context::placement, module)?)?;
     module.add_function(wrap_pyfunction!(context::synchronous, module)?)?;
     module.add_function(wrap_pyfunction!(wrappers::parallel, module)?)?;
+    files::register(module)?;
     Ok(())
 }

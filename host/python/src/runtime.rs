@@ -48,8 +48,12 @@ impl FromPyObject<'_, '_> for Policy {
 #[pymethods]
 impl Runtime {
     #[new]
-    #[pyo3(signature = (settings, /))]
-    fn new(py: Python<'_>, settings: &Bound<'_, PyAny>) -> PyResult<Self> {
+    #[pyo3(signature = (settings, packaged, /))]
+    fn new(
+        py: Python<'_>,
+        settings: &Bound<'_, PyAny>,
+        packaged: Vec<(PathBuf, Option<String>)>,
+    ) -> PyResult<Self> {
         let settings: Settings = settings.extract().map_err(|error: PyErr| {
             // The outer error names only the Rust struct.
             error.cause(py).unwrap_or(error)
@@ -59,6 +63,12 @@ impl Runtime {
             .synchronous(settings.synchronous);
         for path in settings.plugins {
             builder = builder.plugin(path);
+        }
+        for (path, fault) in packaged {
+            builder = match fault {
+                None => builder.packaged_plugin(path),
+                Some(reason) => builder.broken_package(path, &reason),
+            };
         }
         for (plugin, key, value) in &settings.options {
             builder = builder.option(plugin, key, value);

@@ -12,6 +12,7 @@ use plugbay::{Code, Error, PluginInfo, PluginSource, Result, Runtime};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Outcome;
+use crate::packaged;
 
 /// What a child saw of one plugin.
 #[derive(Deserialize, Serialize)]
@@ -122,8 +123,10 @@ pub fn run(Args { report, plugins }: &Args) -> Outcome {
     // A plugin that hangs must not outlive a parent that was killed.
     // SAFETY: it takes a signal's number, and touches no memory.
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
-    let everything = plugins.is_empty();
-    let builder = Runtime::builder().discover(everything).linked_plugins(everything);
+    let builder = match plugins.is_empty() {
+        true => packaged::builder(),
+        false => Runtime::builder().discover(false).linked_plugins(false),
+    };
     let seen: Report = match plugins.iter().fold(builder, |all, file| all.plugin(file)).build() {
         Ok(runtime) => Ok(runtime.plugins().iter().map(|one| describe(&runtime, one)).collect()),
         // The parent names the file itself.

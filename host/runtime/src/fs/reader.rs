@@ -39,7 +39,14 @@ impl FileReader {
     /// The reader, without its hold on the filesystems. A plugin's instance may keep this, and the
     /// filesystems keep that instance.
     pub(super) fn into_detached(self) -> OpenReader {
-        Arc::into_inner(self.file).expect("only mappings share a reader")
+        Arc::into_inner(self.file).expect("a new reader is not shared")
+    }
+
+    /// Another reader of the same open file, at its start, that heeds `cancellation` instead.
+    #[must_use]
+    pub fn with_cancellation(&self, cancellation: Cancellation) -> Self {
+        let (file, files) = (Arc::clone(&self.file), self.files.with_cancellation(cancellation));
+        Self { file, files, position: 0, buffer: Vec::new(), buffered: 0..0 }
     }
 
     /// Describes the file as it was opened.

@@ -1,0 +1,172 @@
+//! Open files, under `plugbay.FileReader` and `plugbay.FileWriter`.
+
+use std::ffi::OsString;
+use std::io::{Read, Seek, SeekFrom, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use plugbay::fs::{FileReader, FileWriter, Uri, WriteMode};
+use plugbay::{Cancellation, Error, Result};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+
+use super::buffers::{Borrowed, new_bytes};
+use super::text;
+use crate::call;
+use crate::failure::Failure;
+
+/// A file that is read at offsets. Its `str` is its URI without secrets.
+#[pyclass(frozen, module = "plugbay._native")]
+pub(super) struct Reader {
+    uri: Uri,
+    file: FileReader,
+}
+
+impl Reader {
+    pub(super) fn new(uri: Uri, file: FileReader) -> Self {
+        Self { uri, file }
+    }
+
+    /// Each call has a flag of its own, so the file is still good after a Ctrl-C.
+    fn call<T: Send>(
+        &self,
+        py: Python<'_>,
+        work: impl Send + FnOnce(FileReader) -> Result<T>,
+    ) -> PyResult<T> {
+        call::interruptible(py, |flag| work(self.file.with_cancellation(flag.clone())))
+            .map_err(Failure::of_file)
+    }
+}
+
+#[pymethods]
+impl Reader {
+    #[getter]
+    fn uri(&self) -> OsString {
+        text(&self.uri)
+    }
+
+    #[getter]
+    fn size(&self) -> Option<u64> {
+        self.file.entry().size
+    }
+
+    fn __str__(&self) -> String {
+        self.uri.to_string()
+    }
+
+    fn read_into(&self, py: Python<'_>, offset: u64, buffer: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let mut buffer = Borrowed::new(buffer)?;
+        let room = buffer.bytes_mut()?;
+        self.call(py, |file| file.read_at(offset, room))
+    }
+
+    /// The stated size is only a guess: the file may have none, or may have grown or shrunk.
+    fn read<'py>(
+        &self,
+        py: Python<'py>,
+        offset: u64,
+        limit: Option<u64>,
+    ) -> PyResult<Bound<'py, PyBytes>> {
+        let limit = limit.unwrap_or(u64::MAX);
+        let expected = self.size().unwrap_or(0).saturating_sub(offset).min(limit);
+        let (head, (count, tail)) = new_bytes(py, expected, |room| {
+            self.call(py, |mut file| {
+                let (count, mut tail) = (file.read_at(offset, room)?, Vec::new());
+                if count == room.len() {
+                    file.seek(SeekFrom::Start(offset + expected))?;
+                    file.take(limit - expected).read_to_end(&mut tail)?;
+                }
+                Ok((count, tail))
+            })
+        })?;
+        if count as u64 == expected && tail.is_empty() {
+            return Ok(head);
+        }
+        PyBytes::new_with(py, count + tail.len(), |whole| {
+            whole[..count].copy_from_slice(&head.as_bytes()[..count]);
+            whole[count..].copy_from_slice(&tail);
+            Ok(())
+        })
+    }
+
+    fn read_ranges(&self, py: Python<'_>, ranges: Vec<(u64, u64)>) -> PyResult<Vec<Vec<u8>>> {
+        let ranges: Vec<_> = ranges.into_iter().map(|(start, end)| start..end).collect();
+        self.call(py, |file| file.read_ranges(&ranges))
+    }
+}
+
+/// A file being written. Its `str` is its URI without secrets.
+#[pyclass(frozen, module = "plugbay._native")]
+pub(super) struct Writer {
+    uri: Uri,
+    /// Locked only without the GIL.
+    file: Mutex<Option<FileWriter>>,
+    /// The flag that the file was opened with. Once Ctrl-C has set it, nothing can be committed.
+    flag: Cancellation,
+    position: AtomicU64,
+    /// Whether nothing is visible before the commit.
+    #[pyo3(get)]
+    is_atomic: bool,
+}
+
+impl Writer {
+    pub(super) fn new(
+        uri: Uri,
+        file: FileWriter,
+        mode: WriteMode,
+        position: u64,
+        flag: Cancellation,
+    ) -> Self {
+        let is_atomic = matches!(mode, WriteMode::Replace | WriteMode::CreateNew);
+        Self { uri, file: Mutex::new(Some(file)), flag, position: position.into(), is_atomic }
+    }
+
+    fn call(
+        &self,
+        py: Python<'_>,
+        work: impl Send + FnOnce(&mut Option<FileWriter>) -> Option<Result<()>>,
+    ) -> PyResult<()> {
+        let done = call::interruptible_by(py, &self.flag, || {
+            work(&mut self.file.lock().unwrap_or_else(PoisonError::into_inner))
+                .unwrap_or_else(|| Err(Error::invalid("the file is closed").context(&self.uri)))
+        });
+        done.map_err(Failure::of_file)
+    }
+}
+
+#[pymethods]
+impl Writer {
+    #[getter]
+    fn uri(&self) -> OsString {
+        text(&self.uri)
+    }
+
+    #[getter]
+    fn position(&self) -> u64 {
+        self.position.load(Ordering::Relaxed)
+    }
+
+    fn __str__(&self) -> String {
+        self.uri.to_string()
+    }
+
+    fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let data = Borrowed::new(data)?;
+        let data = data.bytes();
+        self.call(py, |file| Some(file.as_mut()?.write_all(data).map_err(Error::from)))?;
+        self.position.fetch_add(data.len() as u64, Ordering::Relaxed);
+        Ok(data.len())
+    }
+
+    fn flush(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |file| Some(file.as_mut()?.flush().map_err(Error::from)))
+    }
+
+    fn commit(&self, py: Python<'_>) -> PyResult<()> {
+        self.call(py, |file| Some(file.take()?.commit()))
+    }
+
+    fn abort(&self, py: Python<'_>) {
+        py.detach(|| *self.file.lock().unwrap_or_else(PoisonError::into_inner) = None);
+    }
+}
