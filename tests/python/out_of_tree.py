@@ -9,6 +9,17 @@ from command import RELEASE, ROOT, Plugbay
 
 API = ROOT / "plugin-api"
 
+# Projects for `plugbay new`. Between them, the names have
+# a hyphen, an underscore, runs of both, and keywords of both languages.
+TEMPLATES = [
+    ("device", "rust", "my-npu"),
+    ("device", "c", "int"),
+    ("filesystem", "rust", "match"),
+    ("filesystem", "c", "my_store-2"),
+    ("op", "rust", "odd__name--"),
+    ("op", "c", "static"),
+]
+
 
 def copy(example: str, folder: Path) -> Path:
     """Copies `examples/EXAMPLE` into `folder`, and points a Rust one at this checkout's API."""

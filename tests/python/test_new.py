@@ -13,18 +13,9 @@ import pytest
 
 from command import RELEASE, ROOT, Plugbay, built
 from onnx_models import reference
+from out_of_tree import TEMPLATES
 
 DIGITS = ROOT / "examples/digits"
-
-# Between them: a hyphen, an underscore, runs of both, and keywords of both languages.
-TEMPLATES = [
-    ("device", "rust", "my-npu"),
-    ("device", "c", "int"),
-    ("filesystem", "rust", "match"),
-    ("filesystem", "c", "my_store-2"),
-    ("op", "rust", "odd__name--"),
-    ("op", "c", "static"),
-]
 
 
 @pytest.fixture
