@@ -36,10 +36,13 @@ const NEXT: &[&str] = &[
 const NAMED: usize = 10;
 
 pub(crate) fn advice(subject: &Subject) -> Vec<String> {
-    // A device that cannot be opened or asked has already failed a case, or been skipped.
-    let advise = |kind: &String| {
+    // A device that cannot be opened has already failed a case, or been skipped.
+    let advise = |kind: &String| -> Result<Vec<String>> {
         let device = subject.runtime()?.device(kind)?;
-        gaps(&device).map(|(ops, gaps)| lines(device.name(), ops, &gaps))
+        Ok(match gaps(&device) {
+            Ok((ops, gaps)) => lines(device.name(), ops, &gaps),
+            Err(error) => vec![format!("What {} lacks is not known: {error}", device.name())],
+        })
     };
     let devices = subject.plugin().device_kinds.iter().flat_map(advise).flatten();
     unchecked_dtypes(subject).into_iter().flatten().chain(devices).collect()
@@ -68,11 +71,13 @@ fn unchecked_dtypes(subject: &Subject) -> Result<Vec<String>> {
 /// The ops that fall back, each with the most basic kernels that it lacks.
 type Gaps = BTreeMap<&'static str, BTreeSet<String>>;
 
-/// Tries each op on `float32`, or on `bool` if it takes only that, and says how many it tried.
+/// Tries each op on `float32`, or on `bool` if it takes only that, and says how many it tried. Ops
+/// on integers alone are left out.
 fn gaps(device: &Device) -> Result<(usize, Gaps)> {
     let mut all = Gaps::new();
     for family in Family::all() {
-        let dtype = if (family.takes)(DType::F32) { DType::F32 } else { DType::BOOL };
+        let usual = [DType::F32, DType::BOOL];
+        let Some(dtype) = usual.into_iter().find(|&dtype| (family.takes)(dtype)) else { continue };
         let problems = family.problems(Set::Ordinary, &Maker::new(dtype, 0), &[DType::I64]);
         // Of the usual shapes, the one that the device does best with.
         let missing = problems.iter().take(8).map(|problem| {
