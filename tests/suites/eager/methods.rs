@@ -23,6 +23,28 @@ fn operators_take_tensors_numbers_and_results() -> Result<()> {
 }
 
 #[test]
+fn a_scalar_is_broadcast_from_any_place_on_every_call() -> Result<()> {
+    let cpu = cpu();
+    let x = cpu.tensor_of(&[2, 1, 2], [1.0_f32, 2.0, 4.0, 8.0])?;
+    let (no, nine) = (cpu.tensor_of(&[], [false])?, cpu.tensor_of(&[], [9.0_f32])?);
+    // The first call finds the route, and later ones take a shorter way.
+    for _ in 0..3 {
+        for (y, values) in [
+            (&x - 1.0, [0.0, 1.0, 3.0, 7.0]),
+            (8.0 / &x, [8.0, 4.0, 2.0, 1.0]),
+            (nine.select(&no, &x), [1.0, 2.0, 4.0, 8.0]),
+            (x.select(&no, &nine), [9.0; 4]),
+            (nine.select(&x.less(3.0)?, &x), [9.0, 9.0, 4.0, 8.0]),
+        ] {
+            let y = y?;
+            assert_eq!((y.shape(), floats(&y)), (x.shape(), values.to_vec()));
+        }
+        assert_eq!((vector(&cpu, &[]) + 1.0)?.shape(), [0]);
+    }
+    Ok(())
+}
+
+#[test]
 fn an_error_in_the_middle_of_an_expression_comes_out_at_its_end() {
     let cpu = cpu();
     let (two, three) = (vector(&cpu, &[1.0; 2]), vector(&cpu, &[1.0; 3]));

@@ -7,7 +7,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use plugbay_api::raw::{
-    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PlugbayCall, PlugbayError,
+    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PLUGBAY_KERNEL_STRIDED, PlugbayCall,
+    PlugbayError,
 };
 use smallvec::SmallVec;
 use tracing::span::EnteredSpan;
@@ -253,9 +254,9 @@ impl Binding {
     }
 
     /// What [`run`](Self::run) comes to for an [elementwise](Self::is_elementwise) kernel, if the
-    /// inputs are here, contiguous, not empty and of one shape. They have the dtypes that the node
-    /// was routed for. That leaves nothing to infer or arrange, which is most of the cost of a small
-    /// eager op.
+    /// inputs are here, contiguous, not empty and of one shape, or are scalars for a kernel that
+    /// follows strides. They have the dtypes that the node was routed for. That leaves nothing to
+    /// infer or arrange, which is most of the cost of a small eager op.
     #[inline(always)]
     pub(super) fn run_dense<'a>(
         &self,
@@ -264,14 +265,21 @@ impl Binding {
     ) -> Option<Result<Tensor>> {
         let (callee, table) = (&self.callee, &self.callee.kernel.table);
         let suits = |view: &&View| view.is_on(&callee.queue) && view.layout.is_contiguous();
-        let first = inputs.next()?.filter(suits)?;
-        let elements = NonZeroUsize::new(first.layout.count() as usize)?.get();
+        let mut first = inputs.next()?.filter(suits)?;
         let (mut views, mut count) = ([first; MOST_DENSE_INPUTS], 1);
         for input in inputs {
-            *views.get_mut(count)? =
-                input.filter(|view| suits(view) && view.shape().iter().eq(first.shape()))?;
+            let view = input.filter(suits)?;
+            if !view.shape().iter().eq(first.shape()) {
+                let has_scalar = view.shape().is_empty() || first.shape().is_empty();
+                if !has_scalar || table.flags & PLUGBAY_KERNEL_STRIDED == 0 {
+                    return None;
+                }
+                first = if first.shape().is_empty() { view } else { first };
+            }
+            *views.get_mut(count)? = view;
             count += 1;
         }
+        let elements = NonZeroUsize::new(first.layout.count() as usize)?.get();
         let _span = self.span();
         let compute = table.compute.expect("registration checked this slot");
         let dtype = self.planned[0].dtype;

@@ -152,7 +152,8 @@ impl Callee {
         unsafe { self.invoke(request, [inputs, outputs, rest], made, callback) }
     }
 
-    /// As [`call`](Self::call), for a `compute` that has only device tensors and one output.
+    /// As [`call`](Self::call), for a `compute` that has only device tensors and one output. An input
+    /// has the output's shape, or is a scalar, which is broadcast to it.
     ///
     /// # Safety
     /// As for `call`.
@@ -165,11 +166,18 @@ impl Callee {
     ) -> Result<()> {
         let mut tensors = [const { MaybeUninit::uninit() }; MOST_DENSE_INPUTS];
         let mut pointers = [ptr::null(); MOST_DENSE_INPUTS];
-        for ((tensor, pointer), input) in tensors.iter_mut().zip(&mut pointers).zip(inputs) {
-            *pointer = tensor.write(self.describe(input));
-        }
         let (output, request) =
             (self.describe(output), Request { works: true, ..Request::default() });
+        for ((tensor, pointer), input) in tensors.iter_mut().zip(&mut pointers).zip(inputs) {
+            let tensor = tensor.write(self.describe(input));
+            if tensor.rank != output.rank {
+                static STILL: [i64; shape::MAX_RANK] = [0; _];
+                (tensor.rank, tensor.shape) = (output.rank, output.shape);
+                tensor.strides = STILL.as_ptr();
+                tensor.flags &= !PLUGBAY_TENSOR_CONTIGUOUS;
+            }
+            *pointer = tensor;
+        }
         // SAFETY: the caller's promise.
         unsafe {
             self.invoke(
