@@ -111,6 +111,7 @@ fn a_plugin_added_later_serves_new_calls_and_open_files_keep_theirs() {
     let files = runtime.files();
     let file = files.open(scratch.at("x")).unwrap();
     refused(files.read("mem://b/x"), Code::Unimplemented, "no loaded plugin serves mem://");
+    refused(files.read("s3://b/x"), Code::Unimplemented, "install the plugin object-store");
     let store = doubles::link(&runtime, basic(), &["x"]);
     assert_eq!(files.read("mem://b/x").unwrap(), b"x");
     refused(

@@ -67,8 +67,11 @@ impl View {
         let schemes = self.registry.schemes();
         schemes.iter().find(|scheme| scheme.name.eq_ignore_ascii_case(name)).cloned().ok_or_else(
             || {
-                let hint =
-                    spelling::suggest(name, "schemes", schemes.iter().map(|known| &known.name));
+                let hint = match &*name.to_ascii_lowercase() {
+                    "gs" => "install the plugin gcs".into(),
+                    "s3" | "az" | "http" | "https" => "install the plugin object-store".into(),
+                    _ => spelling::suggest(name, "schemes", schemes.iter().map(|it| &it.name)),
+                };
                 let refusals = self.registry.refusals();
                 let message = format!("no loaded plugin serves {name}://; {hint}{refusals}");
                 Error::new(Code::Unimplemented, message)
