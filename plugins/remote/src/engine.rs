@@ -19,8 +19,9 @@ use crate::options::Options;
 
 /// What all of an instance's readers may hold ahead of their callers, in bytes.
 const READ_AHEAD_MEMORY: usize = 64 << 20;
-/// What all of an instance's writers may have in flight, in bytes.
-const UPLOAD_MEMORY: usize = 112 << 20;
+/// What all of an instance's writers may have in flight, in bytes: a part of 4 MiB for each of the
+/// default connections.
+const UPLOAD_MEMORY: usize = 128 << 20;
 const CANCELLATION_POLL: Duration = Duration::from_millis(50);
 
 /// The threads of one filesystem instance, which end when it is dropped.
