@@ -1,4 +1,4 @@
-//! A model that has been read from a file.
+//! Functions in ONNX files: loading a model, and saving any function.
 
 use std::fmt;
 use std::ops::Deref;
@@ -58,6 +58,14 @@ impl Model {
     /// The op of each node, after its domain if that is not ONNX's.
     pub fn ops(&self) -> impl Iterator<Item = String> {
         self.module().graph.nodes.iter().map(Node::qualified_op)
+    }
+}
+
+impl Function {
+    /// Saves it as an ONNX model, on any scheme that can replace a file atomically. Weights that take
+    /// over 1 GiB go beside it, in a file with `.data` added to the name.
+    pub fn save(&self, runtime: &Runtime, uri: impl Into<Uri>) -> Result<()> {
+        self.write(runtime.files(), uri.into(), || runtime.device("cpu:0"))
     }
 }
 

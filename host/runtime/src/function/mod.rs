@@ -15,12 +15,10 @@ use self::per_device::PerDevice;
 use self::trace::Recording;
 use crate::dispatch::{Scope, Script, cancellation};
 use crate::formats::onnx::{self, RemoteWeights, Report};
-use crate::fs::Uri;
+use crate::fs::{Files, Uri};
 use crate::ir::Module;
 use crate::planner;
-use crate::{
-    Device, Error, NodePlan, Plan, PlanOptions, Result, Runtime, Tensor, ValueInfo, spelling,
-};
+use crate::{Device, Error, NodePlan, Plan, PlanOptions, Result, Tensor, ValueInfo, spelling};
 
 /// A graph of ops with its weights, which belongs to no device until it is called or planned for one.
 /// [`Function::trace`] makes one from a closure, and a [`Model`](crate::Model) is one. It never
@@ -215,10 +213,13 @@ impl Function {
         self.with_module(is_dry, |module| Plan::new(module, inputs, device, options.strict))
     }
 
-    /// Saves it as an ONNX model, on any scheme that can replace a file atomically. Weights that take
-    /// over 1 GiB go beside it, in a file with `.data` added to the name.
-    pub fn save(&self, runtime: &Runtime, uri: impl Into<Uri>) -> Result<()> {
-        let uri = uri.into();
+    /// Writes it as an ONNX model. `cpu` folds what it takes to find the outputs' types.
+    pub(crate) fn write(
+        &self,
+        files: &Files,
+        uri: Uri,
+        cpu: impl FnOnce() -> Result<Device>,
+    ) -> Result<()> {
         let mut module =
             self.with_tensors(self.0.source.stored.whole(self.module())?)?.into_owned();
         if module
@@ -227,10 +228,10 @@ impl Function {
             .iter()
             .any(|output| output.dtype.is_none() || output.shape.is_none())
         {
-            planner::declare_outputs(&mut module, self.inputs(), &runtime.device("cpu:0")?)
+            planner::declare_outputs(&mut module, self.inputs(), &cpu()?)
                 .map_err(|error| error.context(&uri))?;
         }
-        onnx::save(&runtime.files().with_cancellation(cancellation()), &uri, &module)
+        onnx::save(&files.with_cancellation(cancellation()), &uri, &module)
     }
 
     /// Gives `body` the graph with its present weights, of which remote ones arrive as it goes.

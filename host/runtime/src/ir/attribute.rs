@@ -7,6 +7,7 @@ use plugbay_api::kernel::Attribute as AbiAttribute;
 
 use super::Graph;
 use crate::Array;
+use crate::plugin::Declared;
 
 /// The value of an op's attribute.
 #[derive(Clone, Debug, PartialEq)]
@@ -54,15 +55,14 @@ impl Attribute {
         }
     }
 
-    pub(crate) fn from_abi(value: AbiAttribute<'_>) -> Option<Self> {
-        Some(match value {
-            AbiAttribute::Int(value) => Self::Int(value),
-            AbiAttribute::Float(value) => Self::Float(value),
-            AbiAttribute::String(value) => Self::String(value.into()),
-            AbiAttribute::Ints(values) => Self::Ints(values.into()),
-            AbiAttribute::Floats(values) => Self::Floats(values.into()),
-            _ => return None,
-        })
+    pub(crate) fn declared(value: Declared) -> Self {
+        match value {
+            Declared::Int(value) => Self::Int(value),
+            Declared::Float(value) => Self::Float(value),
+            Declared::String(value) => Self::String(value),
+            Declared::Ints(values) => Self::Ints(values),
+            Declared::Floats(values) => Self::Floats(values),
+        }
     }
 
     /// The value as a plugin sees it. No form shows a plugin the other kinds.

@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 pub use attribute::Attribute;
 
+pub(crate) use crate::plugin::canonical_domain;
 use crate::{Array, DType};
 
 /// A whole model file.
@@ -169,11 +170,6 @@ impl fmt::Display for ValueInfo {
 /// Whether an op is one of the host's own, or a step of a rewrite, which no other runtime has.
 pub(crate) fn is_private(domain: &str, name: &str) -> bool {
     domain == "plugbay" || domain.is_empty() && name.contains('/')
-}
-
-/// ONNX's own domain has two spellings. The host uses the empty one.
-pub(crate) fn canonical_domain(domain: &str) -> &str {
-    if domain == "ai.onnx" { "" } else { domain }
 }
 
 /// Each element type, with its number in ONNX's `TensorProto.DataType`.

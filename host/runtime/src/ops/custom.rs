@@ -9,7 +9,7 @@ use super::definition::{Presence, data, host};
 use super::{Action, Arrange, Definition, HostValue, Role, Site, Type, Types};
 use crate::plugin::{CustomOp, status};
 use crate::tensor::shape::{MAX_RANK, UNKNOWN};
-use crate::{Code, DType, Error, Result};
+use crate::{Attribute, Code, DType, Error, Result};
 
 pub(super) fn define(op: Arc<CustomOp>) -> Definition {
     let table = &op.table;
@@ -30,7 +30,7 @@ pub(super) fn define(op: Arc<CustomOp>) -> Definition {
             .with(
                 name,
                 if *required { Presence::Required } else { Presence::Default },
-                default.clone(),
+                Attribute::declared(default.clone()),
             )
             .shown()
     });

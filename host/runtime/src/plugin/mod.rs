@@ -16,7 +16,9 @@ pub use cancellation::Cancellation;
 pub(crate) use discovery::{discover, load_packaged, user_folder};
 pub(crate) use fork::{Generation, PerProcess};
 pub(crate) use host_table::{HostTable, OpenUri, ReadAt, status};
-pub(crate) use offer::{CustomOp, DeviceKind, Kernel, Options, Plugin, Scheme};
+pub(crate) use offer::{
+    CustomOp, Declared, DeviceKind, Kernel, Options, Plugin, Scheme, canonical_domain,
+};
 pub(crate) use pool::Pool;
 pub(crate) use registry::Registry;
 pub use report::{KernelInfo, OptionInfo, PluginInfo, PluginSource, PluginStatus, SchemeInfo};

@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ffi::c_void;
 use std::sync::Arc;
 
+use plugbay_api::kernel::Attribute;
 use plugbay_api::raw::{
     PlugbayDeviceKind, PlugbayError, PlugbayFilesystem, PlugbayKernel, PlugbayOp,
 };
 
 use super::{Generation, HostTable, OptionInfo};
-use crate::{Attribute, Code, DType, Error, Result, spelling};
+use crate::{Code, DType, Error, Result, spelling};
 
 /// Option values by key.
 pub(crate) type Options = BTreeMap<String, String>;
@@ -116,10 +117,38 @@ pub(crate) struct CustomOp {
     pub domain: String,
     pub name: String,
     /// Each attribute's name, its default (or a value of its type), and whether it is required.
-    pub attributes: Vec<(String, Attribute, bool)>,
+    pub attributes: Vec<(String, Declared, bool)>,
     /// Its author's cases, as JSON.
     pub examples: String,
     pub table: PlugbayOp,
+}
+
+/// A copy of the value with which a plugin declared an attribute.
+#[derive(Clone)]
+pub(crate) enum Declared {
+    Int(i64),
+    Float(f64),
+    String(Vec<u8>),
+    Ints(Vec<i64>),
+    Floats(Vec<f64>),
+}
+
+impl Declared {
+    pub(super) fn copy(value: Attribute<'_>) -> Option<Self> {
+        Some(match value {
+            Attribute::Int(value) => Self::Int(value),
+            Attribute::Float(value) => Self::Float(value),
+            Attribute::String(value) => Self::String(value.into()),
+            Attribute::Ints(values) => Self::Ints(values.into()),
+            Attribute::Floats(values) => Self::Floats(values.into()),
+            _ => return None,
+        })
+    }
+}
+
+/// ONNX's own domain has two spellings. The host uses the empty one.
+pub(crate) fn canonical_domain(domain: &str) -> &str {
+    if domain == "ai.onnx" { "" } else { domain }
 }
 
 macro_rules! shared_between_threads {

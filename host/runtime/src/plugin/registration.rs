@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 
+use plugbay_api::kernel::Attribute;
 use plugbay_api::raw::*;
 
-use super::offer::Offer;
+use super::offer::{Declared, Offer, canonical_domain};
 use super::secrets::hide_in_uri;
 use super::{
     CustomOp, DeviceKind, Generation, HostTable, Kernel, OptionInfo, Options, Plugin, Scheme,
 };
-use crate::{Attribute, Code, Error, Result};
+use crate::{Code, Error, Result};
 
 const WRITES: u64 =
     PLUGBAY_FS_REPLACE | PLUGBAY_FS_CREATE_NEW | PLUGBAY_FS_TRUNCATE | PLUGBAY_FS_APPEND;
@@ -188,7 +189,7 @@ impl Transaction {
             let table = copy(table, "PlugbayKernel")?;
             Kernel {
                 plugin: Arc::clone(&offer.plugin),
-                domain: crate::ir::canonical_domain(&table.domain.text()).into(),
+                domain: canonical_domain(&table.domain.text()).into(),
                 op: table.op.text(),
                 device_kind: table.device_kind.text(),
                 native_interface: table.native_interface.text(),
@@ -220,8 +221,7 @@ impl Transaction {
                 array(table.attributes, table.attribute_count.into()).iter().map(|&attribute| {
                     let attribute = copy(attribute, "PlugbayAttribute")?;
                     let name = attribute.name.text();
-                    let default =
-                        Attribute::from_abi(plugbay_api::kernel::Attribute::from_raw(&attribute));
+                    let default = Declared::copy(Attribute::from_raw(&attribute));
                     let default = default.ok_or_else(|| {
                         Error::invalid(format!("the attribute {name:?} has no kind"))
                     })?;
