@@ -25,7 +25,9 @@
 //
 // Zero is conservative. A zero field, a clear flag or a null slot always asks for the plainest
 // behaviour. The host sets a field, flag or value that changes what a call means only for a plugin
-// that declared that it understands it, so a plugin may ignore whatever it does not know.
+// that declared that it understands it, so a plugin may ignore whatever it does not know. The host in
+// turn ignores fields, flags and capabilities that are newer than it is: a plugin that would go wrong
+// without one sets `minimum_host_minor`.
 //
 // Errors. A slot that can fail returns a `PlugbayError *`, which is null on success. The receiver
 // owns the error, and either returns it in turn or releases it.
@@ -285,7 +287,8 @@ struct PlugbayHost {
     // other slot: the host may be of another major version.
     PlugbayError *(*declare)(const PlugbayHost *host, const PlugbayPlugin *plugin);
     // Makes an error from a `PLUGBAY_CODE_` value and a message, which it copies. The caller owns
-    // the result and may set its flags. This function pointer lasts as long as the process.
+    // the result and may set its flags. Never returns null, and does not block. This function
+    // pointer lasts as long as the process.
     PlugbayError *(*error)(uint32_t code, PlugbayStr message);
     // Logs one line at a `PLUGBAY_LOG_` level, under the plugin's name. May block briefly.
     void (*log)(const PlugbayHost *host, uint32_t level, PlugbayStr message);
@@ -456,7 +459,8 @@ struct PlugbayDeviceKind {
     // Sets `*complete` to 1 or 0. Does not block. Any error means that the device is lost; bad
     // data is reported through `PlugbayCall.fault`.
     PlugbayError *(*event_poll)(void *device, void *event, uint32_t *complete);
-    // Blocks until the event completes. Any error means that the device is lost.
+    // Blocks until the event completes. Any error means that the device is lost. It has no context:
+    // queued work cannot be called back, and the host must wait for it before it frees memory.
     PlugbayError *(*event_wait)(void *device, void *event);
     // Destroys an event, complete or not. Should not block.
     void (*event_destroy)(void *device, void *event);
@@ -958,7 +962,8 @@ struct PlugbayFilesystem {
     void *state;
     // Makes an instance, with the options in `host`, which owns all its threads, locks and
     // sockets. `*filesystem` may be any value, and is passed to the slots below. It may clear bits
-    // of `*capabilities` that those options rule out. If null, `state` is the instance.
+    // of `*capabilities` that those options rule out. It cannot be cancelled, so leave connecting
+    // to the first call that has a context. If null, `state` is the instance.
     PlugbayError *(*open)(void *state,
                           const PlugbayHost *host,
                           uint64_t *capabilities,

@@ -176,7 +176,8 @@ pub struct PlugbayDeviceKind {
             complete: *mut u32,
         ) -> *mut PlugbayError,
     >,
-    /// Blocks until the event completes. Any error means that the device is lost.
+    /// Blocks until the event completes. Any error means that the device is lost. It has no context:
+    /// queued work cannot be called back, and the host must wait for it before it frees memory.
     pub event_wait:
         Option<unsafe extern "C" fn(device: *mut c_void, event: *mut c_void) -> *mut PlugbayError>,
     /// Destroys an event, complete or not. Should not block.

@@ -188,7 +188,8 @@ pub struct PlugbayFilesystem {
     pub state: *mut c_void,
     /// Makes an instance, with the options in `host`, which owns all its threads, locks and
     /// sockets. `*filesystem` may be any value, and is passed to the slots below. It may clear bits
-    /// of `*capabilities` that those options rule out. If null, `state` is the instance.
+    /// of `*capabilities` that those options rule out. It cannot be cancelled, so leave connecting
+    /// to the first call that has a context. If null, `state` is the instance.
     pub open: Option<
         unsafe extern "C" fn(
             state: *mut c_void,

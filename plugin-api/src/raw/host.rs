@@ -106,7 +106,8 @@ pub struct PlugbayHost {
         ) -> *mut PlugbayError,
     >,
     /// Makes an error from a `PLUGBAY_CODE_` value and a message, which it copies. The caller owns
-    /// the result and may set its flags. This function pointer lasts as long as the process.
+    /// the result and may set its flags. Never returns null, and does not block. This function
+    /// pointer lasts as long as the process.
     pub error: Option<unsafe extern "C" fn(code: u32, message: PlugbayStr) -> *mut PlugbayError>,
     /// Logs one line at a `PLUGBAY_LOG_` level, under the plugin's name. May block briefly.
     pub log:

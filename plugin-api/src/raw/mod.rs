@@ -1,5 +1,8 @@
 //! The C ABI. `include/plugbay.h` is generated from this module, comments included, and its
 //! opening comment gives the rules that hold for every struct and slot.
+//!
+//! Later versions append fields, so end a struct's literal with `..Growable::EMPTY`, and a pattern
+//! with `..`. Source that names every field would stop compiling; its binary would still load.
 
 mod base;
 mod cuda;

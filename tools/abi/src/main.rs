@@ -8,7 +8,7 @@ mod manifest;
 mod source;
 
 use std::path::Path;
-use std::{env, fs, io};
+use std::{env, fs};
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -49,14 +49,10 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Fails unless `manifest` only extends each one in `folder`, which exists from the first release.
+/// Fails unless `manifest` only extends that of each release, which is a folder in `folder`.
 fn check_releases(folder: &Path, manifest: &str) -> Result<()> {
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(()),
-        entries => entries.with_context(|| format!("listing {}", folder.display()))?,
-    };
-    for entry in entries {
-        let path = entry?.path();
+    for entry in fs::read_dir(folder).with_context(|| format!("listing {}", folder.display()))? {
+        let path = entry?.path().join("abi.manifest");
         let compare = || extension::breaks(&fs::read_to_string(&path)?, manifest);
         let breaks = compare().with_context(|| format!("reading {}", path.display()))?;
         ensure!(breaks.is_empty(), "the ABI breaks {}:\n  {}", path.display(), breaks.join("\n  "));
@@ -80,9 +76,13 @@ mod tests {
     #[test]
     fn every_released_manifest_is_compared() {
         let folder = tempfile::tempdir().unwrap();
-        fs::write(folder.path().join("1.0"), "const A u32 = 1\n").unwrap();
+        let release = |version, manifest| {
+            fs::create_dir(folder.path().join(version)).unwrap();
+            fs::write(folder.path().join(version).join("abi.manifest"), manifest).unwrap();
+        };
+        release("1.0", "const A u32 = 1\n");
         check_releases(folder.path(), "const A u32 = 1\n").unwrap();
-        fs::write(folder.path().join("1.1"), "const A u32 = 1\nconst B u32 = 2\n").unwrap();
+        release("1.1", "const A u32 = 1\nconst B u32 = 2\n");
         let error = check_releases(folder.path(), "const A u32 = 1\n").unwrap_err().to_string();
         assert!(error.contains("1.1") && error.contains("B was removed"), "{error}");
     }

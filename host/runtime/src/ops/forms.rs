@@ -1,4 +1,5 @@
-//! Prints `docs/forms.md` from the definitions, and checks that the committed copy is current.
+//! Prints `docs/forms.md` from the definitions, and checks them against the committed copy and
+//! against each release's.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -66,4 +67,29 @@ fn the_documented_forms_are_the_defined_ones() {
         generated(),
         "docs/forms.md is out of date; its marker gives the command"
     );
+}
+
+/// Each form in a page's table, with the rest of its row.
+fn rows(page: &str) -> BTreeMap<&str, &str> {
+    let table = page.lines().skip_while(|line| !line.starts_with("|---")).skip(1);
+    let rows = table.map_while(|row| row.strip_prefix("| ")?.split_once(" | "));
+    rows.flat_map(|(forms, rest)| {
+        forms.split(", ").map(move |form| (form.trim_end_matches("\\*"), rest))
+    })
+    .collect()
+}
+
+#[test]
+fn released_forms_have_not_changed() {
+    let page = generated();
+    let current = rows(&page);
+    let releases = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../plugin-api/released");
+    for release in fs::read_dir(releases).unwrap() {
+        let page = fs::read_to_string(release.unwrap().path().join("forms.md")).unwrap();
+        let released = rows(&page);
+        assert!(released.contains_key("Add-7") && released.contains_key("plugbay.Scatter-1"));
+        for (form, row) in released {
+            assert_eq!(current.get(form), Some(&row), "{form} is released; add a new form instead");
+        }
+    }
 }
