@@ -1,6 +1,7 @@
 """The cuda plugin finds NVIDIA's libraries where they are installed, and names a missing one."""
 
 import ctypes.util
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -102,3 +103,19 @@ def test_libraries_are_found_in_wheels_and_toolkits(
     found = str(tmp_path / value) + ":/usr/bin:/bin" * (variable == "PATH")
     outcome = plugbay.using({variable: found}).run(model, X, "--device", "cuda:0", "--strict")
     np.testing.assert_array_equal(outcome.outputs["y"], -X["x"])
+
+
+@without_nvidia
+def test_wheels_are_found_in_an_environment_that_is_not_active(on_doubles, cuda_doubles, tmp_path):
+    """As with a notebook's kernel, which is a link in the environment's `bin`."""
+    install(tmp_path / "env" / WHEELS, cuda_doubles, "libnvrtc", "libcublasLt")
+    (tmp_path / "env/bin").mkdir()
+    (tmp_path / "env/bin/link").symlink_to(on_doubles.executable)
+    plugbay = on_doubles.using(
+        dict.fromkeys(["VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"]),
+        PLUGBAY_CUDA_LIBRARIES=None,
+        LD_LIBRARY_PATH=install(tmp_path / "driver", cuda_doubles, "libcuda."),
+        PATH="/usr/bin:/bin",
+    )
+    assert "cuda:0" not in plugbay("devices").stdout
+    assert "cuda:0" in replace(plugbay, executable=tmp_path / "env/bin/link")("devices").stdout

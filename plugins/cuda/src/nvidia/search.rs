@@ -3,7 +3,7 @@
 use std::error::Error as _;
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::{env, fs, mem};
 
 use libloading::os::unix;
@@ -105,9 +105,12 @@ fn usual_folders() -> Vec<PathBuf> {
     let toolkits = toolkits.into_iter().flatten().map(|toolkit| toolkit.join("lib64"));
 
     // Python keeps its packages under the prefix that its `bin` is in.
-    let programs = env::current_exe().ok().and_then(|file| Some(file.parent()?.to_owned()));
+    // A virtual environment's interpreter is a link, so only the name that it was started by shows it.
+    let started_as = env::args_os().next().filter(|name| name.as_bytes().contains(&b'/'));
+    let programs = (started_as.map(path::absolute).into_iter().chain([env::current_exe()]))
+        .filter_map(|file| Some(file.ok()?.parent()?.to_owned()));
     let search_path = env::var_os("PATH").unwrap_or_default();
-    let prefixes = (programs.into_iter().chain(env::split_paths(&search_path)))
+    let prefixes = (programs.chain(env::split_paths(&search_path)))
         .filter_map(|bin| Some(bin.parent()?.to_owned()))
         .chain(env::home_dir().map(|home| home.join(".local")));
     let active = [variable("VIRTUAL_ENV"), variable("CONDA_PREFIX")];
