@@ -10,6 +10,7 @@ import numpy as np
 import large_tensors
 import onnx_models as models
 import small_models
+import staging
 from bandwidth_ops import OPS
 from command import ROOT, built
 
@@ -17,7 +18,12 @@ LIMIT = 60 << 20
 PROGRAMS = ["plugbay", "plugbay-measure", "libplugbay_plugin_cuda.so"]
 SCRIPTS = [
     *(f"gpu/{name}.py" for name in ("steps", "checks", "benchmarks", "bandwidth_ops", "job")),
-    *("gpu/random_models.py", "python/pytorch_models.py", "python/pytorch_onnx.py"),
+    *(
+        "gpu/random_models.py",
+        "gpu/sharing.py",
+        "python/pytorch_models.py",
+        "python/pytorch_onnx.py",
+    ),
 ]
 
 
@@ -50,6 +56,12 @@ def pack(folder: Path) -> None:
     (folder / "bin").mkdir(parents=True)
     for name in PROGRAMS:
         subprocess.run(["strip", built(name), "-o", folder / "bin" / name], check=True)
+    shutil.copytree(
+        staging.SOURCE, folder / "plugbay", ignore=shutil.ignore_patterns("__pycache__")
+    )
+    extension = folder / "plugbay/_native.abi3.so"
+    subprocess.run(["strip", built("libplugbay_python.so"), "-o", extension], check=True)
+    shutil.copy(folder / "bin/libplugbay_plugin_cuda.so", folder / "plugbay")
     for script in SCRIPTS:
         shutil.copy(ROOT / "tests" / script, folder)
     (folder / "run").write_text('#!/bin/sh\nexec python3 "$(dirname "$0")/steps.py" "$@"\n')

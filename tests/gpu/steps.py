@@ -28,7 +28,7 @@ class Step(NamedTuple):
 
 # In order. Exporting needs no GPU, so it goes on beside the steps before the first that needs it.
 # The benchmarks have the machine to themselves. A step has its own seconds and whatever the steps
-# before it left over, which makes 460 s in all. The longest is last, where it can starve no other.
+# before it left over, which makes 475 s in all. The longest is last, where it can starve no other.
 STEPS = {
     "export": Step("random_models", 160),
     "device": Step("checks", 50),
@@ -36,6 +36,7 @@ STEPS = {
     "sanitizer": Step("checks", 60),
     "large": Step("checks", 30),
     "models": Step("checks", 35, needs_exports=True),
+    "dlpack": Step("sharing", 15),
     "bert": Step("benchmarks", 75, needs_exports=True),
     "bandwidth": Step("benchmarks", 50),
     "upload": Step("benchmarks", 25),

@@ -52,6 +52,13 @@ def test_it_holds_every_module_of_ours_that_it_imports(bundle):
     assert "job" in imported and ours.intersection(imported) <= scripts.keys()
 
 
+def test_its_python_package_finds_the_gpu(bundle, on_doubles):
+    code = "import plugbay as pb; print(pb.__file__, (pb.ones(2, device='cuda') * 3).tolist())"
+    python = Plugbay(Path(sys.executable), on_doubles.folder, on_doubles.variables)
+    shown = python.using(PYTHONPATH=str(bundle))("-c", code).stdout
+    assert shown == f"{bundle}/plugbay/__init__.py [3.0, 3.0]\n"
+
+
 def test_a_step_that_overruns_or_fails_stops_no_other(rehearse, tmp_path):
     fake_sanitizer(tmp_path, "exec sleep 600")
     steps = ("sanitizer", "large", "--patience", 0.02)
@@ -81,7 +88,7 @@ def test_every_step_runs(rehearse, tmp_path):
     assert status == 0, table
     steps = [step for (step, _), row in rows.items() if row["status"] in ("ok", "MISSED")]
     checks = {"device": 1, "small": 9, "check": 1, "sanitizer": 12, "large": 5}
-    with_pytorch = {"export": 7, "models": 7, "bert": 4, "bandwidth": 14, "upload": 1}
+    with_pytorch = {"export": 7, "models": 7, "dlpack": 8, "bert": 4, "bandwidth": 14, "upload": 1}
     assert {step: steps.count(step) for step in steps} == checks | with_pytorch
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "check.xml",
