@@ -59,6 +59,17 @@ def test_every_dtype_crosses_even_when_empty(code):
         assert_array_equal(np.from_dlpack(pb.from_dlpack(array)), array, strict=True)
 
 
+def test_data_that_numpy_cannot_take_comes_in_by_dlpack():
+    class Foreign(Legacy):
+        """As PyTorch's tensors are in bfloat16."""
+
+        def __array__(self, *_, **__):
+            raise TypeError("unsupported")
+
+    tensor = pb.tensor(Foreign(pb.tensor([1.5, 2], "bfloat16")))
+    assert (str(tensor.dtype), tensor.tolist()) == ("bfloat16", [1.5, 2])
+
+
 def test_a_read_only_import_is_never_an_output():
     array = grid()
     array.flags.writeable = False

@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import plugbay as pb
+from fault_proxy import Reply
 from minilm import SENTENCES
 from onnx_models import parse, reference, save
 
@@ -119,6 +120,12 @@ def test_a_file_that_cannot_be_read_raises_what_open_would(tmp_path, gcs, gcs_do
     gcs_double.fail("m.onnx", 403, times=None)
     with pytest.raises(PermissionError, match=r"m\.onnx"):
         pb.load(gcs / "m.onnx", runtime=runtime)
+
+
+def test_a_models_repr_hides_a_signature(serve, path):
+    server = serve(lambda request: Reply(200, path.read_bytes()))
+    model = pb.load(f"{server.url}/m.onnx?signature=hidden")
+    assert "m.onnx" in repr(model) and "hidden" not in repr(model)
 
 
 def test_fallback_is_warned_of_once_explained_and_refused_when_strict(queue_runtime, path):

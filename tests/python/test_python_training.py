@@ -102,7 +102,7 @@ def layer():
 
     def body(x):
         hidden = (x @ w.named("w")).named("hidden")
-        return hidden.relu() + pb.full(2, 0.5), hidden[-1, ::-1], x[1:].sum()
+        return hidden.relu() + pb.full(2, 0.25) * np.float32(2), hidden[-1, ::-1], x[1:].sum()
 
     return pb.trace(body, {"x": ("float32", ["batch", 3])}, ["y", "last", "total"])
 

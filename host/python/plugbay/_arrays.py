@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plugbay._native import Tensor
+from plugbay._tensors import from_dlpack
 
 Array: TypeAlias = NDArray[Any]
 
@@ -44,7 +45,13 @@ def _as_array(data: Any) -> Array:
         return data
     if isinstance(data, np.ndarray) and np.ma.is_masked(data):
         raise ValueError("a tensor has no mask; use `filled` to say what stands in those places")
-    array = np.asarray(data)
+    try:
+        array = np.asarray(data)
+    except TypeError:
+        if not hasattr(data, "__dlpack__"):
+            raise
+        # Such as PyTorch's in bfloat16, or on a GPU.
+        return from_dlpack(data)._view()
     # Tables with columns of several types come as objects.
     return np.array(array.tolist()) if array.dtype.kind == "O" and array.size else array
 

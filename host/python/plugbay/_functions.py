@@ -57,7 +57,7 @@ class Function:
     _planned: Planned
     _strict: bool
 
-    def __init__(self) -> None:
+    def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("use `plugbay.trace` or `plugbay.load` to make one")
 
     @staticmethod
@@ -212,9 +212,9 @@ class Function:
         """The name of each value that it computes, in order."""
         return self._graph().values()
 
-    def with_outputs(self, *names: str) -> Function:
+    def with_outputs(self, names: str | Iterable[str]) -> Function:
         """A function whose outputs are these of its `values`. It computes only what they need."""
-        return Function._of(self._graph().with_outputs(names), self.device, self._strict)
+        return Function._of(self._graph().with_outputs(_names(names)), self.device, self._strict)
 
     def save(self, uri: Location) -> None:
         """Saves it as an ONNX model, atomically. Over 1 GiB of weights go in a file beside it."""
@@ -229,6 +229,12 @@ class Function:
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("only a model from `plugbay.load` can be pickled; `save` this, and load it")
+
+
+def _names(names: str | Iterable[str]) -> list[str]:
+    if listed_names := [names] if isinstance(names, str) else list(names):
+        return listed_names
+    raise ValueError("a function needs at least one output")
 
 
 def _quoted(names: Iterable[object]) -> str:
@@ -273,6 +279,8 @@ def trace(
     def record(symbols: list[Tensor]) -> list[Tensor]:
         return listed(body(*symbols), "the results of a traced function")
 
-    target, names = resolve(device), [outputs] if isinstance(outputs, str) else outputs
+    if not isinstance(inputs, Mapping):
+        raise TypeError('`inputs` maps names to types, as in {"x": ("float32", [2, 3])}')
+    target, names = resolve(device), _names(outputs)
     types = [declared(name, like) for name, like in inputs.items()]
     return Function._of(Graph.trace(target, types, names, record), target, False)

@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 from plugbay._functions import Function, Planned
-from plugbay._native import Device, Graph
+from plugbay._native import Device, Graph, without_secrets
 from plugbay._runtime import Location, Runtime, absolute, resolve
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://", re.ASCII)
@@ -67,10 +67,7 @@ class Model(Function):
         return moved
 
     def __repr__(self) -> str:
-        # A password, or a signed address's query, stays out of logs.
-        shown = re.sub(r"(?<=://)[^/@]*@|(?<=\?).*", "...", self._uri, flags=re.DOTALL)
-        is_web = re.search("https?://", self._uri, re.IGNORECASE)
-        return f"<plugbay.Model {shown if is_web else self._uri} on {self._device_name}>"
+        return f"<plugbay.Model {without_secrets(self._uri)} on {self._device_name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if "_planned" in self.__dict__:
@@ -106,8 +103,8 @@ def load(
         runtime: Whose plugins to use. By default the device's, or else the default runtime's.
     """
     text = os.fsdecode(uri)
-    text = text if _SCHEME.match(text) else absolute(text)
-    model = _placed(text, resolve(device, runtime), strict, os.urandom(16))
-    model._graph()
+    lasting = text if _SCHEME.match(text) else absolute(text)
+    model = _placed(lasting, resolve(device, runtime), strict, os.urandom(16))
+    model._source, model._reader = Graph.load(model._runtime, text), os.getpid()
     model._enforce()
     return model

@@ -61,7 +61,8 @@ class Runtime(_native.Runtime):
         if threads is not None and threads < 1:
             raise ValueError(f"`threads` is {threads}, but must be at least 1, or None")
         paths = tuple(map(absolute, plugins))
-        triples = tuple((*_split(name), value) for name, value in as_text(options))
+        names = {name: _split(name) for name in options or {}}
+        triples = tuple((*names[name], value) for name, value in as_text(options))
         return cls._of(Settings(paths, triples, threads, discover, placement, synchronous))
 
     @classmethod
@@ -189,8 +190,10 @@ def parallel(members: Iterable[Device | str]) -> Device:
 
 def resolve(device: Device | str | None, runtime: Runtime | None = None) -> Device:
     """The device that an argument means."""
-    if not isinstance(device, Device):
+    if device is None or isinstance(device, str):
         return (runtime or default_runtime()).device("cpu" if device is None else device)
+    if not isinstance(device, Device):
+        raise TypeError(f'a device is a `Device` or a name such as "cuda:0", not {device!r}')
     if runtime not in (None, device.runtime):
         raise ValueError(f"{device} belongs to another runtime; leave `runtime` out, or use a name")
     return device

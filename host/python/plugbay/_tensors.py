@@ -129,6 +129,8 @@ def save_checkpoint(
 
     The filesystem is that of `runtime`, or else of the first tensor's runtime.
     """
+    if not isinstance(tensors, Mapping):
+        raise TypeError('`tensors` maps names to tensors, as in {"w": w}')
     own = (value.device.runtime for value in tensors.values() if isinstance(value, Tensor))
     runtime = runtime or next(own, None) or default_runtime()
     cpu = runtime.device("cpu")

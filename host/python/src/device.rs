@@ -5,6 +5,7 @@ use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use plugbay::{Array, Attribute, Code};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyTuple};
 
 use crate::arrays::{self, Dtype};
@@ -27,6 +28,16 @@ impl Device {
     pub(crate) fn new(runtime: &Bound<'_, Runtime>, inner: plugbay::Device) -> PyResult<Py<Self>> {
         let is_cpu = inner.name() == "cpu:0" && inner.members().is_empty();
         Py::new(runtime.py(), Self { inner, runtime: runtime.clone().unbind(), is_cpu })
+    }
+
+    /// The device that an argument means. A name is of `runtime`, or else of the default one.
+    pub(crate) fn resolve<'py>(
+        device: &Bound<'py, PyAny>,
+        runtime: Option<&Bound<'py, Runtime>>,
+    ) -> PyResult<Bound<'py, Self>> {
+        static RESOLVE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let resolve = RESOLVE.import(device.py(), "plugbay._runtime", "resolve")?;
+        Ok(resolve.call1((device, runtime))?.cast_into()?)
     }
 
     /// Another device of the same runtime.

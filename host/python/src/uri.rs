@@ -35,3 +35,9 @@ fn refuse_collapsed(text: &[u8]) -> PyResult<()> {
         _ => Ok(()),
     }
 }
+
+/// A URI as messages show it, with no password or query.
+#[pyfunction]
+pub(crate) fn without_secrets(uri: Location) -> String {
+    uri.0.to_string()
+}

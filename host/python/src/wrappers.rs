@@ -1,6 +1,6 @@
 //! The devices that wrap others.
 
-use pyo3::exceptions::{PyKeyboardInterrupt, PyValueError};
+use pyo3::exceptions::{PyKeyboardInterrupt, PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use crate::call;
@@ -30,23 +30,29 @@ pub(crate) struct Inspector(plugbay::wrappers::Inspector);
 impl Inspector {
     #[new]
     #[pyo3(signature = (*, log = None, verify = false, tolerance = None))]
-    fn new(log: Option<Py<PyAny>>, verify: bool, tolerance: Option<f64>) -> Self {
+    fn new(log: Option<Bound<'_, PyAny>>, verify: bool, tolerance: Option<f64>) -> PyResult<Self> {
         let mut inspector = plugbay::wrappers::Inspector::new();
         if let Some(log) = log {
+            if !log.is_callable() {
+                return Err(PyTypeError::new_err(
+                    "`log` takes a function of a line, such as `print`",
+                ));
+            }
+            let log = log.unbind();
             inspector =
                 inspector.log(move |line| _ = Python::try_attach(|py| tell(log.bind(py), line)));
         }
         if verify {
             inspector = inspector.verify();
         }
-        Self(tolerance.into_iter().fold(inspector, |it, tolerance| it.tolerance(tolerance)))
+        Ok(Self(tolerance.into_iter().fold(inspector, |it, tolerance| it.tolerance(tolerance))))
     }
 
     /// The device that inspects the ops that it runs on `device`.
     fn wrap(&self, device: &Bound<'_, PyAny>) -> PyResult<Py<Device>> {
         let py = device.py();
-        let device = py.import("plugbay._runtime")?.call_method1("resolve", (device,))?;
-        let device = device.cast::<Device>()?.get();
+        let device = Device::resolve(device, None)?;
+        let device = device.get();
         device.sibling(py, call::finish(py, self.0.wrap(&device.inner))?)
     }
 

@@ -1,7 +1,7 @@
 //! The ops that are a tensor's methods.
 
 use plugbay::wrappers::Reduction;
-use plugbay::{Array, Attribute, Tensor as Inner};
+use plugbay::{Array, Attribute, DType, Tensor as Inner};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -116,9 +116,12 @@ impl Tensor {
         self.pair(py, otherwise, |this, other| this.select(condition, other))
     }
 
-    /// The sum over an axis or several, or over all.
+    /// The sum over an axis or several, or over all. That of bools is their count, as `int64`.
     #[pyo3(signature = (axis = None, *, keepdims = false))]
     fn sum(&self, py: Python<'_>, axis: Option<Shape>, keepdims: bool) -> PyResult<Self> {
+        if self.inner.dtype() == DType::BOOL {
+            return self.astype(py, Dtype(DType::I64))?.sum(py, axis, keepdims);
+        }
         self.reduce(py, axis, keepdims, Inner::sum)
     }
 

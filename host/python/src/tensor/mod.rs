@@ -11,7 +11,6 @@ use pyo3::types::PyTuple;
 pub(crate) use self::operands::{Operand, Shape};
 use crate::arrays::Dtype;
 use crate::device::Device;
-use crate::runtime::Runtime;
 use crate::{call, context};
 
 /// Ops on no more elements than this keep the GIL, since winning it back from another thread can
@@ -107,8 +106,7 @@ impl Tensor {
         let py = device.py();
         let device = match device.cast::<Device>() {
             Ok(device) => device.clone(),
-            Err(_) => Runtime::device(self.device.get().runtime.bind(py), device.extract()?)?
-                .into_bound(py),
+            Err(_) => Device::resolve(device, Some(self.device.get().runtime.bind(py)))?,
         };
         let target = &device.get().inner;
         Self::new(&device, call::ops(py, || self.inner.to(target))?)

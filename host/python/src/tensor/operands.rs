@@ -38,14 +38,21 @@ impl<'py> FromPyObject<'_, 'py> for Operand<'py> {
 }
 
 impl<'py> Operand<'py> {
-    /// Its value, if it is one of Python's numbers that an `f64` holds exactly.
+    /// Its value, if it is a number of Python's or NumPy's that an `f64` holds exactly.
     #[inline]
     pub(super) fn number(&self) -> Option<f64> {
         let Self::Data(value) = self else { return None };
         if let Ok(float) = value.cast::<PyFloat>() {
             return Some(float.value());
         }
-        let integer = value.cast::<PyInt>().ok()?.extract::<i64>().ok()?;
+        if !value.is_instance_of::<PyInt>() {
+            // Of what has `item`, only NumPy's scalars have no length.
+            let is_scalar = !value.hasattr(intern!(value.py(), "__len__")).ok()?;
+            let item = is_scalar.then(|| value.call_method0("item").ok()).flatten()?;
+            let is_plain = item.is_instance_of::<PyFloat>() || item.is_instance_of::<PyInt>();
+            return is_plain.then(|| Self::Data(item).number()).flatten();
+        }
+        let integer = value.extract::<i64>().ok()?;
         (integer.unsigned_abs() <= 1 << f64::MANTISSA_DIGITS).then_some(integer as f64)
     }
 

@@ -11,7 +11,7 @@ use super::binding::Binding;
 use super::launch::Callee;
 use super::route::{Way, choose};
 use super::routine::{Place, Ref, Step, Work};
-use super::{Datum, Device, Route, Routine, Runner};
+use super::{Datum, Device, Route, Routine, Runner, check_cancellation};
 use crate::ops::{Action, Flow, Node, Program, Role, Type};
 use crate::tensor::shape::Dims;
 use crate::tensor::{Identity, View};
@@ -119,6 +119,7 @@ fn assemble_body(
         (items[value], program.values[value].constant) = (None, None);
     }
     for (node, (way, reason)) in nodes.iter().zip(plans) {
+        check_cancellation()?;
         (assembler.label, assembler.origins) = (label(node).into(), node.origins.clone());
         let route = match way {
             _ if reason.is_some() => Route::Fallback,

@@ -70,7 +70,7 @@ pub fn synchronous<T>(on: bool, body: impl FnOnce() -> T) -> T {
 
 impl Cancellation {
     /// Runs `body` so that, once this is cancelled, the models and functions that it runs on this
-    /// thread stop before their next op. So do gradients, downloads of weights, and saving a function.
+    /// thread stop before their next op. So do gradients, planning with its downloads, and saving.
     pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
         CANCELLATIONS.with_borrow_mut(|flags| flags.push(self.clone()));
         restoring(|| drop(CANCELLATIONS.with_borrow_mut(Vec::pop)), body)
