@@ -2,6 +2,7 @@
 
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,6 +113,8 @@ def test_a_file_that_cannot_be_read_raises_what_open_would(tmp_path, gcs, gcs_do
         pb.load(tmp_path / "absent.onnx")
     with pytest.raises(ValueError, match="HTML"):
         pb.load(tmp_path / "page.onnx")
+    with pytest.raises(ValueError, match="lost a slash"):
+        pb.load(Path("gs://bucket/m.onnx"))
     with pytest.raises(OSError, match="is a folder"):
         pb.load(tmp_path)
     runtime = pb.Runtime(options={"gcs.endpoint": gcs_double.url, "gcs.anonymous": True})

@@ -133,10 +133,11 @@ import multiprocessing, os
 bucket, x = os.environ["BUCKET"], [[1] * 512]
 pb.save_checkpoint(bucket + "/c.safetensors", {{"step": 7}})
 models = [pb.load(bucket + "/m.onnx"), pb.load(bucket + "/m.onnx", queue)]
-not_yet_run, tensor = pb.load(bucket + "/m.onnx"), pb.tensor([1, 2])
+not_yet_run, tensor, files = pb.load(bucket + "/m.onnx"), pb.tensor([1, 2]), pb.Files()
 
 def work(*sent):
     step = pb.load_checkpoint(bucket + "/c.safetensors")["step"]
+    assert files.read(bucket + "/w.bin") == b"\\0\\0\\0?" * (512 * 1024)
     every = [*models, *sent, pb.load(bucket + "/m.onnx")]
     return (tensor * step).tolist(), {{float(model.run(x)["y"][0, -1]) for model in every}}
 

@@ -238,6 +238,14 @@ def test_random_indices_select_what_numpys_do():
         assert_array_equal(tensor[key].numpy(), array[key], strict=True, err_msg=str(key))
 
 
+def test_every_row_and_slice_of_rows_is_numpys():
+    array, bounds = GRID[0], [None, *range(-5, 6)]
+    tensor = pb.tensor(array)
+    slices = [slice(a, b, step) for a in bounds for b in bounds for step in (None, -1)]
+    for key in [*range(-3, 3), *slices]:
+        same(tensor[key], array[key])
+
+
 def test_tensors_index_tensors_and_slices_are_views():
     x = pb.tensor(GRID)
     same(x[x > 20], GRID[GRID > 20])
@@ -249,7 +257,7 @@ def test_tensors_index_tensors_and_slices_are_views():
 
 
 @pytest.mark.parametrize(
-    "key", [2, (0, -4), (0, 0, 0, 0), (..., ...), 0.5, "a", [2], [0.5], [True], True], ids=str
+    "key", [2, -3, (0, -4), (0, 0, 0, 0), (..., ...), 0.5, "a", [2], [0.5], [True], True], ids=str
 )
 def test_a_wrong_index_is_an_index_error(key):
     with pytest.raises(IndexError):

@@ -105,6 +105,6 @@ def load(
     text = os.fsdecode(uri)
     lasting = text if _SCHEME.match(text) else absolute(text)
     model = _placed(lasting, resolve(device, runtime), strict, os.urandom(16))
-    model._source, model._reader = Graph.load(model._runtime, text), os.getpid()
+    model._source, model._reader = Graph.load(model._runtime, uri), os.getpid()
     model._enforce()
     return model

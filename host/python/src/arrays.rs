@@ -81,7 +81,14 @@ pub(crate) fn share(array: &Bound<'_, PyAny>) -> PyResult<Array> {
 
 /// Bytes that Python can view. They are writable if nothing else has them.
 #[pyclass(module = "plugbay._native")]
-struct Memory(Result<BytesMut, Bytes>);
+pub(crate) struct Memory(Result<BytesMut, Bytes>);
+
+impl Memory {
+    /// Bytes that are read-only whoever else has them.
+    pub(crate) fn shared(bytes: Bytes) -> Self {
+        Self(Err(bytes))
+    }
+}
 
 #[pymethods]
 impl Memory {

@@ -1,9 +1,7 @@
 //! A file's bytes on their way to and from Python, without a copy.
 
-use std::ffi::c_int;
 use std::slice;
 
-use bytes::Bytes;
 use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
@@ -71,25 +69,4 @@ pub(super) fn new_bytes<T>(
         slice::from_raw_parts_mut(ffi::PyBytes_AsString(bytes.as_ptr()).cast(), length as usize)
     };
     fill(content).map(|result| (bytes, result))
-}
-
-/// A file in memory, which `memoryview` can read.
-#[pyclass(frozen, module = "plugbay._native")]
-pub(super) struct MappedFile(pub Bytes);
-
-#[pymethods]
-impl MappedFile {
-    unsafe fn __getbuffer__(
-        this: Bound<'_, Self>,
-        view: *mut ffi::Py_buffer,
-        flags: c_int,
-    ) -> PyResult<()> {
-        let content = &this.get().0;
-        let (start, length) = (content.as_ptr().cast_mut().cast(), content.len() as isize);
-        // SAFETY: Python gave `view`. It is read-only, and keeps `this` and so the content alive.
-        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, length, 1, flags) } {
-            0 => Ok(()),
-            _ => Err(PyErr::fetch(this.py())),
-        }
-    }
 }

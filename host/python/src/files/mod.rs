@@ -14,11 +14,12 @@ use pyo3::exceptions::{PyIsADirectoryError, PyNotADirectoryError, PyOSError};
 use pyo3::prelude::*;
 use pyo3::types::PyMemoryView;
 
+use crate::arrays::Memory;
 use crate::call;
 use crate::failure::{Failure, os_error};
 use crate::runtime::Runtime;
 use crate::uri::Location;
-use buffers::{Borrowed, MappedFile};
+use buffers::Borrowed;
 use handles::{Reader, Writer};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
@@ -151,7 +152,7 @@ impl Files {
 
     fn map<'py>(&self, py: Python<'py>, uri: Location) -> PyResult<Bound<'py, PyMemoryView>> {
         let content = self.call_at(py, &uri.0, FILE, |files, _| files.map(&uri.0))?;
-        PyMemoryView::from(Bound::new(py, MappedFile(content))?.as_any())
+        PyMemoryView::from(Bound::new(py, Memory::shared(content))?.as_any())
     }
 
     fn write(&self, py: Python<'_>, uri: Location, data: &Bound<'_, PyAny>) -> PyResult<()> {

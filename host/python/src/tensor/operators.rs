@@ -2,10 +2,14 @@
 
 #![allow(unsafe_op_in_unsafe_fn, reason = "`#[pymethods]` inside a macro makes such calls")]
 
+use std::ops::Range;
+
 use plugbay::{DType, Result, Tensor as Inner};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::pyclass::CompareOp;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyInt, PySlice};
 
 use super::{Operand, Tensor};
 
@@ -26,6 +30,19 @@ impl Tensor {
         let other = other.like(py, self)?;
         let other = other.get();
         self.compute(py, &[other], |this| op(this, &other.inner))
+    }
+
+    /// The rows that one integer or one plain slice means. Loops take these, so they skip the
+    /// general rules of `_indexing.py`, which also has the errors.
+    fn rows(&self, key: &Bound<'_, PyAny>) -> Option<Range<i64>> {
+        let size = self.inner.shape().first().copied().filter(|&size| size > 0)?;
+        if let Ok(slice) = key.cast::<PySlice>() {
+            let span = slice.indices(size as isize).ok().filter(|span| span.step == 1)?;
+            return Some(span.start as i64..span.start.max(span.stop) as i64);
+        }
+        let index: i64 = key.cast_exact::<PyInt>().ok()?.extract().ok()?;
+        let row = (-size..size).contains(&index).then(|| index.rem_euclid(size))?;
+        Some(row..row + 1)
     }
 
     /// ONNX would round the quotient, where Python's users expect a fraction.
@@ -173,8 +190,17 @@ impl Tensor {
         slf: &Bound<'py, Self>,
         key: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        static INDEX: pyo3::sync::PyOnceLock<Py<PyAny>> = pyo3::sync::PyOnceLock::new();
-        INDEX.import(slf.py(), "plugbay._indexing", "index")?.call1((slf, key))
+        static INDEX: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+        let (py, this) = (slf.py(), slf.get());
+        let Some(rows) = this.rows(key) else {
+            return INDEX.import(py, "plugbay._indexing", "index")?.call1((slf, key));
+        };
+        let is_one = key.is_exact_instance_of::<PyInt>();
+        let view = this.compute(py, &[], |this| {
+            let view = this.slice(0, rows)?;
+            if is_one { view.squeeze(0) } else { Ok(view) }
+        })?;
+        Ok(Bound::new(py, view)?.into_any())
     }
 
     fn __len__(&self) -> PyResult<usize> {
