@@ -193,11 +193,20 @@ def test_a_refusal_is_not_taken_for_a_missing_file(gcs, gcs_double):
     gcs_double.fail("GET", 403, times=None)
     options = {"endpoint": gcs_double.url, "anon": True}
     fs = FileSystem("gs", **options)
-    for call, path in [(fs.exists, "d/f"), (fs.find, "d"), (fs.glob, "d/*")]:
+    for call, path in [(fs.exists, "d/f"), (fs.isfile, "d/f"), (fs.find, "d"), (fs.glob, "d/*")]:
         with pytest.raises(PermissionError):
             call(gcs / path)
     with pytest.raises(PermissionError):
         pd.read_csv(f"plugbay://{gcs / 'd/f'}", storage_options=options)
+
+
+@pytest.mark.parametrize("verb", ["get", "cp"])
+def test_a_key_that_climbs_is_not_written_outside_the_target(gcs, gcs_double, tmp_path, verb):
+    gcs_double.fill(gcs.name, ["d/../escaped", "d/kept"])
+    fs = FileSystem("gs", **Place(gcs).options)
+    with pytest.raises(ValueError, match=r"outside|\.\."):
+        getattr(fs, verb)(gcs / "d", tmp_path / "target", recursive=True)
+    assert not (tmp_path / "escaped").exists()
 
 
 def test_a_whole_tree_costs_one_listing(gcs, gcs_double):

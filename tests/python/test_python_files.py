@@ -357,8 +357,8 @@ def test_other_threads_run_while_one_waits_for_a_server(gcs, gcs_double, local):
     [
         ("GET", "files.read(uri)"),
         ("GET", "files.copy(uri, 'copy')"),
-        ("upload", "files.write(uri, bytes(40 << 20))"),
-        ("upload", "with files.open(uri, 'wb') as file: file.write(bytes(40 << 20))"),
+        ("PUT", "files.write(uri, bytes(40 << 20))"),
+        ("PUT", "with files.open(uri, 'wb') as file: file.write(bytes(40 << 20))"),
     ],
 )
 def test_ctrl_c_ends_a_transfer_and_leaves_nothing_behind(python, gcs, gcs_double, held, work):
@@ -372,6 +372,7 @@ def test_ctrl_c_ends_a_transfer_and_leaves_nothing_behind(python, gcs, gcs_doubl
         child.send_signal(signal.SIGINT)
         assert child.communicate(timeout=HANG)[1].endswith("KeyboardInterrupt\n")
     assert gcs.contents() == {"f": b"old"} and not (python.folder / "copy").exists()
+    assert gcs_double.open_uploads() == 0
 
 
 def test_a_reader_is_still_good_after_ctrl_c(python, gcs, gcs_double):

@@ -21,7 +21,7 @@ import plugbay
 from plugbay._file_objects import FileReader, FileWriter, TextWriter
 from plugbay._files import Entry, Files, Progress, parse_mode
 from plugbay.fsspec._open_files import CachedReader, DeferredWriter, Writer
-from plugbay.fsspec._operands import as_typed, bounds, into, scheme_of
+from plugbay.fsspec._operands import as_typed, bounds, into, refuse_escape, scheme_of
 
 # fsspec and Dask give these to any filesystem. There is no cache of listings for them to tune.
 _GENERAL = ("asynchronous", "loop", "listings_expiry_time", "max_paths", "use_listings_cache")
@@ -45,13 +45,9 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         scheme = self.protocol if self._prefix else scheme
         own = {key: it for key, it in options.items() if key not in _GENERAL and it is not None}
         # This is s3fs's word, which pandas adds when it tries again after a refusal.
-        is_anonymous = own.pop("anon", False)
-        if (
-            is_anonymous
-            and scheme
-            and {"anonymous", f"{scheme}.anonymous"}.intersection(Files()._option_keys(scheme))
-        ):
-            own["anonymous"] = True
+        if own.pop("anon", False) and scheme:
+            keys = Files()._option_keys(scheme)
+            own |= {key: True for key in ("anonymous", f"{scheme}.anonymous") if key in keys}
         if own and scheme is None:
             raise ValueError(f'say which scheme {", ".join(own)} is for, as in scheme="gs"')
         self._files = Files().with_options(scheme, **own) if own and scheme else Files()
@@ -107,6 +103,13 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
         return self._files.exists(self._uri(path))
+
+    def isfile(self, path: Any) -> bool:
+        # pyarrow asks this before it opens a file, and would report a refusal as an absence.
+        try:
+            return self._files.stat(self._uri(path)).kind == "file"
+        except (FileNotFoundError, NotADirectoryError):
+            return False
 
     def modified(self, path: Any) -> datetime:
         time = self._files.stat(self._uri(path)).modified
@@ -198,6 +201,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
                     raise failure from None
 
     def cp_file(self, path1: Any, path2: Any, **kwargs: Any) -> None:
+        refuse_escape(self._uri(path1), self._uri(path2))
         if self.info(path1)["type"] == "directory":
             self.makedirs(path2, exist_ok=True)
         else:

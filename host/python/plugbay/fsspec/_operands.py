@@ -17,6 +17,14 @@ def into(directory: Any, source: Any) -> str:
     return f"{str(directory).rstrip('/')}/{str(source).rstrip('/').rpartition('/')[2]}"
 
 
+def refuse_escape(source: str, target: str) -> None:
+    """In a store `..` is only part of a key. Copied to another scheme, it would lead upwards."""
+    if scheme_of(source) not in ("file", scheme_of(target)) and all(
+        ".." in uri.split("/") for uri in (source, target)
+    ):
+        raise ValueError(f"refusing to copy a name that holds .. to {target}; give it another name")
+
+
 def as_typed(origin: Any, source: Any, destination: Any, target: Any) -> tuple[Any, Any]:
     """The operands with which fsspec copies a source that exists but looks like a pattern."""
     source, target = (it if isinstance(it, list) else os.fsdecode(it) for it in (source, target))
