@@ -55,6 +55,7 @@ static void import_and_add(size_t skew, uint32_t flags) {
     plugbay_device *other;
     OK(plugbay_device_new_stream(gpu, &other));
     OK(plugbay_tensor_from_dlpack(gpu, produce(skew), flags, &tensor));
+    CHECK(deletions == (flags != PLUGBAY_DLPACK_NEVER_COPY));
     // The producer knows nothing of this stream.
     plugbay_tensor *sum = binary(other, "Add", tensor, tensor);
     plugbay_tensor_free(tensor);

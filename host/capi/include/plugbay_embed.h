@@ -342,7 +342,7 @@ PlugbayError *plugbay_tensor_to_dlpack_legacy(const plugbay_tensor *tensor, uint
 
 // Makes a tensor on `device` of another library's memory, which is only ever read, and must not
 // change while it is. CUDA memory goes only to its own GPU, and must be ready in the order of the
-// stream that `plugbay_device_dlpack` gives.
+// stream that `plugbay_device_dlpack` gives. After a copy, that memory is not read again.
 //
 // This takes `managed` over, even on failure. Its deleter is called once, on any thread: when no
 // tensor shares the memory and the work that reads it has finished. A device with streams finds that

@@ -387,3 +387,18 @@ fn host_memory_takes_no_stream_and_no_other_location() {
     let gpu = Some(Location { device_type: 2, device_id: 0 });
     failure(Consumer::new(&tensor, |it| it.location = gpu), &["cpu:0", "(2, 0)"]);
 }
+
+#[test]
+fn a_wrapper_shares_if_it_has_one_member() {
+    let (rig, mut producer) = (slow("off"), Producer::new(0));
+    let members = [rig.device("cpu"), rig.device("queue")];
+    let (one, two) =
+        (Device::parallel(&members[..1]).unwrap(), Device::parallel(&members).unwrap());
+    let tensor = dlpack::import(&one, producer.vector(), Copying::Never).unwrap();
+    assert_eq!(Consumer::new(&tensor, |_| ()).unwrap().first(), producer.address());
+
+    let spread = dlpack::import(&two, producer.vector(), Copying::IfNeeded).unwrap();
+    assert_eq!(floats(&spread.unpack().unwrap()[1])[23], 23.0);
+    failure(Consumer::new(&spread, |_| ()), &["unpack"]);
+    failure(dlpack::import(&two, producer.vector(), Copying::Never), &["several members"]);
+}

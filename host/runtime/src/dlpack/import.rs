@@ -15,7 +15,7 @@ use crate::{Device, Result, Tensor};
 ///
 /// Host memory is shared with a device that can use it in place, if its elements are aligned, and is
 /// otherwise copied. CUDA memory goes only to its own GPU, and must be ready in the order of that
-/// device's [`stream`](super::stream).
+/// device's [`stream`](super::stream). After a copy, the producer's memory is not read again.
 ///
 /// The deleter is called once, even on failure: when no tensor shares the memory and the work that
 /// reads it has finished. On a device with streams that is found out in a later call: at the latest
@@ -47,19 +47,31 @@ pub fn import(device: &Device, managed: Managed, copying: Copying) -> Result<Ten
             View::new(device.queue(), found.dtype, found.layout.shape().into())?
         }
         Memory::Host => from_host(device, managed, found, copying)?,
-        Memory::Cuda(_) => {
-            let (Description { dtype, layout, start, size }, queue) = (found, device.queue());
-            // SAFETY: the promise of `Managed::from_raw`, and this function's contract.
-            let storage = unsafe { Storage::of_cuda_memory(queue, start.addr(), size, managed)? };
-            let view = View { dtype, layout, storage };
-            match copying {
-                // No kernel may see it, but a plain copy takes any address.
-                _ if !is_aligned => view.copy_to(queue)?,
-                Copying::Always => Runner::new(device).duplicate(&view)?,
-                _ => view,
-            }
-        }
+        Memory::Cuda(_) => from_cuda(device, managed, found, is_aligned, copying)?,
     }))
+}
+
+/// The memory is this device's.
+fn from_cuda(
+    device: &Device,
+    owner: Managed,
+    found: Description,
+    is_aligned: bool,
+    copying: Copying,
+) -> Result<View> {
+    let (Description { dtype, layout, start, size }, queue) = (found, device.queue());
+    // SAFETY: the promise of `Managed::from_raw`, and the contract of `import`.
+    let storage = unsafe { Storage::of_cuda_memory(queue, start.addr(), size, owner)? };
+    let view = View { dtype, layout, storage };
+    let copy = match copying {
+        // No kernel may see it, but a plain copy takes any address.
+        _ if !is_aligned => view.copy_to(queue)?,
+        Copying::Always => Runner::new(device).duplicate(&view)?,
+        _ => return Ok(view),
+    };
+    // The producer may write to its memory as soon as it hears that a copy was made.
+    drop(view);
+    queue.synchronize().map(|()| copy)
 }
 
 /// The span of a tensor in the host's memory, as the owner of a `Bytes`.
