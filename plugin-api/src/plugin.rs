@@ -59,34 +59,16 @@ impl Plugin {
     /// # Safety
     /// `host` is the table that a host passed to `plugbay_plugin_init`.
     pub unsafe fn init(self, host: *const PlugbayHost) -> *mut PlugbayError {
-        guard(|| {
-            let state = into_handle(Kept::new());
-            let plugin = PlugbayPlugin {
-                abi_major: raw::PLUGBAY_ABI_MAJOR,
-                abi_minor: raw::PLUGBAY_ABI_MINOR,
-                name: self.name.into(),
-                version: self.version.into(),
-                description: self.description.into(),
-                minimum_host_minor: self.minimum_host_minor,
-                flags: self.flags,
-                fields: raw::FIELDS.as_ptr(),
-                field_count: raw::FIELDS.len() as u64,
-                state,
-                destroy: Some(destroy::<Kept>),
-                ..Growable::EMPTY
-            };
-            // SAFETY: `declare` lies here in every major version. If it succeeds the host owns
-            // `state`, and does not destroy it before init returns; otherwise it is still ours.
-            unsafe {
-                Error::check(slot!(host, declare)(host, &plugin))
-                    .inspect_err(|_| destroy::<Kept>(state))?;
-                (self.register)(&mut Registrar {
-                    host: &Host::lent(host),
-                    kept: &mut *state.cast(),
-                    number: INITS.fetch_add(1, Ordering::Relaxed),
-                })
-            }
-        })
+        let declared = PlugbayPlugin {
+            name: self.name.into(),
+            version: self.version.into(),
+            description: self.description.into(),
+            minimum_host_minor: self.minimum_host_minor,
+            flags: self.flags,
+            ..Growable::EMPTY
+        };
+        // SAFETY: the caller's promise; the strings are static.
+        unsafe { Registrar::run(host, declared, self.register) }
     }
 }
 
@@ -104,6 +86,42 @@ pub struct Registrar<'a> {
 }
 
 impl Registrar<'_> {
+    /// Declares a plugin with the strings, flags and minimum host of `declared`, and then runs
+    /// `register`. The host uses it for foreign plugins, which are named only at run time.
+    ///
+    /// # Safety
+    /// `host` is a table that a host made for an init, and the strings are valid.
+    #[doc(hidden)]
+    pub unsafe fn run(
+        host: *const PlugbayHost,
+        declared: PlugbayPlugin,
+        register: impl FnOnce(&mut Registrar) -> Result<()>,
+    ) -> *mut PlugbayError {
+        guard(|| {
+            let state = into_handle(Kept::new());
+            let plugin = PlugbayPlugin {
+                abi_major: raw::PLUGBAY_ABI_MAJOR,
+                abi_minor: raw::PLUGBAY_ABI_MINOR,
+                fields: raw::FIELDS.as_ptr(),
+                field_count: raw::FIELDS.len() as u64,
+                state,
+                destroy: Some(destroy::<Kept>),
+                ..declared
+            };
+            // SAFETY: `declare` lies here in every major version. If it succeeds the host owns
+            // `state`, and does not destroy it before init returns; otherwise it is still ours.
+            unsafe {
+                Error::check(slot!(host, declare)(host, &plugin))
+                    .inspect_err(|_| destroy::<Kept>(state))?;
+                register(&mut Registrar {
+                    host: &Host::lent(host),
+                    kept: &mut *state.cast(),
+                    number: INITS.fetch_add(1, Ordering::Relaxed),
+                })
+            }
+        })
+    }
+
     /// The host, with the plugin's options.
     pub fn host(&self) -> &Host {
         self.host

@@ -22,6 +22,7 @@ import onnx_models  # noqa: E402
 import out_of_tree  # noqa: E402
 import staging  # noqa: E402
 import store_double  # noqa: E402
+import tensorflow_tools  # noqa: E402
 from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
 from command import ROOT, Plugbay, built  # noqa: E402
 from gcs_double import serve as serve_gcs  # noqa: E402
@@ -271,6 +272,29 @@ def valgrind(tmp_path, unavailable):
     if not shutil.which("valgrind"):
         unavailable("valgrind is not installed")
     return Plugbay(Path(shutil.which("valgrind")), tmp_path, embedding.VALGRIND)
+
+
+@pytest.fixture(scope="session")
+def tensorflow_installed(unavailable):
+    """Installs the environment that has TensorFlow."""
+    try:
+        tensorflow_tools.environment()
+    except cloud_servers.Unavailable as error:
+        unavailable(str(error))
+
+
+@pytest.fixture(scope="session")
+def folder_plugin(tensorflow_installed, tmp_path_factory):
+    """Builds a filesystem plugin for TensorFlow, with these definitions."""
+
+    @functools.cache
+    def build(*definitions):
+        library = tmp_path_factory.mktemp("folder-plugin") / "libfolder.so"
+        flags = ["-shared", "-fPIC", *(f"-D{one}" for one in definitions)]
+        source = ROOT / "tests/fixtures/tensorflow/folder.cpp"
+        return tensorflow_tools.compile_cpp(source, library, *flags)
+
+    return build
 
 
 @pytest.fixture(scope="session")

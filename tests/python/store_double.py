@@ -8,12 +8,12 @@ from typing import Any
 from command import ROOT, Plugbay
 
 
-def build(folder: Path, fault: str = "", *, read_only: bool = False) -> Path:
-    """The plugin with this one fault, or with none."""
-    library = folder / f"store-{fault or 'sound'}{'-read-only' if read_only else ''}.so"
+def build(folder: Path, fault: str = "", *, read_only: bool = False, name: str = "store") -> Path:
+    """The plugin with this one fault, or with none. `name` is also its scheme."""
+    library = folder / f"{name}-{fault or 'sound'}{'-read-only' if read_only else ''}.so"
     if not library.exists():
         flags = ["-std=c11", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
-        flags += [f'-DFAULT="{fault}"', f"-I{ROOT / 'plugin-api/include'}"]
+        flags += [f'-DFAULT="{fault}"', f'-DNAME="{name}"', f"-I{ROOT / 'plugin-api/include'}"]
         flags += ["-DREAD_ONLY"] if read_only else []
         source = ROOT / "tests/fixtures/store/store.c"
         subprocess.run(["gcc", *flags, source, "-o", library], check=True)

@@ -22,7 +22,8 @@ struct Config {
 
 impl Config {
     fn build(&self) -> Result<Runtime> {
-        let mut builder = Runtime::builder().discover(!self.isolated);
+        let mut builder =
+            Runtime::builder().discover(!self.isolated).foreign_loader(plugbay_tensorflow::Loader);
         for path in &self.plugins {
             builder = builder.plugin(path);
         }

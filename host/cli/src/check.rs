@@ -9,11 +9,11 @@ use std::sync::LazyLock;
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
-use plugbay::{Cancellation, Runtime};
+use plugbay::Cancellation;
 use plugbay_conformance::{Check, Report};
 
 use crate::failure::{Failure, Outcome};
-use crate::global::Global;
+use crate::global::{self, Global};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -114,7 +114,7 @@ fn on_interrupt() -> Cancellation {
 /// installed cannot lose it.
 fn write_junit(report: &Report, target: &OsString, global: &Global) -> Outcome {
     let text = target.to_string_lossy();
-    let mut builder = Runtime::builder().discover(false);
+    let mut builder = global::new_builder().discover(false);
     if text.contains("://") && !text.starts_with("file://") {
         builder =
             global.plugins().iter().fold(builder.discover(true), |all, path| all.plugin(path));

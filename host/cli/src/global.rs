@@ -10,9 +10,14 @@ use std::path::PathBuf;
 use clap::builder::TypedValueParser;
 use clap::error::ErrorKind;
 use clap::{Arg, ArgAction, ArgMatches, Command, value_parser};
-use plugbay::RuntimeBuilder;
+use plugbay::{Runtime, RuntimeBuilder};
 
 use crate::packaged;
+
+/// A builder that accepts every kind of plugin that the command does.
+pub fn new_builder() -> RuntimeBuilder {
+    Runtime::builder().foreign_loader(plugbay_tensorflow::Loader)
+}
 
 #[derive(Default)]
 pub struct Global {

@@ -3,7 +3,9 @@
 
 use std::env;
 
-use plugbay::{Runtime, RuntimeBuilder};
+use plugbay::RuntimeBuilder;
+
+use crate::global;
 
 const PREFIX: &str = "_PLUGBAY_PACKAGED_";
 
@@ -13,7 +15,7 @@ pub fn builder() -> RuntimeBuilder {
         let path = env::var_os(format!("{PREFIX}{index}"))?;
         Some((path, env::var_os(format!("{PREFIX}{index}_FAULT"))))
     });
-    found.fold(Runtime::builder(), |builder, (path, fault)| match fault {
+    found.fold(global::new_builder(), |builder, (path, fault)| match fault {
         None => builder.packaged_plugin(path),
         Some(reason) => builder.broken_package(path, &reason.to_string_lossy()),
     })

@@ -39,7 +39,8 @@ impl PluginOption {
 impl Settings {
     fn builder(&self) -> RuntimeBuilder {
         let plugins = iter::once(&self.plugin).chain(&self.other_plugins);
-        let builder = plugins.fold(Runtime::builder().discover(false), RuntimeBuilder::plugin);
+        let builder = Runtime::builder().discover(false).foreign_loader(plugbay_tensorflow::Loader);
+        let builder = plugins.fold(builder, RuntimeBuilder::plugin);
         (self.options.iter())
             .fold(builder, |builder, set| builder.option(&set.plugin, &set.key, &set.value))
     }

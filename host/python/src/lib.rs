@@ -18,6 +18,7 @@ mod graph;
 mod interrupt;
 mod runtime;
 mod tensor;
+mod tensorflow;
 mod uri;
 mod wrappers;
 

@@ -59,6 +59,7 @@ impl Runtime {
             error.cause(py).unwrap_or(error)
         })?;
         let mut builder = (plugbay::Runtime::builder().discover(settings.discover))
+            .foreign_loader(crate::tensorflow::Loader)
             .placement(settings.placement.0)
             .synchronous(settings.synchronous);
         for path in settings.plugins {

@@ -57,7 +57,8 @@ pub use planner::{NodePlan, Plan, PlanOptions};
 pub use plugbay_api::device::DeviceInfo;
 pub use plugbay_api::{Code, DType, Error, Result};
 pub use plugin::{
-    Cancellation, KernelInfo, OptionInfo, PluginInfo, PluginSource, PluginStatus, SchemeInfo,
+    Cancellation, ForeignLibrary, ForeignLoader, ForeignPlugin, KernelInfo, OptionInfo, PluginInfo,
+    PluginSource, PluginStatus, SchemeInfo,
 };
 pub use runtime::{Runtime, RuntimeBuilder};
 pub use tensor::{Array, Element};

@@ -12,7 +12,9 @@ use crate::devices::Devices;
 use crate::dispatch::Settings;
 use crate::fs::Files;
 use crate::plugin::{self, Options, Registry};
-use crate::{Device, DeviceListing, Error, Placement, PluginInfo, PluginSource, Result};
+use crate::{
+    Device, DeviceListing, Error, ForeignLoader, Placement, PluginInfo, PluginSource, Result,
+};
 
 /// A set of loaded plugins. Two runtimes share nothing. Clones share everything, and what a runtime
 /// has made keeps working after it is dropped.
@@ -31,6 +33,7 @@ pub struct RuntimeBuilder {
     plugins: Vec<PathBuf>,
     packaged: Vec<(PathBuf, Option<String>)>,
     options: BTreeMap<String, Options>,
+    loaders: Vec<Box<dyn ForeignLoader>>,
     threads: Option<NonZeroUsize>,
     settings: Settings,
     discover: bool,
@@ -61,6 +64,12 @@ impl RuntimeBuilder {
     /// Sets a plugin's option. If no loaded plugin takes it, `build` fails.
     pub fn option(mut self, plugin: &str, key: &str, value: &str) -> Self {
         self.options.entry(plugin.into()).or_default().insert(key.into(), value.into());
+        self
+    }
+
+    /// Accepts another system's kind of plugin too, from every source.
+    pub fn foreign_loader(mut self, loader: impl ForeignLoader) -> Self {
+        self.loaders.push(Box::new(loader));
         self
     }
 
@@ -101,7 +110,11 @@ impl RuntimeBuilder {
             )));
         }
         let threads = self.threads.or_else(|| thread::available_parallelism().ok());
-        let registry = Arc::new(Registry::new(threads.unwrap_or(NonZeroUsize::MIN), self.options));
+        let registry = Arc::new(Registry::new(
+            threads.unwrap_or(NonZeroUsize::MIN),
+            self.options,
+            self.loaders,
+        ));
         for path in &self.plugins {
             registry.load_explicit(path, &Options::new())?;
         }
@@ -143,6 +156,7 @@ impl Runtime {
             packaged,
             options,
             settings,
+            loaders: Vec::new(),
             threads: None,
             discover: true,
             linked_plugins: true,

@@ -12,7 +12,7 @@ use plugbay::{Code, Error, PluginInfo, PluginSource, Result, Runtime};
 use serde::{Deserialize, Serialize};
 
 use crate::failure::Outcome;
-use crate::packaged;
+use crate::{global, packaged};
 
 /// What a child saw of one plugin.
 #[derive(Deserialize, Serialize)]
@@ -125,7 +125,7 @@ pub fn run(Args { report, plugins }: &Args) -> Outcome {
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, libc::SIGKILL) };
     let builder = match plugins.is_empty() {
         true => packaged::builder(),
-        false => Runtime::builder().discover(false).linked_plugins(false),
+        false => global::new_builder().discover(false).linked_plugins(false),
     };
     let seen: Report = match plugins.iter().fold(builder, |all, file| all.plugin(file)).build() {
         Ok(runtime) => Ok(runtime.plugins().iter().map(|one| describe(&runtime, one)).collect()),

@@ -87,7 +87,7 @@ impl HostTable {
     pub(super) unsafe fn initialise(
         services: &Arc<Services>,
         transaction: Transaction,
-        init: PlugbayInit,
+        init: super::library::Init,
     ) -> Result<Offer> {
         let host = Self::new(Arc::clone(services));
         *host.0.transaction.lock() = Some(transaction);

@@ -1,15 +1,20 @@
-//! Opening a shared library, after checking what would make `dlopen` crash or mislead.
+//! Opening a shared library, after checking what would make `dlopen` crash, mislead, or run the
+//! constructors of a library that is no plugin.
 
 use std::error::Error as _;
+use std::ffi::c_void;
 use std::fs::{self, File};
+use std::mem;
 use std::path::{self, Path};
+use std::ptr::NonNull;
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
 use memmap2::Mmap;
 use object::read::elf::{ElfFile64, FileHeader, ProgramHeader};
 use object::{Architecture, Endianness, FileKind, Object, ObjectKind, ObjectSymbol, elf};
-use plugbay_api::raw::PlugbayInit;
+use plugbay_api::raw::{PlugbayError, PlugbayHost, PlugbayInit};
 
+use super::{ForeignLibrary, ForeignLoader};
 use crate::{Code, Error, Result};
 
 const ENTRY_POINT: &str = "plugbay_plugin_init";
@@ -31,27 +36,61 @@ pub(super) fn map(path: &Path) -> Result<Mmap> {
     Ok(unsafe { Mmap::map(&File::open(path)?)? })
 }
 
-/// Loads the library whose bytes are `image`, for good, and finds its entry point.
-pub(super) fn open(path: &Path, image: &[u8]) -> Result<PlugbayInit> {
-    inspect(image)?;
+/// A plugin's init: it takes the host's table, and returns an error or null.
+pub(super) type Init = Box<dyn FnOnce(*const PlugbayHost) -> *mut PlugbayError>;
+
+/// Loads the library whose bytes are `image`, for good, itself or through one of `loaders`.
+///
+/// # Safety
+/// The result is called only as the ABI says that `plugbay_plugin_init` is.
+pub(super) unsafe fn open(
+    path: &Path,
+    image: &[u8],
+    loaders: &[Box<dyn ForeignLoader>],
+) -> Result<Init> {
+    let file = inspect(image)?;
+    let exports = |name| {
+        file.dynamic_symbols().any(|symbol| symbol.is_definition() && symbol.name() == Ok(name))
+    };
+    // A library stripped of its section headers shows no symbols here, and dlsym decides.
+    if exports(ENTRY_POINT) || file.dynamic_symbols().next().is_none() {
+        let address =
+            load(path, ENTRY_POINT, "link the plugin against the library that defines it")?;
+        // SAFETY: the entry point has this type by the ABI.
+        let init = unsafe { mem::transmute::<NonNull<c_void>, PlugbayInit>(address) };
+        // SAFETY: the caller's promise.
+        return Ok(Box::new(move |host| unsafe { init(host) }));
+    }
+    let Some(loader) = loaders.iter().find(|loader| exports(loader.entry_point())) else {
+        return Err(Error::invalid(format!(
+            "not a Plugbay plugin: it does not export {ENTRY_POINT}; \
+             define it with PLUGBAY_EXPORT in C, or export_plugin! in Rust"
+        )));
+    };
+    let plugin = loader.load(&ForeignLibrary { path, image, entry_point: loader.entry_point() })?;
+    // SAFETY: the caller's promise.
+    Ok(Box::new(move |host| unsafe { plugin.init(host) }))
+}
+
+/// Loads a library for good, and finds a symbol. `if_undefined` is the remedy for one that it needs
+/// and nothing defines.
+pub(super) fn load(path: &Path, symbol: &str, if_undefined: &str) -> Result<NonNull<c_void>> {
     // A bare file name would make dlopen search the system's folders.
     let path = path::absolute(path)?;
     // Lazy binding would end the process at the first missing symbol, and unloading a library
     // whose thread-local destructors are still registered crashes at thread exit.
     let flags = RTLD_NOW | RTLD_LOCAL | libc::RTLD_NODELETE;
-    // SAFETY: a plugin is native code that the user chose to trust. Its entry point has this type
-    // by the ABI, and stays loaded after the handle is closed.
+    // SAFETY: a plugin is native code that the user chose to trust. It stays loaded after the
+    // handle is closed.
     let found = unsafe {
         Library::open(Some(&path), flags)
-            .and_then(|library| library.get::<PlugbayInit>(ENTRY_POINT).map(|init| *init))
+            .and_then(|library| library.get::<*mut c_void>(symbol).map(|address| *address))
     };
-    found.map_err(|error| {
+    let address = found.map_err(|error| {
         let reason = error.source().map_or_else(|| error.to_string(), ToString::to_string);
         let reason = reason.strip_prefix(&format!("{}: ", path.display())).unwrap_or(&reason);
         let remedy = match reason {
-            _ if reason.contains("undefined symbol") => {
-                "; link the plugin against the library that defines it"
-            }
+            _ if reason.contains("undefined symbol") => &format!("; {if_undefined}"),
             _ if reason.contains("cannot open shared object") => {
                 "; install that library, or add its folder to LD_LIBRARY_PATH"
             }
@@ -61,12 +100,12 @@ pub(super) fn open(path: &Path, image: &[u8]) -> Result<PlugbayInit> {
             Code::FailedPrecondition,
             format!("the dynamic loader refused it: {reason}{remedy}"),
         )
-    })
+    })?;
+    NonNull::new(address).ok_or_else(|| Error::invalid(format!("its {symbol} is null")))
 }
 
-/// dlopen dies of SIGBUS on a truncated file, says "No such file" of another architecture's, and
-/// runs the constructors of a library that is no plugin.
-fn inspect(image: &[u8]) -> Result<()> {
+/// dlopen dies of SIGBUS on a truncated file, and says "No such file" of another architecture's.
+fn inspect(image: &[u8]) -> Result<ElfFile64<'_>> {
     let truncated = || {
         let size = image.len();
         Error::new(
@@ -103,15 +142,5 @@ fn inspect(image: &[u8]) -> Result<()> {
     if segments.iter().any(|segment| segment.data(endian, image).is_err()) {
         return Err(truncated());
     }
-    // A library stripped of its section headers shows no symbols here, and dlsym decides.
-    let mut symbols = file.dynamic_symbols().peekable();
-    if symbols.peek().is_some()
-        && !symbols.any(|symbol| symbol.is_definition() && symbol.name() == Ok(ENTRY_POINT))
-    {
-        return Err(Error::invalid(format!(
-            "not a Plugbay plugin: it does not export {ENTRY_POINT}; \
-             define it with PLUGBAY_EXPORT in C, or export_plugin! in Rust"
-        )));
-    }
-    Ok(())
+    Ok(file)
 }

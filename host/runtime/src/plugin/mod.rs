@@ -2,6 +2,7 @@
 
 mod cancellation;
 mod discovery;
+mod foreign;
 mod fork;
 mod host_table;
 mod library;
@@ -14,6 +15,7 @@ pub(crate) mod secrets;
 
 pub use cancellation::Cancellation;
 pub(crate) use discovery::{discover, load_packaged, user_folder};
+pub use foreign::{ForeignLibrary, ForeignLoader, ForeignPlugin};
 pub(crate) use fork::{Generation, PerProcess};
 pub(crate) use host_table::{HostTable, OpenUri, ReadAt, status};
 pub(crate) use offer::{

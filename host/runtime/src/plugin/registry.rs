@@ -23,6 +23,7 @@ pub(crate) struct Registry {
     services: Arc<Services>,
     /// Option values by plugin name.
     options: BTreeMap<String, Options>,
+    loaders: Vec<Box<dyn ForeignLoader>>,
     /// In order of precedence.
     records: ArcSwap<Vec<Arc<Record>>>,
     revision: AtomicU64,
@@ -77,9 +78,19 @@ fn active(records: &[Arc<Record>]) -> Vec<(&Record, &Offer)> {
 }
 
 impl Registry {
-    pub(crate) fn new(threads: NonZeroUsize, options: BTreeMap<String, Options>) -> Self {
+    pub(crate) fn new(
+        threads: NonZeroUsize,
+        options: BTreeMap<String, Options>,
+        loaders: Vec<Box<dyn ForeignLoader>>,
+    ) -> Self {
         let services = Arc::new(Services { pool: Pool::new(threads), files: OnceLock::new() });
-        Self { services, options, records: ArcSwap::default(), revision: AtomicU64::new(0) }
+        Self {
+            services,
+            options,
+            loaders,
+            records: ArcSwap::default(),
+            revision: AtomicU64::new(0),
+        }
     }
 
     /// Lets plugins read URIs, for as long as `files` lives.
@@ -116,7 +127,7 @@ impl Registry {
         source: PluginSource,
     ) -> Result<String> {
         // SAFETY: the caller's promise.
-        let offer = unsafe { self.initialise(init, &Options::new())? };
+        let offer = unsafe { self.initialise(Box::new(move |host| init(host)), &Options::new())? };
         let name = offer.plugin.name.clone();
         self.add(Record {
             source,
@@ -163,7 +174,8 @@ impl Registry {
         };
         let Some((twin, offer)) = find_twin() else {
             // SAFETY: a plugin is native code that the user chose to trust.
-            let offer = unsafe { self.initialise(library::open(path, &image)?, options)? };
+            let offer =
+                unsafe { self.initialise(library::open(path, &image, &self.loaders)?, options)? };
             let name = offer.plugin.name.clone();
             let added = self.add(record(Outcome::Loaded(offer, Some(Arc::clone(&image)))));
             if added.is_err() && find_twin().is_some() {
@@ -193,7 +205,7 @@ impl Registry {
 
     /// # Safety
     /// `init` keeps the ABI's contract.
-    unsafe fn initialise(&self, init: PlugbayInit, extra: &Options) -> Result<Arc<Offer>> {
+    unsafe fn initialise(&self, init: library::Init, extra: &Options) -> Result<Arc<Offer>> {
         // SAFETY: the caller's promise.
         let offer = unsafe {
             HostTable::initialise(
