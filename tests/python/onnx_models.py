@@ -66,6 +66,15 @@ def identity(inputs: Mapping[str, Declared]) -> onnx.ModelProto:
     return model(nodes, inputs, {f"{name}_out": declared for name, declared in inputs.items()})
 
 
+def field(number: int, content: bytes) -> bytes:
+    """A length-delimited protobuf field, for models that the protobuf library refuses to make."""
+    length, encoded = len(content), bytearray([number << 3 | 2])
+    while length > 127:
+        encoded.append(length & 127 | 128)
+        length >>= 7
+    return bytes([*encoded, length]) + content
+
+
 def save(built: onnx.ModelProto, path: Path) -> Path:
     path.write_bytes(built.SerializeToString())
     return path

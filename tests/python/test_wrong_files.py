@@ -11,6 +11,7 @@ import onnx
 import pytest
 
 import onnx_models as models
+from onnx_models import field
 from tensor_files import encode, npy_with_header, safetensors_with_header, sample
 
 WEIGHT = sample("f4", (8, 8))
@@ -206,15 +207,6 @@ def test_a_sparse_weight_too_large_to_fill_in_is_refused(refusal):
     message = refusal("model", model.SerializeToString())
     assert '"w"' in message
     assert "2 GiB" in message
-
-
-def field(number, content):
-    """A length-delimited protobuf field. The protobuf library refuses to nest this deep."""
-    length, encoded = len(content), bytearray([number << 3 | 2])
-    while length > 127:
-        encoded.append(length & 127 | 128)
-        length >>= 7
-    return bytes([*encoded, length]) + content
 
 
 def test_graphs_nested_ten_thousand_deep_are_refused(refusal):

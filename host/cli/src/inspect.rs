@@ -62,7 +62,7 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
         Err(error) => {
             let mut counts = BTreeMap::new();
             model.ops().for_each(|op| *counts.entry(op).or_insert(0) += 1);
-            let width = counts.keys().map(String::len).max().unwrap_or(0);
+            let width = placement::column_width(counts.keys());
             writeln!(out, "\nOps:")?;
             counts.iter().try_for_each(|(op, count)| writeln!(out, "  {op:width$}  {count:>4}"))?;
             Err(error.context(uri).into())
@@ -71,9 +71,10 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
 }
 
 fn values(out: &mut impl Write, title: &str, values: &[ValueInfo]) -> io::Result<()> {
-    let Some(width) = values.iter().map(|value| value.name.chars().count()).max() else {
+    if values.is_empty() {
         return Ok(());
-    };
+    }
+    let width = placement::column_width(values.iter().map(|value| &value.name));
     writeln!(out, "\n{title}:")?;
     values.iter().try_for_each(|value| writeln!(out, "  {:width$}  {value}", value.name))
 }

@@ -14,9 +14,16 @@ fn detail(node: &NodePlan) -> String {
     }
 }
 
+/// A longer cell juts out of its column, so that one name cannot make every line long.
+const WIDEST: usize = 200;
+
+/// The width that lines up these cells.
+pub fn column_width<'a>(cells: impl Iterator<Item = &'a String>) -> usize {
+    cells.map(|cell| cell.chars().count()).filter(|&width| width <= WIDEST).max().unwrap_or(0)
+}
+
 fn table(out: &mut impl Write, rows: &[[String; 4]]) -> io::Result<()> {
-    let [a, b, c] = [0, 1, 2]
-        .map(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0));
+    let [a, b, c] = [0, 1, 2].map(|column| column_width(rows.iter().map(|row| &row[column])));
     rows.iter().try_for_each(|[first, second, third, last]| {
         writeln!(out, "{}", format!("  {first:a$}  {second:b$}  {third:c$}  {last}").trim_end())
     })

@@ -2,6 +2,8 @@
 
 /// Lists at most this many names.
 const SHOWN: usize = 12;
+/// Longer names are not compared, since that takes the product of their lengths.
+const LONGEST: usize = 256;
 
 /// Suggests the name that `wrong` is probably a misspelling of, if any, and lists `known`, which are
 /// `what` (a plural): `did you mean "b"? The inputs are: a, b`.
@@ -32,6 +34,7 @@ pub(crate) fn closest<'a>(
 ) -> Option<&'a str> {
     let wrong = wrong.to_lowercase();
     (known.into_iter())
+        .filter(|name| name.len().max(wrong.len()) <= LONGEST)
         .map(|name| (strsim::osa_distance(&wrong, &name.to_lowercase()), name))
         .filter(|&(distance, _)| distance <= wrong.len() / 3)
         .min()

@@ -4,13 +4,16 @@ use plugbay_api::Result;
 
 use crate::kernels::{Kernels, Spec, input, output, sizes, with_type};
 use crate::number::{FLOATS, Number};
+use crate::room::ensure_room;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("Det", FLOATS), |machine, call| {
-        let [_, n, _] = sizes(call, 0)?;
+        let [count, n, _] = sizes(call, 0)?;
         with_type!(call.input(0)?.dtype(), floats, T => {
             let x = input::<T>(call, 0)?;
-            machine.for_rows(output::<T>(call)?, 1, n * x.len(), &|first, y| {
+            let cost = n.saturating_mul(x.len());
+            ensure_room(n * n, 8 * machine.tasks_at_once(count, cost))?;
+            machine.for_rows(output::<T>(call)?, 1, cost, &|first, y| {
                 let mut matrix = Vec::new();
                 for (at, y) in (first..).zip(y) {
                     matrix.clear();

@@ -7,6 +7,11 @@ use rustfft::{FftDirection, FftPlannerScalar};
 use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
 use crate::number::{FLOATS, Number};
+use crate::room::ensure_room;
+
+/// The most bytes for each point that a plan takes, and that each task does. A prime length is
+/// transformed as one up to four times as long.
+const BYTES_PER_POINT: usize = 10 * size_of::<Complex64>();
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("DFT", FLOATS), |machine, call| {
@@ -25,8 +30,11 @@ fn transform<T: Number<Wide = f64>>(machine: &Machine, call: &Call) -> Result<()
     // A real result comes from half a spectrum, whose other half is its mirror image.
     let mirrored = parts == 1;
     let used = n.min(if mirrored { length / 2 + 1 } else { length });
-    let (plan, y) = (FftPlannerScalar::new().plan_fft(length, direction), output::<T>(call)?);
-    machine.for_rows(y, m * inner * parts, 64 * y.len(), &|first, y| {
+    let (y, row) = (output::<T>(call)?, m * inner * parts);
+    let tasks = machine.tasks_at_once(y.len() / row, 64 * y.len());
+    ensure_room(length, (1 + tasks) * BYTES_PER_POINT)?;
+    let plan = FftPlannerScalar::new().plan_fft(length, direction);
+    machine.for_rows(y, row, 64 * y.len(), &|first, y| {
         let mut line = vec![Complex64::ZERO; length];
         let mut scratch = vec![Complex64::ZERO; plan.get_inplace_scratch_len()];
         for (slab, y) in (first..).zip(y.chunks_mut(m * inner * parts)) {

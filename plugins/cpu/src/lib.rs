@@ -30,6 +30,7 @@ mod pool;
 mod random;
 mod range;
 mod reduce;
+mod room;
 mod scan;
 mod simd;
 mod softmax;

@@ -54,6 +54,14 @@ impl Machine<'_> {
         }
     }
 
+    /// The most tasks that are under way together when this much work on `count` items is shared out.
+    pub fn tasks_at_once(&self, count: usize, cost: usize) -> usize {
+        match self.task_count(cost).min(count) {
+            ..=1 => 1,
+            tasks => tasks.min(self.pool.threads()),
+        }
+    }
+
     /// Calls `task` with disjoint, non-empty ranges that cover `0..count`. `cost` is of the whole.
     pub fn for_ranges(&self, count: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
         match self.task_count(cost).min(count) {

@@ -40,14 +40,16 @@ fn divisors(axes: &[Axis], counts_pads: bool) -> Vec<f32> {
 
 fn pool(machine: &Machine, kind: Pool, axes: &[Axis], x: &[f32], y: &mut [f32]) -> Result<()> {
     let staging = Staging::new(axes)?;
-    let (sweep, taps) = (Sweep::new(machine.simd, &staging), staging.taps.len());
+    let (taps, cost) = (staging.taps.len(), y.len().saturating_mul(staging.taps.len()));
+    staging.ensure_room(machine.tasks_at_once(y.len() / staging.output, cost))?;
+    let sweep = Sweep::new(machine.simd, &staging);
     let (fill, mean) = match kind {
         Pool::Max => (f32::NEG_INFINITY, None),
         Pool::Average { counts_pads } => {
             (0.0, Some((vec![1.0; taps], divisors(axes, counts_pads))))
         }
     };
-    machine.for_rows(y, staging.output, y.len().saturating_mul(taps), &|first, y| {
+    machine.for_rows(y, staging.output, cost, &|first, y| {
         with_workspace(staging.staged, |staged| {
             staged.fill(fill);
             for plane in 0..y.len() / staging.output {

@@ -5,6 +5,7 @@ use plugbay_api::Result;
 use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
 use crate::number::{FLOATS, NUMBERS, Number};
+use crate::room::ensure_room;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("CumSum", NUMBERS), |machine, call| {
@@ -50,7 +51,8 @@ fn scan<T: Number>(
     identity: T::Wide,
     combine: impl Fn(T::Wide, T::Wide) -> T::Wide + Sync,
 ) -> Result<()> {
-    let ([_, n, inner], x) = (sizes(call, 0)?, input::<T>(call, 0)?);
+    let ([outer, n, inner], x) = (sizes(call, 0)?, input::<T>(call, 0)?);
+    ensure_room(inner, size_of::<T::Wide>() * machine.tasks_at_once(outer, 4 * x.len()))?;
     machine.for_rows(output::<T>(call)?, n * inner, 4 * x.len(), &|first, y| {
         let mut totals = vec![identity; inner];
         for (y, x) in y.chunks_mut(n * inner).zip(x.chunks(n * inner).skip(first)) {

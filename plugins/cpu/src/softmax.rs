@@ -7,6 +7,7 @@ use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
 use crate::math;
 use crate::number::{FLOATS, Number};
+use crate::room::ensure_room;
 use crate::simd::Fma;
 
 /// How many terms of a row are summed in their own precision before they join a 64-bit total.
@@ -18,7 +19,10 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
 }
 
 fn run(machine: &Machine, call: &Call, log: bool) -> Result<()> {
-    let [_, n, inner] = sizes(call, 0)?;
+    let [outer, n, inner] = sizes(call, 0)?;
+    if inner > 1 {
+        ensure_room(inner, 16 * machine.tasks_at_once(outer, 6 * outer * n * inner))?;
+    }
     with_type!(call.input(0)?.dtype(), floats, T => {
         softmax::<T>(machine, input(call, 0)?, n, inner, log, output(call)?);
         Ok(())

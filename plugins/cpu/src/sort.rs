@@ -5,6 +5,7 @@ use plugbay_api::{DType, Element, Result};
 
 use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
+use crate::room::ensure_room;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     let numbers: Vec<_> =
@@ -15,7 +16,8 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     )?;
     kernels.add(Spec::new("DenseRank", DType::ALL).domain("plugbay"), |_, call| {
         let (dtype, [_, width]) = (call.input(0)?.dtype(), sizes(call, 0)?);
-        let (order, y) = (Order::of(dtype), output(call)?);
+        let (order, y) = (Order::of(dtype), output::<i64>(call)?);
+        ensure_room(call.input(0)?.count() + y.len(), 8)?;
         let keys: Vec<_> = with_type!(dtype, width, T => {
             Ok(input::<T>(call, 0)?.iter().map(|&bits| order.key(bits)).collect())
         })?;
@@ -68,12 +70,14 @@ impl Order {
 }
 
 fn top<T: Element + Into<u64>>(machine: &Machine, call: &Call) -> Result<()> {
-    let ([_, n, inner], x) = (sizes(call, 0)?, input::<T>(call, 0)?);
+    let ([outer, n, inner], x) = (sizes(call, 0)?, input::<T>(call, 0)?);
     let (order, k) =
         (Order::of(call.input(0)?.dtype()), call.describe_output(0)?.shape()[1] as usize);
     let flip = if call.attribute("largest").int()? != 0 { u64::MAX } else { 0 };
+    let most = n.min(2 * k + 16);
+    ensure_room(most, 16 * machine.tasks_at_once(outer, 16 * x.len()))?;
     machine.for_rows(output::<i64>(call)?, k * inner, 16 * x.len(), &|first, y| {
-        let mut best = Vec::new();
+        let mut best = Vec::with_capacity(most);
         for (y, x) in y.chunks_mut(k * inner).zip(x.chunks(n * inner).skip(first)) {
             for column in 0..inner {
                 let keys = x[column..].iter().step_by(inner).map(|&bits| order.key(bits) ^ flip);

@@ -3,6 +3,7 @@
 use plugbay_api::{DType, Error, Result};
 
 use crate::kernels::{Call, Kernels, Spec, input};
+use crate::room::ensure_room;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(
@@ -11,6 +12,8 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
             let &[batches, classes, count] = call.input(1)?.shape() else {
                 return Err(Error::invalid("scores must be [batch, classes, n]"));
             };
+            // Each number is widened, each box gets its spans, and each score may be chosen.
+            ensure_room(call.input(0)?.count() + 3 * call.input(1)?.count(), 24)?;
             let (boxes, scores, count) = (floats(call, 0)?, floats(call, 1)?, count as usize);
             let (most, overlap) =
                 (usize::try_from(input::<i64>(call, 2)?[0]).unwrap_or(0), floats(call, 3)?[0]);

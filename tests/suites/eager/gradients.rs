@@ -92,3 +92,12 @@ fn a_trace_that_knows_no_sizes_gives_the_same_gradients() {
         Ok(())
     });
 }
+
+#[test]
+fn a_pool_with_more_windows_than_memory_can_list_is_an_error() -> Result<()> {
+    let no_images = cpu().full(DType::F32, &[0, 1, 1 << 24, 1 << 24], 1.0)?;
+    let window = [("kernel_shape", vec![1_i64, 1].into())];
+    let pool = |x: &[Tensor]| Ok(vec![x[0].apply("AveragePool", &[], &window)?]);
+    failure(gradients(&pool, &[no_images]), &["no memory", "windows"]);
+    Ok(())
+}

@@ -46,3 +46,11 @@ pub fn output(name: &str) -> Vec<u8> {
 pub fn model(parts: &[Vec<u8>]) -> Vec<u8> {
     [b"\x08\x08".to_vec(), field(7, &[&parts.concat()]), field(8, &[b"\x10\x11"])].concat()
 }
+
+/// An int32 input.
+#[allow(dead_code, reason = "only some of the suites that share this file need it")]
+pub fn input(name: &str, shape: &[usize]) -> Vec<u8> {
+    let dims: Vec<_> = shape.iter().flat_map(|&size| field(1, &[b"\x08", &varint(size)])).collect();
+    let tensor = field(1, &[b"\x08\x06", &field(2, &[&dims])]);
+    field(11, &[&field(1, &[name.as_bytes()]), &field(2, &[&tensor])])
+}

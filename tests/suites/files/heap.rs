@@ -37,10 +37,15 @@ unsafe impl GlobalAlloc for Counting {
     }
 }
 
+/// The bytes that are allocated now.
+pub fn live() -> usize {
+    LIVE.load(Relaxed)
+}
+
 /// What `work` gives, the most MiB that it added at any time, and those that it left. Use it in a
 /// process of the test's own.
 pub fn measure<T>(work: impl FnOnce() -> T) -> (T, usize, usize) {
-    let before = LIVE.load(Relaxed);
+    let before = live();
     PEAK.store(before, Relaxed);
     let result = work();
     let added = |count: &AtomicUsize| count.load(Relaxed).saturating_sub(before) >> 20;

@@ -70,8 +70,10 @@ fn a_layered_scheme_reads_any_other_through_the_host() {
     let path = scratch.put("t", "local");
     assert_eq!(files.map(format!("lines://{}!/0", path.display())).unwrap(), "local");
     refused(files.read("lines://mem://b/no!/0"), Code::NotFound, "mem://b/no: plugin double");
-    let deep = format!("{}x{}", "lines://".repeat(10_000), "!/0".repeat(10_000));
-    assert_eq!(files.read(deep).unwrap_err().code(), Code::InvalidArgument);
+    let under =
+        |layers| format!("{}mem://b/a!/t{}", "lines://".repeat(layers), "!/0".repeat(layers));
+    assert_eq!(files.read(under(16)).unwrap(), b"zero");
+    refused(files.read(under(17)), Code::InvalidArgument, "at most 16 layers");
 
     let east = files.with_options("mem", &[("endpoint", "east/")]).unwrap();
     assert_eq!(east.read("lines://mem://b/a!/t!/0").unwrap(), b"east/a!/t");

@@ -13,7 +13,9 @@ pub fn argument() -> Option<String> {
 /// The command that runs only the calling test.
 pub fn command(argument: &str) -> Command {
     let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", "--nocapture", thread::current().name().unwrap()]).env(MARK, argument);
+    command
+        .args(["--exact", "--nocapture", "--include-ignored", thread::current().name().unwrap()])
+        .env(MARK, argument);
     command
 }
 

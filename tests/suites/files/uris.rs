@@ -38,6 +38,7 @@ fn a_joined_name_stays_text() {
         ("gs://b", "a b%41?#", "gs://b/a b%41?#"),
         ("FILE:///d/", "a b%41?#", "FILE:///d/a%20b%2541%3F%23"),
         ("https://h/d?sig=1", "s/ä", "https://h/d/s/%C3%A4"),
+        ("https://?sig=1", "no.host", "https:///no.host"),
         ("d", "/etc/x", "d//etc/x"),
         (".", "gs://b/x", "./gs://b/x"),
     ] {

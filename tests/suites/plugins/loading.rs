@@ -109,6 +109,9 @@ fn the_same_bytes_are_initialised_once_by_whatever_path() {
                 assert_mentions(&info.notes[0], &["real/a.so"]);
             }
             assert_eq!(runtime.load_plugin(sandbox.join("link/copy.so"), &[]).unwrap(), "once");
+            let listed = runtime.plugins().len();
+            runtime.load_plugin(sandbox.join("link/copy.so"), &[]).unwrap();
+            assert_eq!(runtime.plugins().len(), listed, "each load of a copy is remembered");
             assert_eq!(content(&runtime, "once").unwrap(), "one");
             drop(runtime);
             assert_eq!(fs::read_to_string(journal).unwrap(), "init\ndestroy\n");

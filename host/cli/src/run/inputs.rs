@@ -1,5 +1,6 @@
 //! Reads what each `--input` names, and says which of the model's inputs it is.
 
+use std::collections::HashSet;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 
@@ -12,19 +13,26 @@ const NUMPY_DEFAULT: &str = "arr_0";
 /// A file, and the input that it was given for.
 pub type Source = (Option<String>, Uri);
 
+fn names(model: &Model) -> HashSet<&[u8]> {
+    model
+        .inputs()
+        .iter()
+        .chain(model.optional_inputs())
+        .map(|input| input.name.as_bytes())
+        .collect()
+}
+
 /// What each argument names. `-` is stdin.
 pub fn locate(files: &Files, model: &Model, arguments: &[OsString]) -> Vec<Source> {
-    (arguments.iter().map(|argument| split(files, model, argument)))
+    let names = names(model);
+    (arguments.iter().map(|argument| split(files, &names, argument)))
         .map(|(name, uri)| (name, if uri.as_bytes() == b"-" { "/dev/stdin".into() } else { uri }))
         .collect()
 }
 
 /// The plan checks the names, so one that the model lacks is passed on unless the remedy is plain.
 pub fn read(files: &Files, model: &Model, sources: &[Source]) -> Result<Vec<(String, Array)>> {
-    let is_input = |name: &str| {
-        model.inputs().iter().chain(model.optional_inputs()).any(|input| input.name == name)
-    };
-    let mut inputs = Vec::new();
+    let (names, mut inputs) = (names(model), Vec::new());
     for (name, uri) in sources {
         if let Some(name) = name {
             inputs.push((name.clone(), formats::read_tensor(files, uri, name)?));
@@ -44,7 +52,9 @@ pub fn read(files: &Files, model: &Model, sources: &[Source]) -> Result<Vec<(Str
                 )));
             }
             (held, [only]) if held.len() == 1 || held.iter().any(|(own, _)| *own == only.name) => {
-                if let Some((other, _)) = held.iter().find(|(own, _)| !is_input(own)) {
+                if let Some((other, _)) =
+                    held.iter().find(|(own, _)| !names.contains(own.as_bytes()))
+                {
                     let name = &only.name;
                     return Err(Error::invalid(format!(
                         "{uri}: holds {other:?}, but the model's input is {name:?}; give it as --input {name}={uri}"
@@ -60,17 +70,13 @@ pub fn read(files: &Files, model: &Model, sources: &[Source]) -> Result<Vec<(Str
 
 /// Splits `[NAME=]URI`. Names and URIs can both hold `=`, so the model's names are tried first, and
 /// then the whole as a file.
-fn split(files: &Files, model: &Model, argument: &OsStr) -> Source {
+fn split(files: &Files, names: &HashSet<&[u8]>, argument: &OsStr) -> Source {
     let text = argument.as_bytes();
     let at = |length: usize| {
         (Some(String::from_utf8_lossy(&text[..length]).into()), text[length + 1..].to_vec().into())
     };
-    let names =
-        model.inputs().iter().chain(model.optional_inputs()).map(|input| input.name.as_bytes());
-    if let Some(length) = names
-        .filter(|name| text.starts_with(name) && text.get(name.len()) == Some(&b'='))
-        .map(<[u8]>::len)
-        .max()
+    if let Some(length) =
+        (0..text.len()).rfind(|&at| text[at] == b'=' && names.contains(&text[..at]))
     {
         return at(length);
     }

@@ -7,6 +7,7 @@ mod targets;
 mod timeline;
 mod verify;
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::io::{self, Write};
 use std::num::NonZeroUsize;
@@ -115,8 +116,8 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     let mut options = PlanOptions::default();
     options.strict = args.strict;
     let optional = model.optional_inputs().iter().map(|input| input.name.clone());
-    options.optional_inputs =
-        optional.filter(|name| inputs.iter().any(|(given, _)| given == name)).collect();
+    let given: HashSet<_> = inputs.iter().map(|(name, _)| name).collect();
+    options.optional_inputs = optional.filter(|name| given.contains(name)).collect();
     let (plan, plan_ms) =
         milliseconds(|| model.plan(&device, &options).map_err(|error| error.context(&uri)))?;
     drop(bar);

@@ -21,9 +21,9 @@ pub fn fill(
     dims: &[(String, i64)],
 ) -> Result<()> {
     let mut sizes: HashMap<&str, Option<i64>> = HashMap::new();
+    let shapes: HashMap<_, _> = inputs.iter().map(|(name, array)| (name, array.shape())).collect();
     for input in model.inputs() {
-        let given =
-            inputs.iter().find(|(name, _)| *name == input.name).map(|(_, array)| array.shape());
+        let given = shapes.get(&input.name);
         for (axis, dim) in input.shape.iter().flatten().enumerate() {
             if let Dim::Named(name) = dim {
                 let size = sizes.entry(name).or_default();
@@ -42,12 +42,11 @@ pub fn fill(
         *known = Some(*size);
     }
     let mut random = Rng::with_seed(0);
-    for input in model.inputs() {
-        if inputs.iter().all(|(name, _)| *name != input.name) {
-            let array = make(input, &sizes, &mut random)
-                .map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
-            inputs.push((input.name.clone(), array));
-        }
+    let missing = model.inputs().iter().filter(|input| !shapes.contains_key(&input.name));
+    for input in missing.collect::<Vec<_>>() {
+        let array = make(input, &sizes, &mut random)
+            .map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
+        inputs.push((input.name.clone(), array));
     }
     Ok(())
 }

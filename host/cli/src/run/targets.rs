@@ -1,5 +1,8 @@
 //! Keeps what a run writes from replacing what it reads.
 
+use std::cell::LazyCell;
+use std::collections::HashMap;
+
 use plugbay::fs::{EntryKind, Files, Uri};
 use plugbay::{Code, Error, Model, Result, formats};
 
@@ -20,9 +23,17 @@ pub fn check_output(
     read.extend(inputs.iter().map(|(_, uri)| (uri, "an input")));
     let written = formats::check_target(files, target, &outputs)?;
     // A store may let someone write who cannot read, so a failure to look is no objection.
-    for uri in written.iter().filter(|&uri| files.exists(uri).unwrap_or(false)) {
+    let look = |uri| files.stat(uri).ok().map(|entry| (entry.size, entry.version));
+    // Only files that look alike can be the same, which saves comparing every pair.
+    let alike = LazyCell::new(|| {
+        let mut alike = HashMap::<_, Vec<_>>::new();
+        read.iter().for_each(|source| alike.entry(look(source.0)).or_default().push(source));
+        alike
+    });
+    for uri in &written {
+        let Some(sources) = look(uri).and_then(|looks| alike.get(&Some(looks))) else { continue };
         let is_same = |source: &Uri| files.is_same(uri, source).unwrap_or(false);
-        if let Some((_, what)) = read.iter().find(|(source, _)| is_same(source)) {
+        if let Some((_, what)) = sources.iter().find(|(source, _)| is_same(source)) {
             return Err(Error::invalid(format!(
                 "{uri}: holds {what}, which --output would replace; choose another name"
             )));

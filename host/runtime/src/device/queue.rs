@@ -195,7 +195,8 @@ impl Queue {
 
 impl Drop for Queue {
     fn drop(&mut self) {
-        if self.synchronize().is_err() && self.instance.ready().is_ok() {
+        // One failure may be a passing one.
+        if (0..2).all(|_| self.synchronize().is_err()) && self.instance.ready().is_ok() {
             // The device works but cannot be waited for, so nothing that it may be using can go.
             return mem::forget((
                 mem::take(&mut self.fences),

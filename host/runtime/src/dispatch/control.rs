@@ -4,7 +4,7 @@ use super::datum::Data;
 use super::routine::Fallbacks;
 use super::thread::check_cancellation;
 use super::{Datum, Memo, Routine, Runner, Source};
-use crate::ops::{Flow, LoopLayout, Type, common_length, integer, truth};
+use crate::ops::{Flow, LoopLayout, Type, check_length, common_length, integer, truth};
 use crate::tensor::View;
 use crate::tensor::shape::{self, Dims, UNKNOWN};
 use crate::{Array, Error, Result};
@@ -77,10 +77,14 @@ impl Nested<'_> {
             scanned.push((whole, axis, sweep.backwards));
         }
         let mut stacks = vec![Vec::new(); layout.stacked.len()];
+        // A Scan knows its length before it starts.
+        let check_turns = |turns| check_length(if layout.stacked.is_empty() { 0 } else { turns });
+        check_turns(length)?;
         // Shape arithmetic is done again only when a carried value changes its shape.
         let (mut shapes, mut memo) = (Vec::<Dims>::new(), None);
         for turn in 0..count {
             check_cancellation()?;
+            check_turns(turn + 1)?;
             if (turn + 1) % TURNS_AHEAD == 0 {
                 runner.device.synchronize()?;
             }

@@ -60,6 +60,7 @@ impl Runner<'_> {
                 Datum::View(all[index(all, 0)?].clone())
             }
             (Holding::Insert, Some(Source::Sequence(all)), Some(added)) => {
+                ops::check_length(all.len() as i64 + 1)?;
                 let (index, added) = (index(all, 1)?, self.send(added, self.device)?);
                 Datum::Sequence(spliced(all, index..index, Some(added)))
             }

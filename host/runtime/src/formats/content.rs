@@ -98,6 +98,11 @@ impl Content {
         matches!(self, Self::LfsPointer | Self::Html | Self::Xml)
     }
 
+    /// Whether no model or tensor file starts like this.
+    pub(super) fn is_foreign(&self) -> bool {
+        self.is_placeholder() || matches!(self, Self::Text(_) | Self::Foreign(..))
+    }
+
     /// What kind of text the bytes are, if they start as text.
     pub(super) fn of_text(bytes: &[u8]) -> Option<Self> {
         let sample = &bytes[..bytes.len().min(SAMPLE)];

@@ -9,15 +9,17 @@ const TILE: usize = 32;
 
 /// An array over row-major, little-endian bytes.
 pub(super) fn array(dtype: DType, shape: &[i64], bytes: Bytes) -> Result<Array> {
-    Array::from_bytes(dtype, shape, normalized(dtype, bytes))
+    Array::from_bytes(dtype, shape, normalized(dtype, bytes)?)
 }
 
 /// Files may spell `true` as any byte but zero, and kernels expect 1.
-pub(super) fn normalized(dtype: DType, bytes: Bytes) -> Bytes {
+pub(super) fn normalized(dtype: DType, bytes: Bytes) -> Result<Bytes> {
     if dtype == DType::BOOL && bytes.iter().fold(0, |bits, byte| bits | byte) > 1 {
-        return bytes.iter().map(|&byte| u8::from(byte != 0)).collect();
+        let mut truths = zeroed(bytes.len())?;
+        truths.iter_mut().zip(&bytes).for_each(|(truth, &byte)| *truth = u8::from(byte != 0));
+        return Ok(truths.into());
     }
-    bytes
+    Ok(bytes)
 }
 
 /// Zeroed memory, whose pages are not touched until they are written.

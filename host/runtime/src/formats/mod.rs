@@ -14,6 +14,8 @@ mod target;
 pub(crate) use target::stream_safetensors;
 pub use target::{check_target, write_tensors};
 
+use bytes::Bytes;
+
 use self::content::Content;
 use crate::fs::{EntryKind, FileReader, Files, Uri};
 use crate::{Array, Code, Error, Result, spelling};
@@ -38,7 +40,7 @@ pub fn read_tensor(files: &Files, uri: impl Into<Uri>, name: &str) -> Result<Arr
 }
 
 fn read(files: &Files, uri: &Uri, only: Option<&str>) -> Result<Vec<(String, Array)>> {
-    let bytes = open(files, uri, TENSOR_FILE)?.map()?;
+    let bytes = content(&open(files, uri, TENSOR_FILE)?, TENSOR_FILE)?;
     match Content::of(&bytes) {
         Content::Npy => npy::read(&bytes).map(|array| vec![(String::new(), array)]),
         Content::Zip => npz::read(&bytes, only),
@@ -69,6 +71,14 @@ fn open(files: &Files, uri: &Uri, wanted: &str) -> Result<FileReader> {
         }
         let message = format!("{uri}: is a folder, not {wanted}; name the file inside it");
         Error::new(Code::FailedPrecondition, message)
+    })
+}
+
+/// All of a file. One of no known size, which may never end, is given up if it starts as something else.
+fn content(file: &FileReader, wanted: &str) -> Result<Bytes> {
+    file.map_if(|start| match Content::of(start) {
+        other if other.is_foreign() => Err(other.in_place_of(wanted).context(file.uri())),
+        _ => Ok(()),
     })
 }
 

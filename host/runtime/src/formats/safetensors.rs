@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::io::{self, Write};
 
 use bytes::Bytes;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
-use serde_json::Value;
+use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
 use super::{cut_off, damaged, elements, select};
 use crate::tensor::shape;
@@ -37,6 +38,39 @@ const DTYPES: [(DType, Dtype); 13] = [
     (DType::F64, Dtype::F64),
 ];
 
+/// The tensors by name. The rest is passed over: as a tree, JSON can take a hundred times its size.
+#[derive(Default)]
+struct Header(BTreeMap<String, TensorInfo>);
+
+impl<'de> Deserialize<'de> for Header {
+    fn deserialize<D: Deserializer<'de>>(json: D) -> Result<Self, D::Error> {
+        json.deserialize_map(Self::default())
+    }
+}
+
+impl<'de> Visitor<'de> for Header {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("a JSON object of tensors")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(mut self, mut entries: A) -> Result<Self, A::Error> {
+        while let Some(name) = entries.next_key::<String>()? {
+            if name == METADATA {
+                entries.next_value::<IgnoredAny>()?;
+                continue;
+            }
+            let blame =
+                |cause: &dyn fmt::Display| de::Error::custom(format!("tensor {name:?}: {cause}"));
+            let info: TensorInfo = entries.next_value().map_err(|error| blame(&error))?;
+            shape::check_rank(info.shape.len()).map_err(|error| blame(&error))?;
+            self.0.insert(name, info);
+        }
+        Ok(self)
+    }
+}
+
 /// Gives the tensors in the order of their data. Each is checked before the library checks the
 /// whole, because its errors do not say which tensor is wrong.
 pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Array)>> {
@@ -50,16 +84,10 @@ pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Arr
     let (header, data) = (rest.split_at_checked(length as usize))
         .ok_or_else(|| cut_off("its .safetensors header", length, rest.len()))?;
     let data = bytes.slice(bytes.len() - data.len()..);
-    let mut header: BTreeMap<String, Value> = serde_json::from_slice(header)
+    serde_json::from_slice::<IgnoredAny>(header)
         .map_err(|error| damaged(FORMAT, format!("its header is not valid JSON ({error})")))?;
-    header.remove(METADATA);
-
-    let mut places = Vec::with_capacity(header.len());
-    for (name, info) in header {
-        let info: TensorInfo = serde_json::from_value(info)
-            .map_err(|error| damaged(FORMAT, format!("tensor {name:?}: {error}")))?;
-        places.push((name, info));
-    }
+    let Header(places) = serde_json::from_slice(header).map_err(|error| damaged(FORMAT, error))?;
+    let mut places = Vec::from_iter(places);
     places.sort_by_key(|(_, info)| info.data_offsets);
     let tensors = select(places.iter().map(|(name, info)| (name, info)).collect(), only)?
         .into_iter()

@@ -10,6 +10,8 @@ use super::{EntryKind, Uri};
 use crate::{Code, Error, Result};
 
 const SPECIAL: &[u8] = b"*?[{\\";
+/// Nested braces are compiled by recursion, and only counting them all is sure to bound that.
+const MOST_BRACES: usize = 64;
 
 /// One or more names of a pattern.
 enum Step {
@@ -118,6 +120,11 @@ fn compile(pattern: &[u8]) -> Result<Vec<Step>> {
 /// expression is used instead, with the bytes that it escaped put back together as characters.
 fn matcher(pattern: &[u8]) -> Result<Regex> {
     let bad = |why: &dyn std::fmt::Display| Error::invalid(format!("bad pattern: {why}"));
+    if pattern.iter().filter(|&&byte| byte == b'{').count() > MOST_BRACES {
+        return Err(bad(&format_args!(
+            "it has more than {MOST_BRACES} braces; use several patterns"
+        )));
+    }
     let glob = GlobBuilder::new(&as_text(pattern))
         .literal_separator(true)
         .backslash_escape(true)

@@ -9,7 +9,7 @@ use super::{Capabilities, Entry, EntryKind, unless};
 use crate::{Code, Result};
 
 /// Deeper than a path can go on Linux or in an object store, so only a cycle gets here.
-const DEEPEST: usize = 2048;
+pub(super) const DEEPEST: usize = 2048;
 
 /// How much of each entry is needed.
 #[derive(Clone, Copy)]

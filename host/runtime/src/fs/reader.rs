@@ -18,6 +18,8 @@ use crate::{Cancellation, Code, Error, Result};
 /// order. A read at least this long goes straight to the plugin.
 const SMALLEST_FILL: usize = 32 << 10;
 const LARGEST_FILL: usize = 1 << 20;
+/// How far past its stated size, if it has one, a file is read whole. A device may never end.
+const MOST_UNSTATED: usize = 4 << 30;
 
 /// An open file. [`Read`], [`BufRead`] and [`Seek`] share a position and a buffer, which bulk reads
 /// bypass. The methods that take `&self` use neither, and may be called from several threads.
@@ -118,6 +120,11 @@ impl FileReader {
     }
 
     pub(crate) fn map(&self) -> Result<Bytes> {
+        self.map_if(|_| Ok(()))
+    }
+
+    /// As `map`. If the file goes on past its stated size, `check` sees its first kilobytes.
+    pub(crate) fn map_if(&self, check: impl FnOnce(&[u8]) -> Result<()>) -> Result<Bytes> {
         let (words, length) = match self.file.map(&self.files.cancellation)? {
             Some(mapped) if mapped.as_ref().as_ptr().cast::<u128>().is_aligned() => {
                 return Ok(Bytes::from_owner(mapped));
@@ -128,23 +135,28 @@ impl FileReader {
                 bytemuck::cast_slice_mut(&mut words)[..content.len()].copy_from_slice(content);
                 (words, content.len())
             }
-            None => self.read_words(0)?,
+            None => self.read_words(0, check)?,
         };
         Ok(Bytes::from_owner(Aligned { words, length }))
     }
 
     /// All from `offset` to the end.
     pub(super) fn read_from(&self, offset: u64) -> Result<Vec<u8>> {
-        let (mut bytes, length) = self.read_words(offset)?;
+        let (mut bytes, length) = self.read_words(offset, |_| Ok(()))?;
         bytes.truncate(length);
         Ok(bytes)
     }
 
     /// All from `offset` to the end, and its length in bytes. The stated size is only a first guess:
     /// the file may have none, or may have grown.
-    fn read_words<T: Pod>(&self, offset: u64) -> Result<(Vec<T>, usize)> {
+    fn read_words<T: Pod>(
+        &self,
+        offset: u64,
+        check: impl FnOnce(&[u8]) -> Result<()>,
+    ) -> Result<(Vec<T>, usize)> {
         let expected = self.entry().size.unwrap_or(0).saturating_sub(offset);
         let (mut words, mut length) = (self.zeroed::<T>(expected.saturating_add(1))?, 0);
+        let (mut check, most) = (Some(check), expected as usize + MOST_UNSTATED);
         loop {
             let room = &mut bytemuck::cast_slice_mut(&mut words)[length..];
             let count = self.read_at(offset + length as u64, room)?;
@@ -152,7 +164,16 @@ impl FileReader {
             if count < room.len() {
                 return Ok((words, length));
             }
-            let more = (words.len() / 2).max(SMALLEST_FILL);
+            if let Some(check) = check.take_if(|_| length >= SMALLEST_FILL) {
+                check(&bytemuck::cast_slice(&words)[..length])?;
+            }
+            if length > most {
+                let message = "has not ended after 4 GiB, which is the most that is read whole \
+                               from a stream; save it to a file first";
+                return Err(self.error(Code::ResourceExhausted, message));
+            }
+            let more =
+                (words.len() / 2).max(SMALLEST_FILL).min((most - length) / size_of::<T>() + 1);
             words.try_reserve_exact(more).map_err(|_| self.too_large(length as u64))?;
             words.resize(words.len() + more, T::zeroed());
         }

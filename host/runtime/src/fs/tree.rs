@@ -1,6 +1,6 @@
 //! Making and removing trees of directories.
 
-use super::listing::{self, Detail, is_real_directory, parts, stays_inside};
+use super::listing::{self, DEEPEST, Detail, is_real_directory, parts, stays_inside};
 use super::place::Place;
 use super::progress::Meter;
 use super::uri::trim_slashes;
@@ -13,6 +13,10 @@ const BATCH: usize = 1000;
 const BATCHES: usize = 4;
 
 pub(super) fn create_all(directory: &Place) -> Result<()> {
+    if parts(trim_slashes(&directory.path)).skip(1).count() > DEEPEST {
+        let message = format!("is over {DEEPEST} directories deep; use a shorter path");
+        return Err(directory.error(Code::InvalidArgument, message));
+    }
     let mut missing = vec![directory.clone()];
     // Climbs until one can be made. A missing bucket ends the climb, as it has no parent.
     while let Some(place) = missing.last() {

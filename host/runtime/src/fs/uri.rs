@@ -104,7 +104,7 @@ impl Uri {
     }
 
     fn is_bare_scheme(&self) -> bool {
-        self.scheme().is_some() && self.authority_start() == self.text.len()
+        self.scheme().is_some() && self.authority_start() == self.without_query().len()
     }
 
     pub(super) fn is(&self, scheme: &str) -> bool {

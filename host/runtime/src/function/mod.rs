@@ -8,7 +8,7 @@ mod trace;
 mod weights;
 
 use std::borrow::Cow;
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use self::per_device::PerDevice;
@@ -100,12 +100,12 @@ impl Function {
     /// inputs or weights. It computes only what they need.
     pub fn with_outputs(&self, names: &[&str]) -> Result<Self> {
         let (source, graph) = (&self.0.source, &self.module().graph);
-        let declared =
-            |name: &str| graph.outputs.iter().chain(&graph.inputs).find(|info| info.name == name);
+        let declared = graph.inputs.iter().chain(&graph.outputs).map(|info| (&*info.name, info));
+        let declared: HashMap<_, _> = declared.collect();
         let known: HashSet<_> =
             self.values().chain(graph.initializers.iter().map(|(name, _)| &**name)).collect();
-        let output = |&name: &&str| match declared(name) {
-            Some(info) => Ok(info.clone()),
+        let output = |&name: &&str| match declared.get(name) {
+            Some(&info) => Ok(info.clone()),
             None if known.contains(name) => Ok(match &source.recording {
                 Some(recording) => recording.info(name),
                 None => ValueInfo { name: name.into(), dtype: None, shape: None },
@@ -197,8 +197,10 @@ impl Function {
 
     fn make_plan(&self, device: &Device, options: &PlanOptions, is_dry: bool) -> Result<Plan> {
         let (required, optional) = (self.inputs(), self.optional_inputs());
-        let is_unknown = |name: &&String| optional.iter().all(|input| input.name != **name);
-        if let Some(name) = options.optional_inputs.iter().find(is_unknown) {
+        let mut wanted: BTreeSet<_> = options.optional_inputs.iter().collect();
+        let chosen = optional.iter().filter(|input| wanted.remove(&input.name));
+        let inputs = required.iter().chain(chosen).cloned().collect();
+        if let Some(name) = wanted.first() {
             let hint = spelling::suggest(
                 name,
                 "optional inputs",
@@ -208,8 +210,6 @@ impl Function {
                 "the model has no optional input {name:?}; {hint}"
             )));
         }
-        let chosen = optional.iter().filter(|input| options.optional_inputs.contains(&input.name));
-        let inputs = required.iter().chain(chosen).cloned().collect();
         self.with_module(is_dry, |module| Plan::new(module, inputs, device, options.strict))
     }
 

@@ -112,6 +112,8 @@ impl Function {
         let initializers = &self.module().graph.initializers;
         let places: foldhash::HashMap<_, _> =
             initializers.iter().map(|(name, _)| &**name).zip(0..).collect();
+        let inputs: foldhash::HashSet<_> =
+            self.optional_inputs().iter().map(|input| &*input.name).collect();
         let mut others = Vec::new();
         for (name, tensor) in weights.iter().map(|(name, tensor)| (name.as_ref(), tensor)) {
             let Some(&at) = places.get(name) else {
@@ -120,7 +122,7 @@ impl Function {
                 return Err(Error::invalid(format!("the function has no weight {name:?}; {hint}")));
             };
             let (old, new) = (Type::of(&initializers[at].1), tensor.ty());
-            let is_input = self.optional_inputs().iter().any(|input| input.name == name);
+            let is_input = inputs.contains(name);
             match source.stored.indices.binary_search(&at) {
                 Ok(index) if old == new => tensors[index] = Some(tensor.clone()),
                 _ if is_input && old.dtype == new.dtype => others.push((at, tensor)),

@@ -282,12 +282,7 @@ impl<'a> Builder<'a> {
     fn try_fold(&self, site: &Site<'_>, types: &[Type]) -> Result<Option<Vec<Array>>> {
         let mut bytes = 0;
         for ty in types {
-            let known: shape::Dims = ty
-                .shape
-                .iter()
-                .map(|&size| if size == shape::UNKNOWN { 1 } else { size })
-                .collect();
-            bytes = shape::byte_size(ty.dtype, &known)?.saturating_add(bytes);
+            bytes = shape::least_size(ty.dtype, &ty.shape)?.saturating_add(bytes);
         }
         if let Action::Describe(describe) = site.op.definition.action {
             return Ok(describe(site)?.map(|array| vec![array]));

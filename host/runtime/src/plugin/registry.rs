@@ -67,14 +67,9 @@ impl Record {
 
 /// The loaded plugins that no earlier one has taken the name of, in order of precedence.
 fn active(records: &[Arc<Record>]) -> Vec<(&Record, &Offer)> {
-    let mut winners: Vec<(&Record, &Offer)> = Vec::new();
-    for (record, offer) in records.iter().filter_map(|record| Some((&**record, &**record.offer()?)))
-    {
-        if winners.iter().all(|(_, winner)| winner.plugin.name != offer.plugin.name) {
-            winners.push((record, offer));
-        }
-    }
-    winners
+    let mut names = foldhash::HashSet::default();
+    let loaded = records.iter().filter_map(|record| Some((&**record, &**record.offer()?)));
+    loaded.filter(|(_, offer)| names.insert(&offer.plugin.name)).collect()
 }
 
 impl Registry {
@@ -221,17 +216,20 @@ impl Registry {
     /// Publishes a record, unless it claims what another of the same source has.
     fn add(&self, record: Record) -> Result<()> {
         let record = Arc::new(record);
+        let claims: Vec<_> = record.offer().iter().flat_map(|offer| offer.claims()).collect();
         loop {
             let before = self.records.load_full();
+            let is_copy = |it: &Record| matches!(it.outcome, Outcome::Duplicate(_));
+            if is_copy(&record) && before.iter().any(|it| is_copy(it) && it.path == record.path) {
+                return Ok(());
+            }
             if let Some(offer) = record.offer() {
                 for (rival, theirs) in
                     before.iter().filter_map(|rival| Some((rival, rival.offer()?)))
                 {
                     let clash = match theirs.plugin.name == offer.plugin.name {
                         true => Some(format!("the plugin name {}", offer.plugin.name)),
-                        false => offer
-                            .claims()
-                            .find(|claim| theirs.claims().any(|other| other == *claim)),
+                        false => theirs.claims().find(|claim| claims.contains(claim)),
                     };
                     if let Some(claim) = clash.filter(|_| rival.rank() == record.rank()) {
                         let (first, second) = (rival.origin(), record.origin());

@@ -9,7 +9,7 @@ use half::{bf16, f16};
 
 use super::pending::{Identity, Pending};
 use super::shape::{self, Dims};
-use crate::{DType, Error, Result};
+use crate::{Code, DType, Error, Result};
 
 /// Row-major, little-endian elements in the host's memory: what files hold, and what goes to and
 /// comes from a device. Clones share the data.
@@ -196,15 +196,34 @@ impl Array {
         }
     }
 
+    /// As [`to_f64`](Self::to_f64), a few at a time, for an array that may be large.
+    pub(crate) fn numbers(&self) -> impl Iterator<Item = f64> {
+        self.bytes().chunks(1 << 12).flat_map(|piece| {
+            let data = Data::Ready(self.bytes().slice_ref(piece));
+            Self { dtype: self.dtype, shape: Dims::new(), data }.to_f64()
+        })
+    }
+
+    /// Its element, if it has exactly one.
+    pub(crate) fn only_number(&self) -> Option<f64> {
+        (self.size() == self.dtype.size()).then(|| self.to_f64()[0])
+    }
+
     /// The elements of an `int32` or `int64` array: a shape, axes or indices.
     pub(crate) fn to_indices(&self) -> Result<Dims> {
+        let (mut indices, count) = (Dims::new(), self.size() / self.dtype.size());
+        indices.try_reserve_exact(count).map_err(|_| {
+            Error::new(Code::ResourceExhausted, format!("there is no memory for {count} indices"))
+        })?;
         match self.dtype {
-            DType::I64 => Ok(self.elements::<i64>().collect()),
-            DType::I32 => Ok(self.elements::<i32>().map(i64::from).collect()),
+            DType::I64 => indices.extend(self.elements::<i64>()),
+            DType::I32 => indices.extend(self.elements::<i32>().map(i64::from)),
             other => {
-                Err(Error::invalid(format!("expected int64 or int32 values, but they are {other}")))
+                let message = format!("expected int64 or int32 values, but they are {other}");
+                return Err(Error::invalid(message));
             }
         }
+        Ok(indices)
     }
 
     /// A scalar of any type, from a number that the type can hold or round.

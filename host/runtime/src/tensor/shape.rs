@@ -31,15 +31,30 @@ pub(crate) fn byte_size(dtype: DType, shape: &[i64]) -> Result<usize> {
     }
 }
 
+pub(crate) fn check_rank(rank: usize) -> Result<()> {
+    if rank <= MAX_RANK {
+        return Ok(());
+    }
+    Err(Error::invalid(format!("a shape has {rank} dimensions; the most is {MAX_RANK}")))
+}
+
 #[cold]
 fn impossible(shape: &[i64]) -> Error {
-    Error::invalid(match shape.len() {
-        rank if rank > MAX_RANK => format!("a shape has {rank} dimensions; the most is {MAX_RANK}"),
-        _ if shape.iter().any(|&size| size < 0) => {
-            format!("the shape {shape:?} has a negative size")
-        }
-        _ => format!("the shape {shape:?} is too large: its size in bytes overflows 63 bits"),
+    check_rank(shape.len()).err().unwrap_or_else(|| {
+        Error::invalid(match shape.iter().any(|&size| size < 0) {
+            true => format!("the shape {shape:?} has a negative size"),
+            false => {
+                format!("the shape {shape:?} is too large: its size in bytes overflows 63 bits")
+            }
+        })
     })
+}
+
+/// Refuses a shape, of which some sizes may be unknown, that no tensor can turn out to have. Gives
+/// its size in bytes if those are 1.
+pub(crate) fn least_size(dtype: DType, shape: &[i64]) -> Result<usize> {
+    let known: Dims = shape.iter().map(|&size| if size == UNKNOWN { 1 } else { size }).collect();
+    byte_size(dtype, &known)
 }
 
 /// The product of sizes: 0 if any is, or else unknown if any is. One too large to hold saturates.

@@ -10,8 +10,11 @@ use crate::workspace::with_workspace;
 pub fn convolve(machine: &Machine, convolution: &Convolution, y: &mut [f32]) -> Result<()> {
     let Convolution { filters, groups, x, w, .. } = *convolution;
     let (simd, staging) = (machine.simd, Staging::new(&convolution.axes)?);
-    let (sweep, size, taps) = (Sweep::new(simd, &staging), staging.output, staging.taps.len());
-    machine.for_rows(y, filters * size, y.len().saturating_mul(taps), &|first, y| {
+    let (size, taps) = (staging.output, staging.taps.len());
+    let cost = y.len().saturating_mul(taps);
+    staging.ensure_room(machine.tasks_at_once(y.len() / (filters * size), cost))?;
+    let sweep = Sweep::new(simd, &staging);
+    machine.for_rows(y, filters * size, cost, &|first, y| {
         with_workspace(staging.staged, |staged| {
             staged.fill(0.0);
             for (own, channel) in (first..first + y.len() / (filters * size)).enumerate() {

@@ -9,6 +9,7 @@ use crate::gather::out_of_range;
 use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
 use crate::number::{FLOATS, Number};
+use crate::room::ensure_room;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("GroupedMatMul", FLOATS), |machine, call| {
@@ -22,10 +23,12 @@ fn multiply<T: Tiled + Number>(machine: &Machine, call: &Call) -> Result<()> {
     if let Some(&group) = groups.iter().find(|group| !(0..count as i64).contains(group)) {
         return Err(out_of_range(group, count as i64));
     }
+    ensure_room(groups.len(), 2 * size_of::<usize>())?;
     let mut order: Vec<_> = (0..groups.len()).collect();
     order.sort_by_key(|&at| groups[at]);
     let (y, mut rows, mut product) = (output::<T>(call)?, Vec::new(), Vec::new());
     for members in order.chunk_by(|&a, &b| groups[a] == groups[b]) {
+        ensure_room(members.len(), (k + n).saturating_mul(2 * size_of::<T>()))?;
         rows.clear();
         members.iter().for_each(|at| rows.extend_from_slice(&x[at / choices * k..][..k]));
         product.resize(members.len() * n, T::ZERO);

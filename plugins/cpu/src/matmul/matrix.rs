@@ -5,6 +5,7 @@ use std::ops::Range;
 use plugbay_api::{Element, Error, Result};
 
 use crate::kernels::Input;
+use crate::room::ensure_room;
 
 /// Element (row, column) is `span[origin + row * row_stride + column * column_stride]`.
 #[derive(Clone, Copy)]
@@ -115,7 +116,15 @@ impl<'a, T: Copy> Batch<'a, T> {
     where
         T: Element,
     {
-        Self::new(input.reinterpret(T::DTYPE)?.span()?, input.shape(), input.strides())
+        let batch =
+            Self::new(input.reinterpret(T::DTYPE)?.span()?, input.shape(), input.strides())?;
+        // A broadcast matrix of any size takes no memory, and a product with it could take years
+        // that nothing can interrupt. So it may be only as large as one that is stored.
+        let Matrix { span, rows, columns, .. } = batch.first;
+        if rows * columns > span.len() {
+            ensure_room(rows * columns, size_of::<T>())?;
+        }
+        Ok(batch)
     }
 
     /// The matrix at this row-major position in the batch.

@@ -6,8 +6,13 @@ use std::ops::Range;
 use plugbay_api::{Error, Result};
 
 use super::{Axis, product, within};
+use crate::room::ensure_room;
 use crate::simd::Simd;
 use crate::vector::{Floats, MOST_LANES, with_floats};
+
+/// The most that a layout's lists take while they grow, with the pieces of its rows.
+const BYTES_PER_TAP: usize = 128;
+const BYTES_PER_ROW: usize = 64;
 
 /// Positions of a padded axis that are a stride apart, and neighbours once staged.
 struct Phase {
@@ -102,7 +107,9 @@ impl Staging {
                 )
             })
         };
-        bounded(product(axes, |axis| axis.taps))?;
+        ensure_room(bounded(product(axes, |axis| axis.taps))?, BYTES_PER_TAP)?;
+        let width = axes.last().map_or(1, |axis| axis.output);
+        ensure_room(output / width, BYTES_PER_ROW)?;
         let (mut taps, mut rows, mut size) = (vec![0], vec![0], 1_usize);
         let mut runs = vec![Run { from: 0, to: 0, length: 1 }];
         for (index, axis) in axes.iter().enumerate() {
@@ -119,6 +126,8 @@ impl Staging {
                     ..run
                 })
             };
+            let count = staged.runs(axis).map(|run| if is_last { 1 } else { run.length }).sum();
+            ensure_room(count, 2 * size_of::<Run>() * (runs.len() + 1))?;
             let own: Vec<_> = staged.runs(axis).flat_map(split).collect();
             let inside = |outer: Run| {
                 let (from, to) = (outer.from * axis.input, outer.to * staged.length);
@@ -128,6 +137,12 @@ impl Staging {
         }
         let step = axes.last().map_or(1, |axis| axis.stride);
         Ok(Self { input, output, staged: size + MOST_LANES, taps, rows, runs, step })
+    }
+
+    /// Fails unless there is room to sweep a staged plane in each of so many tasks.
+    pub fn ensure_room(&self, tasks: usize) -> Result<()> {
+        // An output may have a divisor and its share of a piece, in lists that double.
+        ensure_room(self.staged.saturating_mul(tasks).saturating_add(4 * self.output), 4)
     }
 
     /// Cuts some outputs of a plane into pieces that each lie in one row, and in one multiple of

@@ -9,7 +9,7 @@ mod objects;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
@@ -67,6 +67,8 @@ pub struct Store {
     calls: Mutex<Vec<&'static str>>,
     hook: Mutex<Option<Hook>>,
     pub quirks: Mutex<Quirks>,
+    /// Whether the hook has failed a call.
+    pub has_failed: AtomicBool,
     /// The prefix hint of each listing.
     pub prefixes: Mutex<Vec<String>>,
 }
@@ -133,7 +135,8 @@ impl Store {
     fn enter(&self, name: &'static str) -> Result<Quirks> {
         self.calls.lock().unwrap().push(name);
         let hook = self.hook.lock().unwrap().clone();
-        hook.map_or(Ok(()), |hook| hook(name))?;
+        let outcome = hook.map_or(Ok(()), |hook| hook(name));
+        outcome.inspect_err(|_| self.has_failed.store(true, Ordering::Relaxed))?;
         Ok(self.quirks.lock().unwrap().clone())
     }
 }

@@ -1,11 +1,13 @@
 //! The gradients of MaxPool and AveragePool, by a table of the positions in each window.
 
+use std::hint::black_box;
+
 use super::Keeps::{Inputs, Nothing};
 use super::convolution::{Axis, axes};
 use super::*;
-use crate::Array;
 use crate::dispatch::Scope;
 use crate::tensor::shape;
+use crate::{Array, Code, Error};
 
 /// Any size but the batch must be known. Otherwise the op's decomposition is differentiated.
 pub(super) fn find(name: &str, inputs: &[Option<&Tensor>]) -> Option<Rule> {
@@ -32,9 +34,20 @@ struct Windows {
     inside: Vec<[f64; 2]>,
 }
 
+/// Fails unless the lists of so many positions would fit in memory. Pads can make them any number.
+fn ensure_room(positions: i64) -> Result<()> {
+    let mut lists = Vec::<[i64; 12]>::new();
+    black_box(&mut lists).try_reserve_exact(positions as usize).map_err(|_| {
+        let message = format!("there is no memory for the {positions} positions of its windows");
+        Error::new(Code::ResourceExhausted, message)
+    })
+}
+
 impl Windows {
     fn of(s: &Step<'_>) -> Result<Self> {
         let axes = axes(s, s.op.ints("kernel_shape").unwrap_or_default())?;
+        let sizes: Vec<_> = axes.iter().flat_map(|axis| [axis.output, axis.kernel]).collect();
+        ensure_room(shape::product(&sizes))?;
         // For each window, each element's position if it has one, and whether it is within the padding.
         let mut windows = vec![vec![(Some(0), true)]];
         for &Axis { size, kernel, output, stride, dilation, before, after } in &axes {

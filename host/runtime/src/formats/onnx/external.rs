@@ -117,7 +117,7 @@ impl<'a> WeightFiles<'a> {
         let extent = Extent { file: Arc::clone(&reader), offset, size };
         let read = move || {
             let bytes = reader.read_ranges(slice::from_ref(&(offset..end)))?.remove(0);
-            Ok(elements::normalized(dtype, bytes.into()))
+            elements::normalized(dtype, bytes.into())
         };
         let array = Array::later(dtype, &tensor.dims, self.batch.add(size, 0, read));
         self.origins.insert(array.identity(), extent);

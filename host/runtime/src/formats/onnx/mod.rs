@@ -1,5 +1,6 @@
 //! ONNX's files: models, and single tensors (`.pb`).
 
+mod census;
 mod external;
 mod graph;
 mod order;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use prost::Message;
 
+use self::census::{Census, Part};
 use self::graph::GraphReader;
 use self::outline::Outline;
 pub(crate) use self::remote::{RemoteWeights, Report};
@@ -52,10 +54,11 @@ pub(crate) fn load(files: &Files, uri: &Uri, report: &Report) -> Result<Loaded> 
     }
     drop(tensors);
     // Saying what is wrong with a file takes all of it.
-    module(files, uri, &file.map()?).map_err(|error| error.context(uri))
+    module(files, uri, &super::content(&file, WANTED)?).map_err(|error| error.context(uri))
 }
 
 fn module(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<Loaded> {
+    Census::new(Part::Model).count(0, bytes)?;
     match proto::Model::decode(bytes.clone()) {
         Ok(model) if model.graph.is_some() => decoded_module(TensorReader::new(files, uri), model),
         Ok(_) => Err(not_a_model(bytes, "it has no graph, so it may be cut off")),
@@ -147,6 +150,7 @@ fn opsets<'a>(
 
 /// Reads a `TensorProto` file, whose data may be in a file beside `uri`.
 pub(super) fn read_tensor(files: &Files, uri: &Uri, bytes: &Bytes) -> Result<(String, Array)> {
+    Census::new(Part::Tensor).count(0, bytes)?;
     let tensor = proto::Tensor::decode(bytes.clone())
         .map_err(|error| undecodable("ONNX tensor", bytes, error))?;
     let mut reader = TensorReader::new(files, uri);

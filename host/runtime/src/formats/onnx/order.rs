@@ -125,10 +125,8 @@ fn cycle(value: &str, through: Vec<&str>) -> Error {
 
 fn undefined(name: &str, reader: Option<&Node>, definitions: &Definitions<'_>) -> Error {
     let reader = reader.map_or("the graph outputs".into(), |node| describe(node) + " reads");
-    // Comparing two names takes the product of their lengths.
-    let close = (name.len() <= 256).then(|| spelling::closest(name, definitions.keys().copied()));
-    let remedy =
-        close.flatten().map_or("export it again".into(), |c| format!("did you mean {c:?}?"));
+    let close = spelling::closest(name, definitions.keys().copied());
+    let remedy = close.map_or("export it again".into(), |c| format!("did you mean {c:?}?"));
     Error::invalid(format!(
         "{reader} {name:?}, which no input, initializer or node defines; {remedy}"
     ))

@@ -7,6 +7,9 @@ use super::*;
 /// A letter or, below `A`, one of the axes of an ellipsis, which are numbered from its right.
 type Label = u8;
 
+/// Choosing the order of the products takes the square of their number.
+const MOST_OPERANDS: usize = 256;
+
 /// A value, with a label for each axis.
 struct Operand {
     value: Value,
@@ -63,6 +66,10 @@ fn parse(equation: &str, ranks: &[usize]) -> Result<(Vec<Vec<Label>>, Vec<Label>
 }
 
 fn einsum(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    if inputs.len() > MOST_OPERANDS {
+        let count = inputs.len();
+        return Err(Error::invalid(format!("has {count} inputs; the most is {MOST_OPERANDS}")));
+    }
     let dtype = b.takes(op, inputs, Takes::Numbers)?;
     // MatMul takes no narrower integers, and these give the same low bits.
     let wide = if dtype.is_integer() && dtype.size() < 4 { DType::I32 } else { dtype };

@@ -256,8 +256,7 @@ fn mixed_power(b: &mut Builder<'_>, _: &Op, inputs: &[Option<Value>]) -> Result<
     let [x, y] = required(inputs);
     let (base, exponent) = (b.dtype(x)?, b.dtype(y)?);
     // Rounding a large integer exponent could make an odd one even.
-    let small =
-        |array: &Array| array.to_f64().iter().all(|value| value.abs() <= f64::from(1 << 24));
+    let small = |array: &Array| array.numbers().all(|value| value.abs() <= f64::from(1 << 24));
     let may_round = exponent.is_integer()
         && exponent.size() > 2
         && !b.program.facts(y).constant.as_ref().is_some_and(small);

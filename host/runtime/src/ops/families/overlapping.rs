@@ -36,29 +36,43 @@ struct Overlap {
     before: i64,
 }
 
+/// The taps that land in one place are `period` apart, and only multiples of `gcd` are reached.
+#[derive(Clone, Copy)]
+struct Rhythm {
+    gcd: i64,
+    period: i64,
+    /// The first tap that reaches `gcd`, give or take whole strides.
+    unit: i64,
+}
+
 impl Overlap {
-    /// The most elements that land in one place.
-    fn depth(&self) -> i64 {
-        let (mut a, mut b) = (self.stride, self.dilation);
-        while b != 0 {
-            (a, b) = (b, a % b);
+    /// By Euclid's extended algorithm.
+    fn rhythm(&self) -> Rhythm {
+        let (mut a, mut b) = ([self.stride, 0], [self.dilation, 1]);
+        while b[0] != 0 {
+            (a, b) = (b, [a[0] % b[0], a[1] - a[0] / b[0] * b[1]]);
         }
-        if self.kernel == UNKNOWN { UNKNOWN } else { (self.kernel - 1) / (self.stride / a) + 1 }
+        let period = self.stride / a[0];
+        Rhythm { gcd: a[0], period, unit: a[1].rem_euclid(period) }
     }
 
-    /// The tap and the block of each element that lands at a place.
-    fn terms(&self, place: i64) -> Vec<[i64; 2]> {
-        let term = |tap: i64| {
-            let start = place + self.before - tap * self.dilation;
-            (start % self.stride == 0 && (0..self.blocks).contains(&(start / self.stride)))
-                .then_some([tap, start / self.stride])
-        };
-        (0..self.kernel).filter_map(term).collect()
+    /// The most elements that land in one place.
+    fn depth(&self, Rhythm { period, .. }: Rhythm) -> i64 {
+        if self.kernel == UNKNOWN { UNKNOWN } else { (self.kernel - 1) / period + 1 }
+    }
+
+    /// The tap and the block of one of the `depth` elements that may land at a place, if it does.
+    fn term(&self, Rhythm { gcd, period, unit }: Rhythm, place: i64, nth: i64) -> Option<[i64; 2]> {
+        let reach = place.checked_add(self.before).filter(|reach| reach % gcd == 0)?;
+        let tap = (reach / gcd % period * unit % period).checked_add(nth * period)?;
+        let block = (reach - tap.checked_mul(self.dilation)?) / self.stride;
+        (tap < self.kernel && (0..self.blocks).contains(&block)).then_some([tap, block])
     }
 }
 
 fn table_type(axes: &[Overlap]) -> Result<Types> {
-    let depth = shape::product(&axes.iter().map(Overlap::depth).collect::<Dims>());
+    let depth =
+        shape::product(&axes.iter().map(|axis| axis.depth(axis.rhythm())).collect::<Dims>());
     Type::one(
         DType::I64,
         [depth].into_iter().chain(axes.iter().map(|axis| axis.size)).collect::<Dims>(),
@@ -72,23 +86,17 @@ fn table(axes: &[Overlap]) -> Result<Option<Array>> {
         return Ok(None);
     }
     let [kernel, blocks] = [|axis: &Overlap| axis.kernel, |axis: &Overlap| axis.blocks]
-        .map(|size| axes.iter().map(size).product::<i64>());
-    let (places, mut terms) = (shape::product(&sizes[1..]), None);
+        .map(|size| shape::product(&axes.iter().map(size).collect::<Dims>()));
+    let none = shape::byte_size(DType::U8, &[kernel, blocks])? as i64;
+    let rhythms: Vec<_> = axes.iter().map(Overlap::rhythm).collect();
+    let places = shape::product(&sizes[1..]);
     tabulate(&sizes, |at| {
-        let terms: &Vec<Vec<_>> = terms.get_or_insert_with(|| {
-            axes.iter()
-                .map(|axis| (0..axis.size).map(|place| axis.terms(place)).collect())
-                .collect()
-        });
         let (mut term, mut place, mut position, mut steps) =
             (at / places, at % places, 0, [blocks, 1]);
-        for (axis, terms) in axes.iter().zip(terms).rev() {
-            let depth = axis.depth();
-            let Some([tap, block]) =
-                terms[(place % axis.size) as usize].get((term % depth) as usize)
-            else {
-                return kernel * blocks;
-            };
+        for (axis, &rhythm) in axes.iter().zip(&rhythms).rev() {
+            let depth = axis.depth(rhythm);
+            let found = axis.term(rhythm, place % axis.size, term % depth);
+            let Some([tap, block]) = found.filter(|_| none > 0) else { return none };
             position += tap * steps[0] + block * steps[1];
             (term, place, steps) =
                 (term / depth, place / axis.size, [steps[0] * axis.kernel, steps[1] * axis.blocks]);

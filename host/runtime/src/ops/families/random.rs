@@ -174,7 +174,11 @@ fn multinomial(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
 fn dropout(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let [x] = required(inputs);
     let is_zero = |value| {
-        b.program.facts(value).constant.as_ref().is_some_and(|array| array.to_f64() == [0.0])
+        b.program
+            .facts(value)
+            .constant
+            .as_ref()
+            .is_some_and(|array| array.only_number() == Some(0.0))
     };
     if optional(inputs, 2).is_none_or(is_zero) || optional(inputs, 1).is_some_and(is_zero) {
         let mut outputs: Values = smallvec![x];
@@ -198,14 +202,18 @@ fn dropout(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opt
 /// The ratio, or 0 outside training.
 fn dropped_share(site: &Site<'_>) -> Result<Option<Array>> {
     let values = |index| {
-        site.optional(index).map_or(Some(vec![0.5]), |input| input.value.map(Array::to_f64))
+        site.optional(index).map_or(Some(Some(0.5)), |input| input.value.map(Array::only_number))
     };
     let (Some(ratio), Some(training)) = (values(1), values(2)) else { return Ok(None) };
-    match (&ratio[..], &training[..]) {
-        (_, [0.0]) => Ok(Some(Array::scalar(0.0_f64))),
-        (&[ratio], [_]) if (0.0..1.0).contains(&ratio) => Ok(Some(Array::scalar(ratio))),
-        (_, [_]) => Err(Error::invalid(format!(
-            "ratio must be one number, at least 0 and below 1, but is {ratio:?}"
+    match (ratio, training) {
+        (_, Some(0.0)) => Ok(Some(Array::scalar(0.0_f64))),
+        (Some(ratio @ 0.0..1.0), Some(_)) => Ok(Some(Array::scalar(ratio))),
+        (_, Some(_)) => Err(Error::invalid(format!(
+            "ratio must be one number, at least 0 and below 1, but is {}",
+            ratio.map_or_else(
+                || Shown(site.input(1).shape).to_string(),
+                |ratio| format!("{ratio:?}")
+            )
         ))),
         _ => Err(Error::invalid("training_mode must be a single bool")),
     }

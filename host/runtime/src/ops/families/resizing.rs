@@ -186,16 +186,13 @@ impl Stretch {
     }
 
     /// An output element's taps, as positions that may lie outside the input, and their weights.
-    fn filter(&self, op: &Op, at: i64) -> Result<Vec<(i64, f64)>> {
-        let (centre, taps) =
-            (self.coordinate(op.choice(TRANSFORM, TRANSFORMS)?, at), self.taps(op));
-        if taps == 1 {
-            return Ok(vec![(at, 1.0)]);
-        }
-        let (cubic, a, sharpness) =
-            (op.choice("mode", MODES)? == "cubic", op.float("cubic_coeff_a"), self.sharpness(op));
-        let weigh = |position: i64| match (position as f64 - centre).abs() * sharpness {
-            _ if op.int("exclude_outside") != 0 && !(0..self.from).contains(&position) => 0.0,
+    fn filter(self, op: &Op, transform: &str, at: i64) -> impl Iterator<Item = (i64, f64)> {
+        let (centre, taps) = (self.coordinate(transform, at), self.taps(op));
+        let (cubic, excludes) =
+            (op.choice("mode", &["cubic"]).is_ok(), op.int("exclude_outside") != 0);
+        let (a, sharpness) = (op.float("cubic_coeff_a"), self.sharpness(op));
+        let weigh = move |position: i64| match (position as f64 - centre).abs() * sharpness {
+            _ if excludes && !(0..self.from).contains(&position) => 0.0,
             distance if !cubic => (1.0 - distance).max(0.0),
             d if d <= 1.0 => ((a + 2.0) * d - (a + 3.0)) * d * d + 1.0,
             d if d < 2.0 => a * (((d - 5.0) * d + 8.0) * d - 4.0),
@@ -204,11 +201,12 @@ impl Stretch {
         let first = centre.floor().clamp(-1e15, 1e15) as i64 + 1 - taps / 2;
         let sum: f64 = (first..first + taps).map(weigh).sum();
         // A tap of no weight reads the nearest element, so that a NaN further off does not spread.
-        let tap = |position| match weigh(position) {
+        let tap = move |position| match weigh(position) {
+            _ if taps == 1 => (at, 1.0),
             0.0 => (centre.round() as i64, 0.0),
             weight => (position, weight / sum),
         };
-        Ok((first..first + taps).map(tap).collect())
+        (first..first + taps).map(tap)
     }
 
     /// A `[taps, to]` table of something about each tap.
@@ -216,18 +214,11 @@ impl Stretch {
         site: &Site<'_>,
         entry: fn(&Self, (i64, f64)) -> T,
     ) -> Result<Option<Array>> {
-        let stretch = Self::of_step(site)?;
-        let (mut filter, taps) = (Ok(Vec::new()), stretch.taps(site.op));
-        let by_output = tabulate(&[stretch.to, taps], |index| {
-            if index % taps == 0 {
-                filter = stretch.filter(site.op, index / taps);
-            }
-            entry(
-                &stretch,
-                filter.as_ref().map_or((0, 0.0), |filter| filter[(index % taps) as usize]),
-            )
-        })?;
-        filter.map(|_| by_output)
+        let (stretch, transform) = (Self::of_step(site)?, site.op.choice(TRANSFORM, TRANSFORMS)?);
+        let mut taps = (0..stretch.to).flat_map(|at| stretch.filter(site.op, transform, at));
+        tabulate(&[stretch.to, stretch.taps(site.op)], |_| {
+            entry(&stretch, taps.next().expect("each output has that many taps"))
+        })
     }
 }
 

@@ -6,6 +6,19 @@ use crate::ops::{Facts, Holding, Rewrite, builtin, integer};
 
 /// Planning follows the elements of sequences up to this long. Each change copies the list.
 const MOST_FOLLOWED: usize = 1024;
+/// Each tensor that is held costs the host some hundred bytes, even if it has no elements.
+const MOST_HELD: i64 = 1 << 20;
+
+/// Refuses a sequence, or a loop's scan output, of more tensors than one may hold.
+pub(crate) fn check_length(count: i64) -> Result<()> {
+    if count <= MOST_HELD {
+        return Ok(());
+    }
+    let message = format!(
+        "a sequence or a scan output would hold more than {MOST_HELD} tensors; work in larger parts"
+    );
+    Err(Error::new(crate::Code::ResourceExhausted, message))
+}
 
 pub(super) fn ops() -> Vec<Definition> {
     let op = |name, inputs: &[_], holding, lower: Rewrite| Definition {
@@ -165,6 +178,7 @@ pub(crate) fn part_lengths(whole: i64, split: Option<&Array>) -> Result<Vec<i64>
         None => 1,
         Some(split) if split.shape().is_empty() => integer("split", split)?,
         Some(split) => {
+            check_length(shape::product(split.shape()))?;
             let lengths = split.to_indices()?;
             let add = |sum: i64, &length: &i64| sum.checked_add(length).filter(|_| length >= 0);
             return match lengths.iter().try_fold(0, add) == Some(whole) {
@@ -173,11 +187,13 @@ pub(crate) fn part_lengths(whole: i64, split: Option<&Array>) -> Result<Vec<i64>
             };
         }
     };
-    // An axis can be of any length while its tensor takes no memory.
-    if each < 1 || whole / each > 1 << 24 {
+    if each < 1 {
         return Err(Error::invalid(format!("cannot split {whole} into parts of {each}")));
     }
-    Ok((0..whole).step_by(each as usize).map(|start| each.min(whole - start)).collect())
+    let count = whole / each + i64::from(whole % each != 0);
+    check_length(count)?;
+    let lengths = tabulate(&[count], |part| each.min(whole - part * each))?;
+    Ok(lengths.expect("the count is known").to_indices()?.into_vec())
 }
 
 fn split(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
@@ -193,7 +209,7 @@ fn split(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Optio
         (Some((_, Some(Type { shape, .. }))), Some(split)) if shape.len() == 1 => {
             Some((shape[0], split))
         }
-        (None | Some((Some(_), _)), _) if (0..=1 << 24).contains(&whole) => {
+        (None | Some((Some(_), _)), _) if whole != UNKNOWN => {
             let lengths = part_lengths(whole, facts.as_ref().and_then(|f| f.constant.as_ref()))?;
             Some((lengths.len() as i64, b.ints(lengths)))
         }

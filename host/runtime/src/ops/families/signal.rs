@@ -209,17 +209,14 @@ fn mel_weights(site: &Site<'_>) -> Result<Option<Array>> {
     }
     let (sizes, length, rate) = (mel_shape(site)?, count(site, 1, 1, 1)?, count(site, 2, 1, 1)?);
     let bin = |hertz: f64| ((length as f64 + 1.0) * hertz / rate as f64).floor();
-    let edges = [3, 4].map(|index| site.input(index).value.map(Array::to_f64).unwrap_or_default());
-    let [low, high] = match (&edges[0][..], &edges[1][..]) {
-        (&[low], &[high]) if 0.0 <= low && low <= high && bin(high) <= sizes[0] as f64 => {
-            [low, high]
-        }
-        (low, high) => {
-            return Err(Error::invalid(format!(
-                "the edges {low:?} and {high:?} must be two rising frequencies, from 0 to half of the sample rate {rate}"
-            )));
-        }
+    let [Some(low), Some(high)] = [3, 4].map(|index| site.input(index).value?.only_number()) else {
+        return Err(Error::invalid("each edge must be a single frequency"));
     };
+    if !(0.0 <= low && low <= high && bin(high) <= sizes[0] as f64) {
+        return Err(Error::invalid(format!(
+            "the edges {low:?} and {high:?} must be two rising frequencies, from 0 to half of the sample rate {rate}"
+        )));
+    }
     let [low, high] = [low, high].map(|hertz| (hertz / 700.0).ln_1p());
     let corner =
         |at: i64| bin(700.0 * (low + at as f64 * (high - low) / (sizes[1] as f64 + 2.0)).exp_m1());

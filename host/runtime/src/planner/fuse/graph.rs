@@ -2,7 +2,6 @@
 
 use crate::Array;
 use crate::ops::{Node, Program, Value};
-use crate::tensor::shape;
 
 /// How a program's nodes are joined. It stays true while nodes are replaced by others with the same
 /// outputs.
@@ -67,8 +66,7 @@ impl<'a> Graph<'a> {
     /// The value of a constant with one element, which broadcasts to `x` without changing its shape.
     pub(super) fn number(&self, value: Value, x: Value) -> Option<f64> {
         let array = self.constant(value)?;
-        (shape::product(array.shape()) == 1 && array.shape().len() <= self.shape(x)?.len())
-            .then(|| array.to_f64()[0])
+        (array.shape().len() <= self.shape(x)?.len()).then(|| array.only_number())?
     }
 
     /// Whether `value` is such a constant, and is `expected` as `float32` holds it.

@@ -49,7 +49,7 @@ fn find<'a>(graph: &Graph<'a>, last: &Node) -> Option<(&'a Node, Array)> {
             && own.all(|(&size, axis)| size == 1 || axis == 1 && size == sizes[1])
             // A narrower weight would lose digits, and an infinite factor would meet weights of 0.
             && matches!(array.dtype(), DType::F32 | DType::F64)
-            && array.to_f64().iter().all(|value| value.is_finite());
+            && array.numbers().all(f64::is_finite);
         let bytes = fits.then(|| {
             array.bytes().repeat(sizes[1] as usize * array.dtype().size() / array.bytes().len())
         })?;

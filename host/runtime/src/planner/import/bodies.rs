@@ -1,5 +1,7 @@
 //! Imports the nodes that hold graphs: If, Loop, Scan, SequenceMap and FlexAttention.
 
+use std::collections::HashSet;
+
 use smallvec::smallvec;
 
 use super::{Awaited, Frame, Importer, Names, declared_type};
@@ -29,9 +31,11 @@ impl<'a> Holder<'a> {
     fn body(&self, name: &str, takes: usize, gives: usize) -> Result<&'a Graph> {
         let graph = self.graph(name);
         // Until version 4 of the format, initializers were listed as inputs too.
-        let has_default = |name: &str| graph.initializers.iter().any(|(own, _)| own == name);
+        let defaults: HashSet<_> = graph.initializers.iter().map(|(name, _)| name).collect();
         let (inputs, outputs) = (graph.inputs.len(), graph.outputs.len());
-        if inputs < takes || !graph.inputs[takes..].iter().all(|input| has_default(&input.name)) {
+        if inputs < takes
+            || !graph.inputs[takes..].iter().all(|input| defaults.contains(&input.name))
+        {
             return Err(Error::invalid(format!("{name} takes {inputs} inputs, but gets {takes}")));
         }
         if outputs < gives {

@@ -14,7 +14,7 @@ use self::survey::{Callee, callee, survey};
 use crate::ir::{self, Function, Graph, Module, Opsets};
 use crate::ops::{Action, Builder, Definition, Facts, Op, Program, Type, Value, Values};
 use crate::plugin::Registry;
-use crate::tensor::shape::{MAX_RANK, UNKNOWN};
+use crate::tensor::shape::{Dims, UNKNOWN, least_size};
 use crate::{Array, Attribute, Code, Device, Dim, Error, Result, ValueInfo};
 
 /// A loop's body is imported again when its types change, and so are the loops inside it. In all,
@@ -254,14 +254,9 @@ impl Importer<'_> {
 
 pub(crate) fn declared_type(input: &ValueInfo) -> Result<Option<Type>> {
     let Some((dtype, dims)) = input.dtype.zip(input.shape.as_ref()) else { return Ok(None) };
-    if dims.len() > MAX_RANK {
-        return Err(Error::invalid(format!(
-            "has {} dimensions; the most is {MAX_RANK}",
-            dims.len()
-        )));
-    }
     let size = |dim: &Dim| if let Dim::Fixed(size @ 0..) = dim { *size } else { UNKNOWN };
-    Ok(Some(Type { dtype, shape: dims.iter().map(size).collect() }))
+    let shape: Dims = dims.iter().map(size).collect();
+    least_size(dtype, &shape).map(|_| Some(Type { dtype, shape }))
 }
 
 /// A node's op. What was an attribute at this version and is now an input moves to `inputs`.

@@ -14,6 +14,8 @@ use crate::{Attribute, Error, Result};
 const MAX_DEPTH: usize = 64;
 /// How many nodes expanding a model's functions may add.
 const MOST_ADDED: usize = 1 << 20;
+/// A node counts once more for each so many bytes of its names and lists, which each expansion copies.
+const NODE_BYTES: usize = 256;
 
 /// What a node's op stands for.
 pub(super) enum Callee<'a> {
@@ -84,6 +86,21 @@ pub(super) fn survey(module: &Module, registry: &Registry) -> Result<usize> {
     )))
 }
 
+/// How many nodes this one counts as.
+fn weight(node: &Node) -> usize {
+    let names = node.reads().chain(node.outputs.iter().map(String::as_str));
+    let names = names.chain([&*node.name]).map(str::len).sum::<usize>();
+    let lists = node.attributes.iter().map(|(_, value)| match value {
+        Attribute::String(text) => text.len(),
+        Attribute::Ints(values) => size_of_val(&values[..]),
+        Attribute::Floats(values) => size_of_val(&values[..]),
+        Attribute::Strings(texts) => texts.iter().map(|text| size_of_val(text) + text.len()).sum(),
+        _ => 0,
+    });
+    let values = 16 * (node.inputs.len() + node.outputs.len());
+    1 + (names + values + lists.sum::<usize>()) / NODE_BYTES
+}
+
 fn check_depth(depth: usize) -> Result<()> {
     if depth <= MAX_DEPTH {
         return Ok(());
@@ -103,8 +120,10 @@ impl Survey<'_> {
                  {NEWEST_OPSET}; export it with an older opset, or upgrade Plugbay"
             )));
         }
-        self.written += graph.nodes.len();
-        let mut extent = Extent { nodes: graph.nodes.len(), depth: 0 };
+        let values = graph.inputs.len() + graph.outputs.len() + graph.initializers.len();
+        let nodes = graph.nodes.iter().map(weight).sum::<usize>() + values * 16 / NODE_BYTES;
+        self.written += nodes;
+        let mut extent = Extent { nodes, depth: 0 };
         let mut add = |inner: Extent| {
             extent.nodes = extent.nodes.saturating_add(inner.nodes);
             extent.depth = extent.depth.max(inner.depth + 1);

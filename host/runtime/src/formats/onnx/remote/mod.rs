@@ -95,7 +95,7 @@ impl RemoteWeights {
             let (name, array) = &mut module.graph.initializers[weight.index];
             let (ticket, name, dtype) = (download.ticket(slot), name.clone(), array.dtype());
             let produce = move || match ticket.redeem() {
-                Ok(bytes) => Ok(elements::normalized(dtype, bytes)),
+                Ok(bytes) => elements::normalized(dtype, bytes),
                 Err(error) => Err(error.context(format_args!("weight {name:?}"))),
             };
             *array = Array::later(dtype, array.shape(), batch.add(array.size(), 0, produce));

@@ -9,6 +9,7 @@ use prost::Message;
 
 use super::{Extent, Report};
 use crate::formats::elements;
+use crate::formats::onnx::census::{Census, Part};
 use crate::formats::onnx::proto;
 use crate::fs::FileReader;
 use crate::tensor::Identity;
@@ -26,8 +27,8 @@ pub(in crate::formats::onnx) fn decode(
     report: &Report,
     origins: &mut HashMap<Identity, Extent>,
 ) -> Result<Option<proto::Model>> {
-    let (chunk, failure) = (vec![0; CHUNK], None);
-    let mut stream = Stream { file, size, report, origins, chunk, position: 0, failure };
+    let (chunk, census, failure) = (vec![0; CHUNK], Census::new(Part::Model), None);
+    let mut stream = Stream { file, size, report, origins, chunk, position: 0, census, failure };
     stream.fetch();
     let model = proto::Model::decode(&mut stream).ok();
     stream.failure.map_or(Ok(model), Err)
@@ -42,6 +43,7 @@ struct Stream<'a> {
     /// The part of the file, from a multiple of [`CHUNK`], that holds the position.
     chunk: Vec<u8>,
     position: u64,
+    census: Census,
     failure: Option<Error>,
 }
 
@@ -49,7 +51,12 @@ impl Stream<'_> {
     fn fetch(&mut self) {
         self.chunk.truncate(self.remaining());
         if self.failure.is_none() {
-            self.failure = self.file.read_at(self.position, &mut self.chunk).err();
+            let read = self.file.read_at(self.position, &mut self.chunk);
+            let count = |_| {
+                let counted = self.census.count(self.position, &self.chunk);
+                counted.map_err(|error| error.context(self.file.uri()))
+            };
+            self.failure = read.and_then(count).err();
         }
         match self.failure {
             None => (self.report)(self.position + self.chunk.len() as u64, self.size),
