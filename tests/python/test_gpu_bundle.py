@@ -53,7 +53,9 @@ def test_it_holds_every_module_of_ours_that_it_imports(bundle):
 
 
 def test_its_python_package_finds_the_gpu(bundle, on_doubles):
-    code = "import plugbay as pb; print(pb.__file__, (pb.ones(2, device='cuda') * 3).tolist())"
+    # The default runtime lasts until the process ends, which the doubles would take for a leak.
+    ones = "pb.ones(2, device=pb.Runtime().device('cuda'))"
+    code = f"import plugbay as pb; print(pb.__file__, ({ones} * 3).tolist())"
     python = Plugbay(Path(sys.executable), on_doubles.folder, on_doubles.variables)
     shown = python.using(PYTHONPATH=str(bundle))("-c", code).stdout
     assert shown == f"{bundle}/plugbay/__init__.py [3.0, 3.0]\n"

@@ -155,13 +155,19 @@ class Foreign:
         streams.append(options["stream"])
         return self.tensor.__dlpack__(**options)
 
-streams, theirs = [], pb.device("cuda:1").new_stream()
-x = pb.tensor([1.0, 2.0], device=theirs)
-assert x.__dlpack_device__() == (2, 1)
-ours = pb.from_dlpack(Foreign(x + x), copy=False)
-print(ours.device, (ours + 1).tolist(), pb.from_dlpack(Foreign(x * 3), device="cpu").tolist())
-function = pb.trace(abs, {"x": x}, device="cuda:0")
-print(function.run(Foreign(-x))["output"], np.from_dlpack(x - 1, device="cpu"))
+# The default runtime lasts until the process ends. This one is dropped, so that leaks show.
+def share(runtime):
+    ours, other, cpu = map(runtime.device, ["cuda:1", "cuda:0", "cpu"])
+    x = pb.tensor([1.0, 2.0], device=ours.new_stream())
+    assert x.__dlpack_device__() == (2, 1)
+    shared = pb.from_dlpack(Foreign(x + x), device=ours, copy=False)
+    copied = pb.from_dlpack(Foreign(x * 3), device=cpu)
+    print(shared.device, (shared + 1).tolist(), copied.tolist())
+    function = pb.trace(abs, {"x": x}, device=other)
+    print(function.run(Foreign(-x))["output"], np.from_dlpack(x - 1, device="cpu"))
+
+streams = []
+share(pb.Runtime())
 assert len(set(streams)) == 1 and streams[0] > 2
 """
     variables = {**on_doubles.variables, "PYTHONPATH": str(staging.FOLDER)}
