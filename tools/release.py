@@ -17,18 +17,22 @@ ROOT = Path(__file__).resolve().parents[1]
 RELEASE = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 
 SONAME = "libplugbay.so.1"
+BRIDGE = "libplugbay_tensorflow_export.so"
 PLUGINS = ["cpu", "cuda", "gcs", "object_store", "posix"]
 # Each built file, and its name in lib/plugbay. The runtime finds plugins beside the file that holds
-# it, so they all share that folder, and the usual places have links.
+# it, so they all share that folder, and the usual places have links. Only the plugins end in .so,
+# so the folder can be put on PLUGBAY_PLUGIN_PATH.
 BINARIES = {
     "plugbay": "plugbay",
     "libplugbay.so": SONAME,
+    BRIDGE: f"{BRIDGE}.1",
     **{f"libplugbay_plugin_{name}.so": f"libplugbay_plugin_{name}.so" for name in PLUGINS},
 }
 LINKS = {
     "bin/plugbay": "../lib/plugbay/plugbay",
     f"lib/{SONAME}": f"plugbay/{SONAME}",
     "lib/libplugbay.so": SONAME,
+    f"lib/{BRIDGE}": f"plugbay/{BRIDGE}.1",
 }
 COPIES = {
     "include/plugbay.h": "plugin-api/include/plugbay.h",

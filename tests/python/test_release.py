@@ -47,6 +47,13 @@ def test_the_executable_finds_every_first_party_plugin(release, linked):
     assert release.pkg_config("--modversion") == linked("--version").stdout.split()[1:]
 
 
+def test_its_folder_of_plugins_can_be_searched(release, plugbay):
+    folder = release.prefix / "lib/plugbay"
+    found = plugbay.using(PLUGBAY_PLUGIN_PATH=str(folder)).json("plugins")
+    paths = {Path(plugin["path"]) for plugin in found if plugin["path"]}
+    assert {path for path in paths if path.parent == folder} == set(folder.glob("*_plugin_*"))
+
+
 def test_it_runs_minilm_from_gs(linked, minilm, gs):
     gs.put("models/model.onnx", minilm.model.read_bytes())
     inputs = minilm.inputs(SENTENCES[:3])

@@ -500,11 +500,12 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked_file))
     assert s3.contents() == {name: b"x" * 50 + name.encode() for name in ("global", "leaked")}
 
 
-def test_the_library_works_without_the_python_package(user, s3):
+def test_the_archives_library_works_without_the_python_package(user, s3, release):
     s3.put("file", b"through the library")
+    library = release.prefix / "lib/libplugbay_tensorflow_export.so"
     script = f"""
 import tensorflow as tf
-tf.experimental.register_filesystem_plugin({str(built("libplugbay_tensorflow_export.so"))!r})
+tf.experimental.register_filesystem_plugin({str(library)!r})
 print(tf.io.gfile.GFile({s3 / "file"!r}).read(), "mine" in tf.io.gfile.get_registered_schemes())
 """
     done = tensorflow_tools.interpreter(user.using(PYTHONPATH=None))("-c", script)
