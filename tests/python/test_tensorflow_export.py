@@ -369,6 +369,26 @@ def test_a_scheme_that_can_add_to_a_file_shows_every_flush(run, user, tmp_path, 
     assert seen == (b"old\n" if mode == "ab" else b"") + LINES
 
 
+def test_an_append_by_truncating_puts_the_old_content_back_at_once(run, user, tmp_path):
+    library, journal = store_double.build(tmp_path, name="cut"), tmp_path / "journal"
+
+    def work(tf):
+        import plugbay
+
+        without = REPLACE | CREATE_NEW | APPEND
+        plugbay.load_plugin(library, {"journal": str(journal), "without": str(without)})
+        register(tf)
+        write(tf, "cut://bucket/log", b"old")
+        file = vars(sys.modules["__main__"])["unflushed"] = tf.io.gfile.GFile(
+            "cut://bucket/log", "a"
+        )
+        file.write("new")
+
+    run(work)
+    options = ("--plugin", library, "--option", f"cut.journal={journal}")
+    assert user("fs", "cat", "cut://bucket/log", *options).stdout == "old"
+
+
 def test_a_file_that_is_freed_without_a_close_is_kept(run, root):
     run(lambda tf, uri: tf.io.gfile.GFile(uri, "w").write("kept"), f"{root.uri}/file")
     assert root.contents() == {"file": b"kept"}
@@ -498,6 +518,28 @@ ctypes.pythonapi.Py_IncRef(ctypes.py_object(leaked_file))
     elsewhere = user.using(AWS_ENDPOINT_URL=f"http://{cloud_servers.nowhere()}")
     tensorflow_tools.interpreter(elsewhere)("-c", script)
     assert s3.contents() == {name: b"x" * 50 + name.encode() for name in ("global", "leaked")}
+
+
+def test_open_files_are_closed_before_a_later_plugin_is_torn_down(user):
+    library = tensorflow_tools.scaffold(user, "late")
+    early, late = folder_in(user, "mine"), folder_in(user, "late")
+    script = f"""
+import ctypes, plugbay.tensorflow
+plugbay.plugins()
+plugbay.tensorflow.register()
+import tensorflow as tf
+tf.io.write_file("mine:///{early.name}/file", "first")
+plugbay.load_plugin({str(library)!r})
+# A double of that plugin's static destructors: nothing works once it has run.
+libc = ctypes.CDLL(None)
+libc.__cxa_atexit(libc._exit, None, None)
+plugbay.tensorflow.register()
+file = tf.io.gfile.GFile("late:///{late.name}/file", "w")
+file.write("kept")
+ctypes.pythonapi.Py_IncRef(ctypes.py_object(file))
+"""
+    tensorflow_tools.interpreter(user)("-c", script)
+    assert (files_in(early), files_in(late)) == ({"file": b"first"}, {"file": b"kept"})
 
 
 def test_the_archives_library_works_without_the_python_package(user, s3, release):

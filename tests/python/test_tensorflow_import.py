@@ -196,6 +196,28 @@ def test_the_stand_in_gives_threads_files_time_and_a_log(with_folder, folder_plu
     assert Path(name).parent == scratch and name.endswith(".part")
     assert before <= int(now) <= time.time()
     assert not list(scratch.iterdir())
+    assert logged.endswith("leaving\n")
+
+
+def test_a_missing_temporary_folder_does_not_end_the_process(with_folder, folder_plugin, tmp_path):
+    user = with_folder.using(TMPDIR=str(tmp_path / "absent"))
+    logged = user("fs", "ls", "folder:///", "--plugin", folder_plugin()).stderr
+    assert str(tmp_path / "absent") in logged and "check TMPDIR" in logged
+
+
+def test_a_file_of_unknown_size_is_moved_whole(with_folder, folder_plugin, tmp_path):
+    content = np.random.bytes(3 << 20)
+    (tmp_path / "root/file").write_bytes(content)
+    with_folder("fs", "mv", "folder:///file", "moved", "--plugin", folder_plugin("NO_SIZES"))
+    assert (tmp_path / "moved").read_bytes() == content
+    assert not (tmp_path / "root/file").exists()
+
+
+@pytest.mark.parametrize("name", ["libplugbay_tensorflow_export.so", "libplugbay_python.so"])
+def test_plugbays_own_library_for_tensorflow_is_not_loaded_back(alone, name):
+    assert "serves Plugbay's schemes to TensorFlow" in alone.fails(
+        "plugins", "--plugin", built(name)
+    )
 
 
 def test_a_bucket_that_the_plugin_would_ignore_is_refused(with_folder, folder_plugin, tmp_path):

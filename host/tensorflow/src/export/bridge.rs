@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, UNIX_EPOCH};
 
 use bytes::Bytes;
@@ -22,6 +22,8 @@ pub struct Bridge {
     pub files: Files,
     /// Plugbay's name for each scheme, by TensorFlow's.
     pub schemes: BTreeMap<String, String>,
+    /// Set by the first file that is written. Each scheme has its own copy of the bridge.
+    closes_at_exit: OnceLock<()>,
 }
 
 fn refusal(uri: &Uri, why: &str) -> Error {
@@ -35,6 +37,10 @@ fn with_scheme(scheme: &str, text: &[u8]) -> Vec<u8> {
 }
 
 impl Bridge {
+    pub fn new(files: Files, schemes: BTreeMap<String, String>) -> Self {
+        Self { files, schemes, closes_at_exit: OnceLock::new() }
+    }
+
     /// The URI for a name that TensorFlow gave. Only its scheme may differ.
     pub fn uri(&self, name: &[u8]) -> Uri {
         let uri = Uri::from(name);
@@ -55,11 +61,17 @@ impl Bridge {
     }
 
     pub fn create(&self, uri: &Uri) -> Result<Arc<Output>> {
-        Writer::create(self.settled(uri), uri).map(Output::track)
+        Writer::create(self.settled(uri), uri).map(|writer| self.track(writer))
     }
 
     pub fn append(&self, uri: &Uri) -> Result<Arc<Output>> {
-        Writer::append(self.settled(uri), uri).map(Output::track)
+        Writer::append(self.settled(uri), uri).map(|writer| self.track(writer))
+    }
+
+    fn track(&self, writer: Writer) -> Arc<Output> {
+        // The scheme's plugin has started by now, so it is torn down only after its files are closed.
+        self.closes_at_exit.get_or_init(outputs::close_at_exit);
+        Output::track(writer)
     }
 
     pub fn map(&self, uri: &Uri) -> Result<Bytes> {

@@ -48,14 +48,20 @@ fn bridge_to(runtime: &Runtime, taken: &[impl AsRef<str>]) -> Bridge {
             schemes.insert(alias, scheme.name);
         }
     }
-    Bridge { files: runtime.files().clone(), schemes }
+    Bridge::new(runtime.files().clone(), schemes)
 }
 
-/// Exports `TF_InitPlugin`. Call it once, in a `cdylib`.
+/// The symbol by which the loader of TensorFlow's plugins knows a library of ours.
+pub(crate) const MARK: &str = "plugbay_tensorflow_export";
+
+/// Exports `TF_InitPlugin`, and `MARK`. Call it once, in a `cdylib`.
 #[doc(hidden)]
 #[macro_export]
 macro_rules! export_entry_point {
     () => {
+        #[unsafe(export_name = "plugbay_tensorflow_export")]
+        static MARK: u8 = 0;
+
         #[unsafe(no_mangle)]
         unsafe extern "C" fn TF_InitPlugin(info: *mut ::std::ffi::c_void) {
             // SAFETY: only TensorFlow calls this, with its struct.

@@ -23,11 +23,7 @@ const BYTES_A_SECOND: u64 = 4 << 20;
 const BURST: Duration = Duration::from_secs(10);
 
 /// Reading it takes no lock, so a fork cannot leave one held.
-static OPEN: LazyLock<ArcSwap<Vec<Arc<Output>>>> = LazyLock::new(|| {
-    // SAFETY: neither TensorFlow nor Python unloads this library.
-    unsafe { libc::atexit(close_all) };
-    ArcSwap::default()
-});
+static OPEN: LazyLock<ArcSwap<Vec<Arc<Output>>>> = LazyLock::new(ArcSwap::default);
 
 pub struct Output {
     uri: Uri,
@@ -196,7 +192,13 @@ pub fn publish_overdue(uri: &Uri) {
     }
 }
 
-/// C's exit writes out TensorFlow's local files, so these are written out too.
+/// C's exit writes out TensorFlow's local files, so these are written out too. That comes before
+/// the exit handlers and static destructors that are registered by now.
+pub fn close_at_exit() {
+    // SAFETY: neither TensorFlow nor Python unloads this library.
+    unsafe { libc::atexit(close_all) };
+}
+
 extern "C" fn close_all() {
     // This thread's thread-locals are gone by now, and plugins use theirs.
     let closer = thread::Builder::new().spawn(|| {

@@ -77,6 +77,8 @@ impl Writer {
         }
         let mut started = start(mode)?;
         io::copy(&mut old, &mut started.0)?;
+        // What was truncated away had been published, so it must not wait in a buffer.
+        started.0.flush()?;
         Ok(started)
     }
 

@@ -100,8 +100,10 @@ impl Adapter {
             false if place.path.ends_with(b"/") && !self.is_flat() => {
                 return wrong_kind("is not a directory");
             }
-            false => Entry::file(found.length.try_into().unwrap_or(0)),
+            false => Entry::file(0),
         };
+        // To TensorFlow, a length of -1 is one that is not known.
+        entry.size = entry.size.and(found.length.try_into().ok());
         let age = u64::try_from(found.mtime_nsec).ok().filter(|&age| age > 0);
         entry.modified = age.map(|age| UNIX_EPOCH + Duration::from_nanos(age));
         Ok(entry)
@@ -129,7 +131,7 @@ impl Filesystem for Adapter {
         let place = Place::from(location);
         let entry = self.describe(place)?;
         // A web server answers for a directory with its index page.
-        Ok(if place.path.ends_with(b"/") && entry.size.is_some() {
+        Ok(if place.path.ends_with(b"/") && entry.kind == EntryKind::File {
             Entry::directory()
         } else {
             entry
@@ -142,9 +144,11 @@ impl Filesystem for Adapter {
         location: Location<'_>,
     ) -> Result<(Box<dyn Reader>, Entry)> {
         let entry = self.describe(location.into())?;
-        let Some(size) = entry.size else { return wrong_kind("is a directory") };
+        if entry.kind == EntryKind::Directory {
+            return wrong_kind("is a directory");
+        }
         let file = self.store.open(&self.name(location.into())?)?;
-        Ok((Box::new(SizedInput::new(file, size, self.is_flat())), entry))
+        Ok((Box::new(SizedInput::new(file, entry.size, self.is_flat())), entry))
     }
 
     fn list(

@@ -9,6 +9,7 @@ mod store;
 mod tensorflow_io;
 
 use object::read::elf::ElfFile64;
+use object::{Object, ObjectSymbol};
 use plugbay::{Code, Error, ForeignLibrary, ForeignLoader, ForeignPlugin, Result};
 
 use adapter::Adapter;
@@ -31,8 +32,16 @@ impl ForeignLoader for Loader {
 
     fn load(&self, library: &ForeignLibrary<'_>) -> Result<ForeignPlugin> {
         let refusal = |message: String| Error::new(Code::FailedPrecondition, message);
+        let file: ElfFile64<'_> =
+            ElfFile64::parse(library.image()).map_err(|error| refusal(error.to_string()))?;
+        // It would start a second runtime, whose schemes would displace this one's.
+        if file.dynamic_symbols().any(|symbol| symbol.name() == Ok(crate::export::MARK)) {
+            return Err(Error::invalid(
+                "not a Plugbay plugin: it serves Plugbay's schemes to TensorFlow; \
+                 give it to tf.experimental.register_filesystem_plugin",
+            ));
+        }
         let framework = stand_in::framework()?;
-        let file = ElfFile64::parse(library.image()).map_err(|error| refusal(error.to_string()))?;
         let is_tensorflow_io = match tensorflow_io::recognise(&file) {
             Err(symbol) if stand_in::is_in_use() => {
                 return Err(refusal(format!(

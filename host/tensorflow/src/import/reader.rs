@@ -1,4 +1,4 @@
-//! Reads a TensorFlow plugin's file in few calls, and never past its end.
+//! Reads a TensorFlow plugin's file in few calls, and never past its stated end.
 //!
 //! On a remote scheme each call is a request, and tensorflow-io's for a web address leaks three
 //! file descriptors. Past the end, some plugins report a failure.
@@ -14,8 +14,8 @@ const LARGEST_WINDOW: usize = 64 << 20;
 
 pub struct SizedInput {
     file: Input,
-    /// The size when it was opened.
-    size: u64,
+    /// The size when it was opened, if the plugin knew it.
+    size: Option<u64>,
     /// Only a remote file has one.
     window: Option<Mutex<Window>>,
 }
@@ -27,7 +27,7 @@ struct Window {
 }
 
 impl SizedInput {
-    pub fn new(file: Input, size: u64, is_remote: bool) -> Self {
+    pub fn new(file: Input, size: Option<u64>, is_remote: bool) -> Self {
         Self { file, size, window: is_remote.then(Mutex::default) }
     }
 
@@ -43,7 +43,8 @@ impl SizedInput {
 impl Reader for SizedInput {
     fn read_at(&self, context: Context<'_>, offset: u64, buffer: &mut [u8]) -> Result<usize> {
         context.check()?;
-        let left = self.size.saturating_sub(offset) as usize;
+        let Some(size) = self.size else { return self.file.read(offset, buffer) };
+        let left = size.saturating_sub(offset) as usize;
         let length = left.min(buffer.len());
         if length == 0 {
             return Ok(0);

@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-enum { VERBOSE = -1, FATAL = 3 };
+enum { VERBOSE = -1, WARNING = 1, FATAL = 3 };
 
 // Set by the loader before any plugin is opened.
 void (*plugbay_log)(int level, const char *message);
@@ -112,11 +112,13 @@ Thread *TF_StartThread(const ThreadOptions *options, const char *name, void (*wo
 }
 
 void TF_JoinThread(Thread *thread) {
+    if (!thread) return;
     pthread_join(thread->id, NULL);
     free(thread);
 }
 
-// Makes an empty file, so that nobody else can take the name.
+// Makes an empty file, so that nobody else can take the name. This call has no way to fail, so if
+// the file cannot be made, the plugin finds that out when it opens it.
 char *TF_GetTempFileName(const char *extension) {
     const char *folder = getenv("TMPDIR");
     char *name;
@@ -125,8 +127,11 @@ char *TF_GetTempFileName(const char *extension) {
         abort();
     }
     int file = mkstemps(name, *extension ? (int)strlen(extension) + 1 : 0);
-    if (file < 0) TF_Log(FATAL, "cannot make the temporary file %s: %m", name);
-    close(file);
+    if (file < 0) {
+        TF_Log(WARNING, "cannot make the temporary file %s: %m; check TMPDIR", name);
+    } else {
+        close(file);
+    }
     return name;
 }
 
