@@ -370,7 +370,8 @@ def test_a_scheme_that_can_add_to_a_file_shows_every_flush(run, user, tmp_path, 
 
 
 def test_an_append_by_truncating_puts_the_old_content_back_at_once(run, user, tmp_path):
-    library, journal = store_double.build(tmp_path, name="cut"), tmp_path / "journal"
+    library = store_double.build(tmp_path, "truncate-empties-first", name="cut")
+    journal = tmp_path / "journal"
 
     def work(tf):
         import plugbay
