@@ -1,7 +1,9 @@
 """libplugbay, from the programs of tests/capi and from its example, under valgrind."""
 
 import re
+import socketserver
 import subprocess
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 
 import onnx_models as models
 import out_of_tree
+from cloud_servers import AWS_KEY_ID, AWS_SECRET, HOST
 from command import ROOT, Plugbay, built
 from embedding import PROGRAMS, declared, symbols, template
 
@@ -51,6 +54,37 @@ def test_models(programs, run, tmp_path):
 def test_those_programs_call_every_function(programs):
     called = set().union(*(symbols(program, "undefined") for program in programs.values()))
     assert {function.name for function in declared()} - called == set()
+
+
+@pytest.fixture(scope="module")
+def process(release, tmp_path_factory):
+    return release.compile(PROGRAMS / "process.c", tmp_path_factory.mktemp("process"))
+
+
+def test_an_exit_handler_runs_a_model_and_writes_to_a_bucket(process, gcs, tmp_path):
+    negation = models.model([models.node("Neg", "x", "y")], {"x": ("f4", [2])}, ["y"])
+    path = models.save(negation, tmp_path / "model.onnx")
+    assert Plugbay(process, tmp_path, gcs.variables())("exit", gcs / "log", path).stderr == ""
+    assert gcs.get("log") == b"last"
+
+
+class HangsUp(socketserver.BaseRequestHandler):
+    def handle(self):
+        self.request.recv(4096)
+
+
+def test_a_server_that_hangs_up_on_an_upload_does_not_kill_the_program(process, tmp_path):
+    with socketserver.TCPServer((HOST, 0), HangsUp) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        program = Plugbay(process, tmp_path).using(
+            AWS_ENDPOINT_URL=f"http://{HOST}:{server.server_address[1]}",
+            AWS_ACCESS_KEY_ID=AWS_KEY_ID,
+            AWS_SECRET_ACCESS_KEY=AWS_SECRET,
+            AWS_REGION="us-east-1",
+        )
+        done = program.attempt("hangup", "s3://bucket/large")
+        server.shutdown()
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 # An argument that is good, by its name or else by its type. Handles have their own type's name.

@@ -22,10 +22,10 @@ pub trait Service: Send + Sync + Sized + 'static {
     /// Signs and sends a request, once. The reply is a success or a 416.
     fn send(&self, call: &Call) -> impl Future<Output = Result<Response>> + Send;
 
-    fn list(&self, bucket: &str, query: Query<'_>) -> impl Future<Output = Result<Keys>>;
+    fn list(&self, bucket: &str, query: Query<'_>) -> impl Future<Output = Result<Keys>> + Send;
 
     /// Starts an upload in parts, and gives its id.
-    fn begin(&self, name: &Name, stamp: &str) -> impl Future<Output = Result<String>>;
+    fn begin(&self, name: &Name, stamp: &str) -> impl Future<Output = Result<String>> + Send;
 
     /// Uploads a part, numbered from 1, and gives its line in the list that ends the upload.
     fn put_part(
@@ -40,7 +40,7 @@ pub trait Service: Send + Sync + Sized + 'static {
     fn join(name: &Name, upload: &str, parts: &str) -> (Call, Option<&'static str>);
 
     /// Frees the parts of an upload.
-    fn abort(&self, name: &Name, upload: &str) -> impl Future<Output = Result<()>>;
+    fn abort(&self, name: &Name, upload: &str) -> impl Future<Output = Result<()>> + Send;
 
     /// Fails if the store would change or mishandle this key in a new object.
     fn check_new_key(_key: &str) -> Result<()> {
@@ -53,15 +53,20 @@ pub trait Service: Send + Sync + Sized + 'static {
     }
 
     /// Deletes whatever keeps an empty directory.
-    fn delete_marker(&self, marker: &Name) -> impl Future<Output = Result<()>> {
+    fn delete_marker(&self, marker: &Name) -> impl Future<Output = Result<()>> + Send {
         crate::objects::delete(self, marker)
     }
 
-    fn delete_many(&self, _names: &[Name]) -> impl Future<Output = Result<()>> {
+    fn delete_many(&self, _names: &[Name]) -> impl Future<Output = Result<()>> + Send {
         async { Err(Error::unimplemented("this store has no bulk delete")) }
     }
 
-    fn copy(&self, _source: &Name, _size: u64, _target: &Name) -> impl Future<Output = Result<()>> {
+    fn copy(
+        &self,
+        _source: &Name,
+        _size: u64,
+        _target: &Name,
+    ) -> impl Future<Output = Result<()>> + Send {
         async { Err(Error::unimplemented("this store has no atomic copy")) }
     }
 

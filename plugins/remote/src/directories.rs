@@ -11,16 +11,16 @@ use plugbay_api::{Code, Error, Result};
 /// The requests that directories need of one bucket. Each does its own retrying.
 pub trait Bucket {
     /// Describes an object, if there is one.
-    fn head(&self, key: &str) -> impl Future<Output = Result<Option<Entry>>>;
+    fn head(&self, key: &str) -> impl Future<Output = Result<Option<Entry>>> + Send;
 
     /// One page of keys, which may be short or empty. `NotFound` if the bucket is missing.
-    fn list(&self, query: Query<'_>) -> impl Future<Output = Result<Keys>>;
+    fn list(&self, query: Query<'_>) -> impl Future<Output = Result<Keys>> + Send;
 
     /// Makes an empty object whose key ends in `/`.
-    fn put_marker(&self, key: &str) -> impl Future<Output = Result<()>>;
+    fn put_marker(&self, key: &str) -> impl Future<Output = Result<()>> + Send;
 
     /// Deletes an object, and says whether there was one.
-    fn delete(&self, key: &str) -> impl Future<Output = Result<bool>>;
+    fn delete(&self, key: &str) -> impl Future<Output = Result<bool>> + Send;
 }
 
 /// Asks for one page of keys.

@@ -1,11 +1,12 @@
 //! An instance's threads and limits, and the bridge from blocking calls to them.
 
 use std::ops::Deref;
+use std::panic::resume_unwind;
 use std::pin::{Pin, pin};
 use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex, PoisonError};
 use std::task::{self, Poll};
-use std::thread::available_parallelism;
+use std::thread::{self, available_parallelism};
 use std::time::Duration;
 
 use plugbay_api::{Code, Context, Error, Host, Registrar, Result};
@@ -16,6 +17,7 @@ use tokio::time::timeout;
 
 use crate::failure::{redact, reworded};
 use crate::options::Options;
+use crate::sigpipe;
 
 /// What all of an instance's readers may hold ahead of their callers, in bytes.
 const READ_AHEAD_MEMORY: usize = 64 << 20;
@@ -44,6 +46,7 @@ impl Runtime {
         let threads = Builder::new_multi_thread()
             .worker_threads(available_parallelism().map_or(2, |cores| cores.get().min(8)))
             .thread_name("plugbay-network")
+            .on_thread_start(|| _ = sigpipe::block())
             .enable_all()
             .build()?;
         let shared = Shared {
@@ -109,12 +112,12 @@ impl Engine {
 
     /// Runs `work` on this thread until it ends or the caller gives up. Its error is
     /// [scrubbed](Self::scrub).
-    pub fn block<T>(
+    pub fn block<T: Send>(
         &self,
         context: Context<'_>,
-        work: impl Future<Output = Result<T>>,
+        work: impl Future<Output = Result<T>> + Send,
     ) -> Result<T> {
-        let outcome = self.0.handle.block_on(async {
+        let watched = async {
             let mut work = pin!(work);
             loop {
                 context.check()?;
@@ -122,7 +125,17 @@ impl Engine {
                     return outcome;
                 }
             }
-        });
+        };
+        let run = || sigpipe::discarding(|| self.0.handle.block_on(watched));
+        // In an exit handler or a static's destructor, this thread's part of tokio is gone.
+        let outcome = if Handle::try_current().is_err_and(|why| why.is_thread_local_destroyed()) {
+            thread::scope(|scope| {
+                let helper = thread::Builder::new().spawn_scoped(scope, run)?;
+                helper.join().unwrap_or_else(|panic| resume_unwind(panic))
+            })
+        } else {
+            run()
+        };
         outcome.map_err(|error| reworded(&error, self.scrub(error.message())))
     }
 

@@ -16,6 +16,7 @@ mod options;
 mod reader;
 mod request;
 mod retry;
+mod sigpipe;
 
 pub use checksum::Crc32c;
 pub use engine::{Engine, Reservation, Runtime, Task};

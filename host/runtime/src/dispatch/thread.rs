@@ -2,6 +2,7 @@
 //! its supply of tensor ids.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::Placement;
@@ -21,8 +22,18 @@ thread_local! {
     static NEXT_ID: Cell<u64> = const { Cell::new(0) };
     static PLACEMENT: Cell<Option<Placement>> = const { Cell::new(None) };
     static SYNCHRONOUS: Cell<Option<bool>> = const { Cell::new(None) };
-    /// The flags of every scope that the thread is in.
-    static CANCELLATIONS: RefCell<Vec<Cancellation>> = const { RefCell::new(Vec::new()) };
+    /// The flags of every scope that the thread is in. Outside them all it owns no memory. It has
+    /// no destructor, so that a program's exit handlers can still use it.
+    static CANCELLATIONS: RefCell<ManuallyDrop<Vec<Cancellation>>> =
+        const { RefCell::new(ManuallyDrop::new(Vec::new())) };
+}
+
+fn flags() -> Vec<Cancellation> {
+    CANCELLATIONS.with_borrow(|flags| flags.to_vec())
+}
+
+fn replace_flags(flags: Vec<Cancellation>) -> Vec<Cancellation> {
+    ManuallyDrop::into_inner(CANCELLATIONS.replace(ManuallyDrop::new(flags)))
 }
 
 /// An id that no other tensor of this process has had.
@@ -72,21 +83,22 @@ impl Cancellation {
     /// Runs `body` so that, once this is cancelled, the models and functions that it runs on this
     /// thread stop before their next op. So do gradients, planning with its downloads, and saving.
     pub fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
-        CANCELLATIONS.with_borrow_mut(|flags| flags.push(self.clone()));
-        restoring(|| drop(CANCELLATIONS.with_borrow_mut(Vec::pop)), body)
+        let mut flags = flags();
+        flags.push(self.clone());
+        let before = replace_flags(flags);
+        restoring(|| drop(replace_flags(before)), body)
     }
 }
 
 /// A flag that is set with that of any scope that the thread is in, for other threads and plugins.
 pub(crate) fn cancellation() -> Cancellation {
-    Cancellation::any(CANCELLATIONS.try_with(|flags| flags.borrow().clone()).unwrap_or_default())
+    Cancellation::any(flags())
 }
 
 /// Fails if a scope that the thread is in has been cancelled.
 #[inline]
 pub(crate) fn check_cancellation() -> Result<()> {
-    let check = |flags: &RefCell<Vec<_>>| flags.borrow().iter().try_for_each(Cancellation::check);
-    CANCELLATIONS.try_with(check).unwrap_or(Ok(()))
+    CANCELLATIONS.with_borrow(|flags| flags.iter().try_for_each(Cancellation::check))
 }
 
 /// A thread's overrides and cancellations, for another thread that works on its behalf.
@@ -94,16 +106,12 @@ pub(crate) struct Inheritance(Option<Placement>, Option<bool>, Vec<Cancellation>
 
 impl Inheritance {
     pub(crate) fn of_this_thread() -> Self {
-        Self(PLACEMENT.get(), SYNCHRONOUS.get(), CANCELLATIONS.with_borrow(Clone::clone))
+        Self(PLACEMENT.get(), SYNCHRONOUS.get(), flags())
     }
 
     pub(crate) fn scope<T>(&self, body: impl FnOnce() -> T) -> T {
         let swap = |placement, synchronous, flags| {
-            (
-                PLACEMENT.replace(placement),
-                SYNCHRONOUS.replace(synchronous),
-                CANCELLATIONS.replace(flags),
-            )
+            (PLACEMENT.replace(placement), SYNCHRONOUS.replace(synchronous), replace_flags(flags))
         };
         let before = swap(self.0, self.1, self.2.clone());
         restoring(|| drop(swap(before.0, before.1, before.2)), body)
