@@ -77,6 +77,22 @@ static void a_copy_shares_nothing(const plugbay_device *device) {
     plugbay_tensor_free(tensor);
 }
 
+static void an_attribute_keeps_nothing_of_an_import(const plugbay_device *cpu) {
+    plugbay_attributes *attributes;
+    plugbay_tensor *tensor;
+    DLManagedTensorVersioned *in = versioned();
+    in->dl_tensor.strides = NULL;
+    OK(plugbay_tensor_from_dlpack(cpu, in, PLUGBAY_DLPACK_NEVER_COPY, &tensor));
+    OK(plugbay_attributes_new(&attributes));
+    OK(plugbay_attributes_set_tensor(attributes, "value", tensor));
+    plugbay_tensor_free(tensor);
+    CHECK(deletions == 1);
+    OK(plugbay_device_call(cpu, "Constant", NULL, 0, attributes, &tensor, 1));
+    HOLDS(tensor, 2, 3, 4, 5);
+    plugbay_tensor_free(tensor);
+    plugbay_attributes_free(attributes);
+}
+
 static void a_refused_struct_is_deleted(const plugbay_device *apart) {
     plugbay_tensor *tensor;
     FAILS(plugbay_tensor_from_dlpack(NULL, versioned(), 0, &tensor), INVALID_ARGUMENT, "device");
@@ -104,6 +120,7 @@ int main(void) {
     }
     FAILS(plugbay_device_dlpack(devices[2], &type, &id, &stream), FAILED_PRECONDITION, "queue:0");
     a_refused_struct_is_deleted(devices[2]);
+    an_attribute_keeps_nothing_of_an_import(devices[0]);
     for (size_t i = 0; i < COUNT(devices); i++) {
         a_copy_shares_nothing(devices[i]);
         plugbay_device_free(devices[i]);

@@ -6,6 +6,7 @@ use plugbay::{Attribute, Error, Result, Tensor};
 
 use crate::boundary::{self, Out, Status, Text, Texts, given, guard, release};
 use crate::devices::Device;
+use crate::tensors::copy_of;
 
 #[derive(Default)]
 struct Attributes(BTreeMap<String, Attribute>);
@@ -93,7 +94,10 @@ extern "C" fn plugbay_attributes_set_tensor(
     name: Text,
     value: Option<&Tensor>,
 ) -> Status {
-    set(attributes, name, || Ok(given(value, "value")?.to_array()?.into()))
+    set(attributes, name, || {
+        let shared = given(value, "value")?.to_array()?;
+        Ok(copy_of(shared.dtype(), shared.shape(), shared.bytes())?.into())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 use std::ptr;
 
 use plugbay::fs::Files;
-use plugbay::{Array, Code, Error, Tensor, formats};
+use plugbay::{Array, Code, DType, Error, Result, Tensor, formats};
 use plugbay_api::raw::PlugbayDType;
 
 use crate::boundary::{self, Out, Status, Text, given, guard, release};
@@ -32,6 +32,16 @@ impl FromIterator<(String, Tensor)> for Tensors {
     }
 }
 
+/// An array that shares nothing with `data`.
+pub fn copy_of(dtype: DType, shape: &[i64], data: &[u8]) -> Result<Array> {
+    let (mut copy, size) = (Vec::new(), data.len());
+    copy.try_reserve_exact(size).map_err(|_| {
+        Error::new(Code::ResourceExhausted, format!("the host has no room for {size} bytes"))
+    })?;
+    copy.extend_from_slice(data);
+    Array::from_bytes(dtype, shape, copy)
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn plugbay_tensor_new(
     device: Option<&Device>,
@@ -46,12 +56,7 @@ unsafe extern "C" fn plugbay_tensor_new(
         // SAFETY: the caller gives that many of each.
         let (shape, data) =
             unsafe { (boundary::array(shape, rank, "shape")?, boundary::bytes(data, size)?) };
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(size).map_err(|_| {
-            Error::new(Code::ResourceExhausted, format!("the host has no room for {size} bytes"))
-        })?;
-        copy.extend_from_slice(data);
-        given(device, "device")?.upload(&Array::from_bytes(dtype.into(), shape, copy)?)
+        given(device, "device")?.upload(&copy_of(dtype.into(), shape, data)?)
     })
 }
 
@@ -191,7 +196,7 @@ extern "C" fn plugbay_tensors_save(
         let (files, uri) = (given(files, "files")?, uri.uri("uri")?);
         let arrays = (given(tensors, "tensors")?.iter())
             .map(|(name, tensor)| Ok((name.to_owned(), tensor.to_array()?)));
-        formats::write_tensors(files, uri, &arrays.collect::<plugbay::Result<Vec<_>>>()?)
+        formats::write_tensors(files, uri, &arrays.collect::<Result<Vec<_>>>()?)
     })
 }
 
