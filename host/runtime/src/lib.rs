@@ -46,11 +46,13 @@ pub mod probe;
 pub mod wrappers;
 
 pub use autodiff::{Tape, custom_gradient};
+pub use bytes::Bytes;
 pub use device::MemoryUse;
 pub use devices::DeviceListing;
 pub use dispatch::{Device, Placement, Route, Tensor, synchronous};
 pub use eager::Operand;
 pub use function::Function;
+pub use half::{bf16, f16};
 pub use ir::{Attribute, Dim, ValueInfo};
 pub use model::Model;
 pub use planner::{NodePlan, Plan, PlanOptions};

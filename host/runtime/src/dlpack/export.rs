@@ -6,7 +6,7 @@ use crate::dispatch::{Runner, Source};
 use crate::{Error, Result, Tensor};
 
 /// What a consumer asks for: the arguments of Python's `__dlpack__`.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct ExportOptions {
     /// Which struct to make.
@@ -48,7 +48,7 @@ pub fn export(tensor: &Tensor, options: &ExportOptions) -> Result<Managed> {
              move it there first"
         )));
     }
-    let reader = match (location.memory()?, options.stream.map(Stream::cuda)) {
+    let reader = match (location.memory()?, options.stream.as_ref().map(Stream::cuda)) {
         (Memory::Cuda(_), named) => named.unwrap_or(Some(CudaStream::LEGACY)),
         (Memory::Host, None | Some(None)) => None,
         (Memory::Host, _) => return Err(Error::invalid("host memory has no stream; give none")),
@@ -65,7 +65,7 @@ pub fn export(tensor: &Tensor, options: &ExportOptions) -> Result<Managed> {
     };
     let copy = copy.transpose()?;
     let lent = copy.as_ref().unwrap_or(view);
-    // SAFETY: the promise of `Stream::from_raw`.
+    // SAFETY: a `Stream` keeps its device, or has the promise of `Stream::from_raw`.
     let loan = unsafe { Loan::new(&lent.storage, reader)? };
     Ok(Managed::lend(loan, (lent.dtype, &lent.layout, location), options.format, copy.is_some()))
 }

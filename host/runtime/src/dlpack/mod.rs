@@ -93,8 +93,12 @@ impl Location {
 }
 
 /// The stream on which a consumer will use a CUDA tensor, numbered as in the Python array API.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Stream(i64);
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Stream {
+    number: i64,
+    /// What keeps it alive, if it is the runtime's own.
+    _device: Option<Device>,
+}
 
 impl Stream {
     /// 1 is CUDA's legacy default stream, 2 the calling thread's default stream, and a larger number
@@ -105,7 +109,7 @@ impl Stream {
     /// is given to.
     pub unsafe fn from_raw(stream: i64) -> Result<Self> {
         if stream == -1 || stream > 0 {
-            return Ok(Self(stream));
+            return Ok(Self { number: stream, _device: None });
         }
         Err(Error::invalid(format!(
             "{stream} is not a stream; give 1 for CUDA's legacy default stream, 2 for the per-thread \
@@ -115,11 +119,11 @@ impl Stream {
 
     /// Its number.
     pub fn into_raw(self) -> i64 {
-        self.0
+        self.number
     }
 
-    fn cuda(self) -> Option<CudaStream> {
-        usize::try_from(self.0).ok().map(CudaStream)
+    fn cuda(&self) -> Option<CudaStream> {
+        usize::try_from(self.number).ok().map(CudaStream)
     }
 }
 
@@ -134,9 +138,10 @@ pub fn location(device: &Device) -> Option<Location> {
 }
 
 /// The stream to name to a producer, so that it makes a tensor ready for [`import`] on this device.
-/// Only a CUDA device has one. It lasts as long as the device.
+/// Only a CUDA device has one. Its number is good for as long as this or the device lasts.
 pub fn stream(device: &Device) -> Option<Stream> {
-    device.queue().cuda_stream().map(|stream| Stream(stream.0 as i64))
+    let number = device.queue().cuda_stream()?.0 as i64;
+    Some(Stream { number, _device: Some(device.clone()) })
 }
 
 /// The device that uses memory at this location in place: `cpu:0` or `cuda:N`.
