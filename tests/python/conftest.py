@@ -20,6 +20,7 @@ import embedding  # noqa: E402
 import fault_proxy  # noqa: E402
 import onnx_models  # noqa: E402
 import out_of_tree  # noqa: E402
+import released  # noqa: E402
 import staging  # noqa: E402
 import store_double  # noqa: E402
 import tensorflow_tools  # noqa: E402
@@ -101,6 +102,13 @@ def minilm(unavailable):
 def c_device(tmp_path_factory):
     """The plugin of examples/c-device, whose device is `toy:0`."""
     return out_of_tree.build("c-device", tmp_path_factory.mktemp("c-device"))
+
+
+@pytest.fixture(scope="session")
+def frozen(tmp_path_factory):
+    """The plugins of plugin-api/released/1.0, by name."""
+    folder = tmp_path_factory.mktemp("released")
+    return {name: released.compiled(released.RELEASED, name, folder) for name in released.SOURCES}
 
 
 @pytest.fixture(scope="session")

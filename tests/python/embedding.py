@@ -31,11 +31,19 @@ class Function:
     parameters: list[tuple[str, str]]
 
 
-def declared() -> list[Function]:
-    text = re.sub(r"//.*", "", HEADER.read_text())
+def declared(header: Path = HEADER) -> list[Function]:
+    text = re.sub(r"//.*", "", header.read_text())
     found = re.findall(r"^(\w[\w *]*?) ?(plugbay_\w+)\(([^)]*)\);", text, re.MULTILINE)
     parameters = re.compile(r"(\w[\w *]*?[ *])(\w+)(?:,|$)")
     return [Function(name, result, parameters.findall(each)) for result, name, each in found]
+
+
+def complaints(text: str, *flags: str, compiler: str = "gcc", standard: str = "c11") -> str:
+    """What the compiler says of a source that may include the headers."""
+    includes = [f"-I{HEADER.parent}", f"-I{ROOT / 'plugin-api/include'}", *flags]
+    language = "c++" if compiler == "g++" else "c"
+    command = [compiler, f"-std={standard}", *WARNINGS, *includes, "-fsyntax-only", "-x", language]
+    return subprocess.run([*command, "-"], input=text, capture_output=True, text=True).stderr
 
 
 def symbols(binary: Path, which: str) -> set[str]:

@@ -1,4 +1,4 @@
-"""The C example and templates, used through the host, make no memory error and leak nothing."""
+"""The C example, templates and released plugins make no memory error and leak nothing."""
 
 import subprocess
 import sys
@@ -8,7 +8,7 @@ import pytest
 
 from command import ROOT, built
 from embedding import template
-from onnx_models import reference
+from onnx_models import model, node, reference, save
 
 DIGITS = ROOT / "examples/digits"
 
@@ -71,10 +71,37 @@ def test_the_filesystem_template(command, plugbay):
     assert plugbay("fs", "ls", "store:///", "--plugin", library).stdout == ""
 
 
+@pytest.mark.parametrize("name", ["toy", "later"])
+def test_a_released_device(command, frozen, tmp_path, name):
+    classify(command, tmp_path, "--plugin", frozen[name], "--device", name)
+
+
+def test_a_late_fault_on_the_released_device_with_streams(command, frozen, tmp_path):
+    inputs = {"x": np.ones((2, 3), "f4"), "index": np.array([1, 2])}
+    save(model([node("Gather", "x index", "y")], inputs, ["y"]), tmp_path / "model.onnx")
+    np.savez(tmp_path / "in.npz", **inputs)
+    device = ("--plugin", frozen["later"], "--device", "later", "--strict")
+    assert "Gather" in command("run", "model.onnx", "--input", "in.npz", *device, status=1)
+
+
+def test_the_released_op_and_filesystem(command, frozen, tmp_path):
+    plugins = ("--plugin", frozen["folder"], "--plugin", frozen["scaled"])
+    x = np.arange(6, dtype="f4").reshape(2, 3)
+    nodes = [node("ScaledAdd", "x x", "y", domain="com.example.scaled", alpha=3.0)]
+    (tmp_path / "job").mkdir()
+    save(model(nodes, {"x": x}, ["y"]), tmp_path / "job/model.onnx")
+    np.save(tmp_path / "job/x.npy", x)
+    command("fs", "cp", "-r", "job", "folder:///job", *plugins)
+    files = ("--input", "folder:///job/x.npy", "--output", "folder:///job/y.npy")
+    command("run", "folder:///job/model.onnx", *files, *plugins)
+    command("fs", "mv", "folder:///job", "done", *plugins)
+    np.testing.assert_array_equal(np.load(tmp_path / "done/y.npy"), 4 * x)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["example", "device", "filesystem", "op"])
-def test_every_case_of_plugbay_check(kind, valgrind, plugbay, c_device, tmp_path):
-    library = c_device if kind == "example" else template(plugbay, kind, "checked")
+@pytest.mark.parametrize("kind", ["example", "device", "filesystem", "op", "later"])
+def test_every_case_of_plugbay_check(kind, valgrind, plugbay, c_device, frozen, tmp_path):
+    library = {"example": c_device, **frozen}.get(kind) or template(plugbay, kind, "checked")
     # Each case has a process of its own, whose status is not the command's.
     every = ("--trace-children=yes", f"--log-file={tmp_path}/%p.log")
     valgrind(*every, built("plugbay"), "check", library, "--timeout", 900, timeout=3600)

@@ -1,12 +1,11 @@
 """plugbay_embed.h and libplugbay agree: the C compiler compares the header with the Rust source."""
 
 import re
-import subprocess
 
 import pytest
 
 from command import ROOT, built
-from embedding import HEADER, WARNINGS, declared, dlpack_header, symbols
+from embedding import HEADER, complaints, declared, dlpack_header, symbols
 
 SOURCE = "".join(path.read_text() for path in sorted((ROOT / "host/capi/src").glob("*.rs")))
 
@@ -76,13 +75,6 @@ def restated(source):
     constants = re.findall(r"const (PLUGBAY_\w+): u32 = (\w+);", source)
     claims += [f"{name} == {value}" for name, value in constants]
     return "\n".join(lines + [f'_Static_assert({claim}, "{claim}");' for claim in claims])
-
-
-def complaints(text, *flags, compiler="gcc", standard="c11"):
-    includes = [f"-I{HEADER.parent}", f"-I{ROOT / 'plugin-api/include'}", *flags]
-    language = "c++" if compiler == "g++" else "c"
-    command = [compiler, f"-std={standard}", *WARNINGS, *includes, "-fsyntax-only", "-x", language]
-    return subprocess.run([*command, "-"], input=text, capture_output=True, text=True).stderr
 
 
 def test_the_library_exports_what_the_header_declares_and_nothing_else():

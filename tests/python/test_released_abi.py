@@ -13,28 +13,7 @@ from command import RELEASE, ROOT
 from minilm import SENTENCES
 from onnx_models import model, node, reference, save
 from out_of_tree import passed_cases
-
-RELEASED = ROOT / "plugin-api/released/1.0"
-SOURCES = {
-    "toy": ["device.c", "kernels.c"],
-    "later": ["streams.c"],
-    "folder": ["filesystem.c"],
-    "scaled": ["op.c"],
-}
-
-
-def compiled(release, name, folder):
-    library = folder / f"lib{name}.so"
-    flags = ["-std=c99", "-O3", "-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-pthread"]
-    sources = [release / source for source in SOURCES[name]]
-    subprocess.run(["gcc", *flags, *sources, "-o", library, "-lm"], check=True)
-    return library
-
-
-@pytest.fixture(scope="module")
-def frozen(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("released")
-    return {name: compiled(RELEASED, name, folder) for name in SOURCES}
+from released import RELEASED, SOURCES, compiled
 
 
 def test_the_released_files_are_unedited():

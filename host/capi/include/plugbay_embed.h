@@ -15,10 +15,11 @@
 //
 // Threads. Any thread may use or free any handle. Calls that take a handle as `const` may run at
 // once on several threads. A call that takes it without `const` must be its only user. Any call
-// that can fail may block.
+// that can fail may block. Exit handlers and the destructors of statics may call the library too.
 //
 // Strings end in a zero byte. Paths and URIs are any bytes, and all else is UTF-8. A list of strings
-// ends in a null pointer, and may itself be null for an empty list.
+// ends in a null pointer, and may itself be null for an empty list. A `PlugbayStr`, as in a
+// `PlugbayEntry`, has a length and no zero byte: `plugbay_list_name` gives an entry's name with one.
 //
 // Growth. libplugbay.so.1 only ever gains functions, flags, and fields at the end of its structs.
 // Only the library makes those structs. `struct_size` says how much of one it has filled in.
@@ -89,7 +90,7 @@ typedef struct plugbay_plugin_info {
     const char *path;
     // Where it came from, in the words of `plugbay plugins`.
     const char *source;
-    // "loaded", "shadowed", "duplicate" or "refused".
+    // "loaded", "shadowed", "duplicate" or "refused". Later versions may add words, here and above.
     const char *status;
     // Why it is not loaded or, if it is, which of its offers are not used.
     const char *const *notes;
@@ -230,6 +231,7 @@ PlugbayError *plugbay_reader_open(const plugbay_files *files, const char *uri,
 // Describes the file as it was opened. Free it with `plugbay_entry_free`.
 PlugbayError *plugbay_reader_stat(const plugbay_reader *reader, PlugbayEntry **entry);
 // Reads up to `size` bytes from `offset`. `*count` is short only at the end of the file.
+// The rest of the buffer may be overwritten, and all of it on failure.
 PlugbayError *plugbay_reader_read(const plugbay_reader *reader, uint64_t offset, void *buffer,
                                   size_t size, size_t *count);
 void plugbay_reader_free(plugbay_reader *reader);
@@ -315,6 +317,7 @@ void plugbay_tensors_free(plugbay_tensors *tensors);
 // DLPack: sharing tensors with other libraries, on the CPU and on CUDA.
 //
 // Elements are copied only if they cannot be shared: if they are misaligned, or must change device.
+// All the memory from a tensor's lowest element to its highest must be readable, gaps included.
 // =================================================================================================
 
 // If the elements cannot be shared, fail with FAILED_PRECONDITION.
