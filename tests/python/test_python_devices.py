@@ -115,3 +115,17 @@ def test_the_inspector_logs_from_any_thread_and_counts_what_it_verified(queue_ru
     assert [part.tolist() for part in (x + x).unpack()] == [[2, 4]] * 2
     assert lines == ["Add(float32[2], float32[2]) -> float32[2]: matches the CPU"] * 2
     assert (inspector.matched, inspector.unchecked) == (2, 0)
+
+
+def test_a_warning_is_raised_in_the_thread_that_caused_it(queue_runtime):
+    def meanwhile(line):
+        thread = threading.Thread(target=lambda: elsewhere.append(pb.ones(1).tolist()))
+        thread.start()
+        thread.join()
+
+    elsewhere, device = [], queue_runtime(kernels="Add").device("queue")
+    x = pb.tensor([1.0, 2.0], device=pb.Inspector(log=meanwhile).wrap(device))
+    elsewhere.clear()
+    with warnings.catch_warnings(action="error"), pytest.raises(pb.FallbackWarning, match="Exp"):
+        x.exp()
+    assert elsewhere == [[1]]

@@ -210,3 +210,32 @@ time.sleep(0.1)
 """
     for _ in range(3):
         assert python("-c", code).stderr == ""
+
+
+def test_threads_that_wake_in_python_under_the_runtime_do_not_abort_the_exit(python):
+    code = """
+import threading, time, plugbay as pb
+arrived = threading.Semaphore(0)
+def linger(*_, **__):
+    arrived.release()
+    while True:
+        time.sleep(0.001)
+class Data:
+    __array__ = __fspath__ = linger
+class SlowExit:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.1)
+files, x, time.slow = pb.Files(), pb.ones(2), SlowExit()
+files.write("f", b"data")
+works = [
+    lambda: x + Data(),
+    lambda: files.read(Data()),
+    lambda: pb.trace(linger, {"x": x}),
+    lambda: files.copy("f", "g", progress=linger),
+    lambda: x.to(pb.Inspector(log=linger).wrap("cpu")).exp(),
+]
+for work in works:
+    threading.Thread(target=work, daemon=True).start()
+    arrived.acquire()
+"""
+    assert python("-c", code).stderr == ""

@@ -12,6 +12,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
 use crate::failure::Failure;
+use crate::invoke::Invoke;
 
 /// A function of `plugbay._arrays`, which imports NumPy and so is imported late.
 pub(crate) fn helper<'py>(py: Python<'py>, name: &str) -> PyResult<Bound<'py, PyAny>> {
@@ -28,7 +29,7 @@ impl FromPyObject<'_, '_> for Dtype {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let name: String = helper(value.py(), "name_of")?.call1((value,))?.extract()?;
+        let name: String = helper(value.py(), "name_of")?.invoke((value,))?.extract()?;
         static NAMES: PyOnceLock<Vec<String>> = PyOnceLock::new();
         let names =
             NAMES.get_or_init(value.py(), || DType::ALL.iter().map(DType::to_string).collect());
@@ -45,7 +46,7 @@ impl<'py> IntoPyObject<'py> for Dtype {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        helper(py, "dtype_named")?.call1((self.0.to_string(),))
+        helper(py, "dtype_named")?.invoke((self.0.to_string(),))
     }
 }
 
@@ -67,7 +68,7 @@ impl AsRef<[u8]> for Lent {
 /// Shares the memory of a NumPy array in C's order and this machine's byte order.
 pub(crate) fn share(array: &Bound<'_, PyAny>) -> PyResult<Array> {
     let (Dtype(dtype), shape, bytes): (_, Vec<i64>, Bound<'_, PyAny>) =
-        helper(array.py(), "parts")?.call1((array,))?.extract()?;
+        helper(array.py(), "parts")?.invoke((array,))?.extract()?;
     let buffer = PyBuffer::<u8>::get(&bytes)?;
     let data = match buffer.as_slice_ptr().filter(|data| !data.is_empty()) {
         Some(data) => {
@@ -113,5 +114,5 @@ impl Memory {
 pub(crate) fn view(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
     let (dtype, shape, bytes) = (array.dtype(), array.shape().to_vec(), array.bytes().clone());
     drop(array);
-    helper(py, "over")?.call1((Memory(bytes.try_into_mut()), dtype.to_string(), shape))
+    helper(py, "over")?.invoke((Memory(bytes.try_into_mut()), dtype.to_string(), shape))
 }

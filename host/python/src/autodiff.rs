@@ -6,6 +6,7 @@ use pyo3::prelude::*;
 use crate::call;
 use crate::context::{self, Setting};
 use crate::device::Device;
+use crate::invoke::Invoke;
 use crate::tensor::Tensor;
 
 /// The record of a `plugbay.Tape`.
@@ -67,7 +68,7 @@ pub(crate) fn call_back(
     context::callback(|py| {
         let lists = lists.iter().map(|list| Tensor::all(near.bind(py), list.iter().cloned()));
         let lists = pyo3::types::PyTuple::new(py, lists.collect::<PyResult<Vec<_>>>()?)?;
-        let results: Vec<Option<Bound<'_, Tensor>>> = function.bind(py).call1(lists)?.extract()?;
+        let results: Vec<Option<Bound<'_, Tensor>>> = function.bind(py).invoke(lists)?.extract()?;
         Ok(results.into_iter().map(|result| Some(result?.get().inner.clone())).collect())
     })
 }

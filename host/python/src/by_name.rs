@@ -7,6 +7,7 @@ use pyo3::types::{PyBytes, PyDict, PyFloat, PyList, PyString, PyTuple};
 
 use crate::arrays;
 use crate::device::Device;
+use crate::invoke::Invoke;
 use crate::tensor::{Operand, Tensor};
 
 /// Tensors for the inputs that are not. Python's floats take the dtype of the first floating-point
@@ -51,7 +52,7 @@ fn attribute(value: &Bound<'_, PyAny>) -> Option<Attribute> {
     }
     // NumPy's scalars have a shape too, but no length.
     if value.hasattr("shape").ok()? && value.hasattr("__len__").ok()? {
-        let array = arrays::helper(value.py(), "dense").ok()?.call1((value,)).ok()?;
+        let array = arrays::helper(value.py(), "dense").ok()?.invoke((value,)).ok()?;
         return arrays::share(&array).ok().map(Attribute::Tensor);
     }
     let integer = (!value.is_instance_of::<PyFloat>()).then(|| value.extract().ok()).flatten();

@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyTuple};
 
 use crate::arrays::{self, Dtype};
 use crate::failure::Failure;
+use crate::invoke::Invoke;
 use crate::runtime::Runtime;
 use crate::tensor::{Operand, Shape, Tensor};
 use crate::{by_name, call};
@@ -37,7 +38,7 @@ impl Device {
     ) -> PyResult<Bound<'py, Self>> {
         static RESOLVE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let resolve = RESOLVE.import(device.py(), "plugbay._runtime", "resolve")?;
-        Ok(resolve.call1((device, runtime))?.cast_into()?)
+        Ok(resolve.invoke((device, runtime))?.cast_into()?)
     }
 
     /// Another device of the same runtime.

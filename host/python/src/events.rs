@@ -1,13 +1,15 @@
 //! Carries what the runtime and its plugins log to Python's `logging` and `warnings`.
 //!
 //! A plugin's thread must never wait for the GIL, whose holder may be waiting for that thread. So
-//! events are queued, and the next call to return delivers them.
+//! events are queued, and the next call to return delivers them. A warning may be raised in place
+//! of that call's result, so it waits for the thread whose work it is about.
 
 use std::fmt::{Debug, Write};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, MutexGuard};
-use std::{mem, thread};
+use std::thread::{self, ThreadId};
 
+use pyo3::ffi;
 use pyo3::prelude::*;
 use tracing::field::Field;
 use tracing::{Event, Level};
@@ -15,11 +17,16 @@ use tracing_subscriber::filter::filter_fn;
 use tracing_subscriber::layer::{Context, SubscriberExt};
 use tracing_subscriber::{Layer, Registry};
 
+use crate::invoke::Invoke;
+
 /// More than this between two calls are dropped.
 const MOST_QUEUED: usize = 10_000;
 
-/// Each one's target, its level in `logging`, and its message.
-type Events = Vec<(&'static str, u8, String)>;
+/// The targets that `_events.py` turns into warnings.
+const WARNINGS: [&str; 2] = ["plugbay::fallback", "plugbay::placement"];
+
+/// The thread that each one waits for, if any; then its target, level in `logging`, and message.
+type Events = Vec<(Option<ThreadId>, (&'static str, u8, String))>;
 
 static QUEUE: Mutex<Events> = Mutex::new(Vec::new());
 static ANY_QUEUED: AtomicBool = AtomicBool::new(false);
@@ -48,8 +55,12 @@ impl Layer<Registry> for Queueing {
                 _ = write!(message, "{value:?}");
             }
         });
+        let target = event.metadata().target();
+        // SAFETY: any thread may ask whether it is one of Python's, with or without the GIL.
+        let is_pythons = || !unsafe { ffi::PyGILState_GetThisThreadState() }.is_null();
+        let owner = (WARNINGS.contains(&target) && is_pythons()).then(|| thread::current().id());
         if let Some(mut queue) = queue().filter(|queue| queue.len() < MOST_QUEUED) {
-            queue.push((event.metadata().target(), level, message));
+            queue.push((owner, (target, level, message)));
             ANY_QUEUED.store(true, Ordering::Relaxed);
         }
     }
@@ -60,14 +71,24 @@ fn queue() -> Option<MutexGuard<'static, Events>> {
     (0..1000).find_map(|_| QUEUE.try_lock().inspect_err(|_| thread::yield_now()).ok())
 }
 
-/// Hands over whatever is queued.
+/// Hands over whatever is queued for this thread, or for any.
 #[inline]
 pub(crate) fn deliver(py: Python<'_>) -> PyResult<()> {
     #[cold]
     fn all(py: Python<'_>) -> PyResult<()> {
-        ANY_QUEUED.store(false, Ordering::Relaxed);
-        let events = queue().map(|mut queue| mem::take(&mut *queue)).unwrap_or_default();
-        py.import("plugbay._events")?.call_method1("deliver", (events,)).map(drop)
+        let Some(mut queue) = queue() else {
+            ANY_QUEUED.store(false, Ordering::Relaxed);
+            return Ok(());
+        };
+        let here = thread::current().id();
+        let due = queue.extract_if(.., |(owner, _)| owner.is_none_or(|owner| owner == here));
+        let events: Vec<_> = due.map(|(_, event)| event).collect();
+        ANY_QUEUED.store(!queue.is_empty(), Ordering::Relaxed);
+        drop(queue);
+        if events.is_empty() {
+            return Ok(());
+        }
+        py.import("plugbay._events")?.getattr("deliver")?.invoke((events,)).map(drop)
     }
     if ANY_QUEUED.load(Ordering::Relaxed) { all(py) } else { Ok(()) }
 }

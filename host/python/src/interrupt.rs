@@ -12,6 +12,8 @@ use plugbay::Cancellation;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 
+use crate::invoke::Invoke;
+
 /// That of the main thread's innermost call.
 static FLAG: AtomicPtr<Cancellation> = AtomicPtr::new(ptr::null_mut());
 /// How many handlers may be using what `FLAG` has pointed to.
@@ -39,7 +41,8 @@ pub(crate) fn cancelling<T>(
     body: impl FnOnce() -> T,
 ) -> PyResult<T> {
     static IS_RAISED_HERE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    if !IS_RAISED_HERE.import(py, "plugbay._events", "ctrl_c_raises_here")?.call0()?.is_truthy()? {
+    let is_raised_here = IS_RAISED_HERE.import(py, "plugbay._events", "ctrl_c_raises_here")?;
+    if !is_raised_here.invoke(())?.is_truthy()? {
         return Ok(body());
     }
     let outer = FLAG.swap(ptr::from_ref(flag).cast_mut(), SeqCst);

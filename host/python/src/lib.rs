@@ -16,6 +16,7 @@ mod failure;
 mod files;
 mod graph;
 mod interrupt;
+mod invoke;
 mod runtime;
 mod tensor;
 mod tensorflow;

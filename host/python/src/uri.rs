@@ -6,6 +6,8 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyString};
 
+use crate::invoke::Invoke;
+
 /// A `str`, `bytes` or `os.PathLike`, encoded as `open` would encode it.
 pub(crate) struct Location(pub Uri);
 
@@ -14,7 +16,7 @@ impl FromPyObject<'_, '_> for Location {
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         static ENCODE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-        let bytes = ENCODE.import(value.py(), "os", "fsencode")?.call1((value,))?;
+        let bytes = ENCODE.import(value.py(), "os", "fsencode")?.invoke((value,))?;
         let text = bytes.extract::<&[u8]>()?;
         if !value.is_instance_of::<PyString>() && !value.is_instance_of::<PyBytes>() {
             refuse_collapsed(text)?;

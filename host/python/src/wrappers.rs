@@ -5,6 +5,7 @@ use pyo3::prelude::*;
 
 use crate::call;
 use crate::device::Device;
+use crate::invoke::Invoke;
 
 #[pyfunction]
 pub(crate) fn parallel<'py>(
@@ -71,7 +72,7 @@ impl Inspector {
 
 /// A log cannot fail an op, so its exception is printed, and a Ctrl-C that it met is raised later.
 fn tell(log: &Bound<'_, PyAny>, line: &str) {
-    match log.call1((line,)) {
+    match log.invoke((line,)) {
         Err(error) if error.is_instance_of::<PyKeyboardInterrupt>(log.py()) => {
             // SAFETY: any thread may call this at any time.
             unsafe { pyo3::ffi::PyErr_SetInterrupt() }

@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 
 use super::{Files, text};
 use crate::failure::Failure;
+use crate::invoke::Invoke;
 use crate::uri::Location;
 
 type Listener = Option<Py<PyAny>>;
@@ -28,7 +29,8 @@ impl Files {
                 let counts =
                     (text(now.source), now.bytes, now.total_bytes, now.files, now.total_files);
                 if raised.get().is_none()
-                    && let Err(error) = Python::attach(|py| listener.call1(py, counts).map(drop))
+                    && let Some(Err(error)) =
+                        Python::try_attach(|py| listener.bind(py).invoke(counts).map(drop))
                 {
                     raised.get_or_init(|| error);
                     flag.cancel();

@@ -9,6 +9,7 @@ use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 use super::Tensor;
 use crate::arrays;
 use crate::device::Device;
+use crate::invoke::Invoke;
 
 /// A tensor, or a number, list or array that can become one.
 pub(crate) enum Operand<'py> {
@@ -88,7 +89,8 @@ impl<'py> Operand<'py> {
         match self {
             Self::Tensor(tensor) => Ok(tensor),
             Self::Data(data) => {
-                let array = arrays::helper(data.py(), helper)?.call1((&data, dtype.to_string()))?;
+                let array =
+                    arrays::helper(data.py(), helper)?.invoke((&data, dtype.to_string()))?;
                 Bound::new(data.py(), Device::_upload(device, &array)?)
             }
         }

@@ -13,6 +13,8 @@ use pyo3::types::{PyInt, PySlice};
 
 use super::{Operand, Tensor};
 
+use crate::invoke::Invoke;
+
 impl Tensor {
     /// Runs `op` on this tensor and `other`, which takes its dtype unless it is a tensor.
     #[inline]
@@ -193,7 +195,7 @@ impl Tensor {
         static INDEX: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let (py, this) = (slf.py(), slf.get());
         let Some(rows) = this.rows(key) else {
-            return INDEX.import(py, "plugbay._indexing", "index")?.call1((slf, key));
+            return INDEX.import(py, "plugbay._indexing", "index")?.invoke((slf, key));
         };
         let is_one = key.is_exact_instance_of::<PyInt>();
         let view = this.compute(py, &[], |this| {

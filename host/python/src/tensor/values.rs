@@ -4,6 +4,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
 use super::Tensor;
+use crate::invoke::Invoke;
 use crate::{arrays, call};
 
 impl Tensor {
@@ -34,7 +35,7 @@ impl Tensor {
     ///
     /// `numpy.asarray(tensor)` avoids the copy where it can, and is then read-only.
     fn numpy<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
-        arrays::helper(py, "owned")?.call1((self._view(py)?,))
+        arrays::helper(py, "owned")?.invoke((self._view(py)?,))
     }
 
     /// Waits for the one element, and gives it as a `bool`, an `int` or a `float`.
@@ -53,7 +54,7 @@ impl Tensor {
         dtype: Option<Bound<'py, PyAny>>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        arrays::helper(slf.py(), "for_numpy")?.call1((slf, dtype, copy))
+        arrays::helper(slf.py(), "for_numpy")?.invoke((slf, dtype, copy))
     }
 
     /// NumPy's functions get arrays. Left alone, they would call the methods of the same names.
@@ -65,7 +66,7 @@ impl Tensor {
         args: Bound<'py, PyAny>,
         kwargs: Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        arrays::helper(function.py(), "on_arrays")?.call1((function, args, kwargs))
+        arrays::helper(function.py(), "on_arrays")?.invoke((function, args, kwargs))
     }
 
     fn __bool__(&self, py: Python<'_>) -> PyResult<bool> {
@@ -97,7 +98,7 @@ impl Tensor {
     }
 
     fn __repr__<'py>(slf: &Bound<'py, Self>) -> PyResult<Bound<'py, PyAny>> {
-        arrays::helper(slf.py(), "shown")?.call1((slf,))
+        arrays::helper(slf.py(), "shown")?.invoke((slf,))
     }
 
     /// It pickles as its values and its device.
