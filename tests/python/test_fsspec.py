@@ -147,6 +147,8 @@ def test_moves_follow_mv_and_lose_nothing(fs, place):
         place.put(key, key.encode())
     with pytest.raises(FileExistsError):
         fs.mv(place / "*/x", place / "all/")
+    with pytest.raises(FileExistsError, match="before it has moved"):
+        fs.mv([place / "a/x", place / "a/y"], [place / "a/y", place / "a/x"])
     fs.mv(place / "a/x", place / "a/x")
     with pytest.raises(ValueError, match="same entry"):
         fs.mv(place / "a/x", place / "a")
@@ -186,6 +188,14 @@ def test_a_link_in_a_circle_ends_a_walk_and_is_removed_alone(tmp_path, monkeypat
         with pytest.raises(ValueError, match="working directory"):
             fs.rm(here, recursive=True)
     assert os.listdir() == ["kept"] and os.listdir("kept") == ["f"]
+
+
+def test_a_tilde_is_the_home_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    for name in ["~/f", "~$draft"]:
+        FileSystem().pipe_file(f"plugbay://{name}", b"x")
+    assert Place(tmp_path).contents() == {"home/f": b"x", "~$draft": b"x"}
 
 
 def test_a_refusal_is_not_taken_for_a_missing_file(gcs, gcs_double):

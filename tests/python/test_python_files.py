@@ -319,6 +319,15 @@ def test_files_and_readers_go_to_another_process_with_their_options(files, place
         pickle.dumps(writer)
 
 
+def test_a_pickled_reader_is_of_the_file_that_was_opened(local, tmp_path, monkeypatch):
+    Place(tmp_path).put("f", b"opened")
+    Place(tmp_path).put("d/f", b"another")
+    monkeypatch.chdir(tmp_path)
+    file = local.open("f", "rb")
+    monkeypatch.chdir("d")
+    assert pickle.loads(pickle.dumps(file)).read() == b"opened"
+
+
 def test_an_option_is_checked_at_once_and_never_shown(local):
     with pytest.raises(ValueError, match="endpoint"):
         local.with_options("gs", endpont="x")
@@ -357,8 +366,9 @@ def test_other_threads_run_while_one_waits_for_a_server(gcs, gcs_double, local):
     [
         ("GET", "files.read(uri)"),
         ("GET", "files.copy(uri, 'copy')"),
-        ("PUT", "files.write(uri, bytes(40 << 20))"),
-        ("PUT", "with files.open(uri, 'wb') as file: file.write(bytes(40 << 20))"),
+        ("PUT", "files.write(uri, bytes(20 << 20))"),
+        ("upload", "files.write(uri, bytes(40 << 20))"),
+        ("upload", "with files.open(uri, 'wb') as file: file.write(bytes(40 << 20))"),
     ],
 )
 def test_ctrl_c_ends_a_transfer_and_leaves_nothing_behind(python, gcs, gcs_double, held, work):

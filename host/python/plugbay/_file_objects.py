@@ -79,6 +79,7 @@ class FileReader(io.BufferedReader):
     def __init__(self, files: Files, reader: _native.Reader) -> None:
         self._files, self._cursor, self._shown = files, _Cursor(reader), str(reader)
         self.size = reader.size
+        self._lasting = reader.uri if "://" in reader.uri else absolute(reader.uri)
         super().__init__(self._cursor, _BUFFER)
 
     def read_at(self, offset: int, size: int | None = None) -> bytes:
@@ -99,8 +100,7 @@ class FileReader(io.BufferedReader):
         return self._cursor.reader.read_ranges(pairs)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        uri = self.name if "://" in self.name else absolute(self.name)
-        return _reopen, (self._files, uri, self.tell())
+        return _reopen, (self._files, self._lasting, self.tell())
 
     def __repr__(self) -> str:
         return f"<plugbay.FileReader {self._shown}>"
@@ -167,7 +167,8 @@ class FileWriter(io.BufferedIOBase):
         return self._writer
 
     def _on_failure(self) -> None:
-        if self._writer.is_atomic:
+        # A commit after Ctrl-C would fail, and its error would hide the `KeyboardInterrupt`.
+        if self._writer.is_atomic or self._writer.is_cancelled:
             self.abort()
 
     def _on_neglect(self) -> None:
@@ -198,11 +199,17 @@ class TextWriter(io.TextIOWrapper):
     _file: FileWriter | None = None
 
     def __init__(self, file: FileWriter, **options: Any) -> None:
+        # Only of a file that can seek does `io` ask whether it is at the start, where a byte order
+        # mark belongs. Otherwise UTF-16 would get none, and "utf-8-sig" one at each append.
+        vars(file)["seekable"] = lambda: True
         try:
-            super().__init__(file, **options)
+            # Text that `io` has gathered is lost if Ctrl-C comes as it is passed on.
+            super().__init__(file, write_through=not file._writer.is_atomic, **options)
         except BaseException:
             file.abort()
             raise
+        finally:
+            del vars(file)["seekable"]
         self._file = file
 
     def detach(self) -> Any:

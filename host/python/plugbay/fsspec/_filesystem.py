@@ -67,7 +67,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
             if scheme_of(text) == "file":
                 # The runtime refuses what is empty or is still a URI, and says why.
                 is_path = text and not text.startswith("file://")
-                return str(Path(text).absolute()) if is_path else text
+                return str(Path(os.path.expanduser(text)).absolute()) if is_path else text
         start = 0 if cls._prefix else text.index("://") + len("://")
         # A root with no bucket before it keeps its slash.
         return text[:start] + (text[start:].rstrip("/") or text[start : start + 1])
@@ -266,6 +266,9 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
             pairs = [(path1, into(path2, path1) if is_into else path2)]
         if len({self._uri(target) for _, target in pairs}) < len(pairs):
             raise FileExistsError("two sources would move to one name; move them separately")
+        turns = {self._uri(source): turn for turn, (source, _) in enumerate(pairs)}
+        if any(turns.get(self._uri(target), 0) > turn for turn, (_, target) in enumerate(pairs)):
+            raise FileExistsError("a source would be replaced before it has moved; move it first")
         for source, target in pairs:
             # No directory is made for a source that is missing.
             self.info(source)

@@ -95,6 +95,9 @@ impl Reader {
     }
 }
 
+/// A local disk takes less than this too quickly for Ctrl-C to need to stop it.
+const QUICK: usize = 16 << 20;
+
 /// A file being written. Its `str` is its URI without secrets.
 #[pyclass(frozen, module = "plugbay._native")]
 pub(super) struct Writer {
@@ -103,6 +106,8 @@ pub(super) struct Writer {
     file: Mutex<Option<FileWriter>>,
     /// The flag that the file was opened with. Once Ctrl-C has set it, nothing can be committed.
     flag: Cancellation,
+    /// Whether it is a plain local file, which waits for no server and no reader.
+    is_on_disk: bool,
     position: AtomicU64,
     /// Whether nothing is visible before the commit.
     #[pyo3(get)]
@@ -115,21 +120,30 @@ impl Writer {
         file: FileWriter,
         mode: WriteMode,
         position: u64,
+        is_on_disk: bool,
         flag: Cancellation,
     ) -> Self {
         let is_atomic = matches!(mode, WriteMode::Replace | WriteMode::CreateNew);
-        Self { uri, file: Mutex::new(Some(file)), flag, position: position.into(), is_atomic }
+        let (file, position) = (Mutex::new(Some(file)), position.into());
+        Self { uri, file, flag, is_on_disk, position, is_atomic }
     }
 
+    /// Runs work that adds `length` bytes. To cancel it costs the file all that is not yet visible,
+    /// so work that will be quick is left to finish.
     fn call(
         &self,
         py: Python<'_>,
+        length: usize,
         work: impl Send + FnOnce(&mut Option<FileWriter>) -> Option<Result<()>>,
     ) -> PyResult<()> {
-        let done = call::interruptible_by(py, &self.flag, || {
+        let work = || {
             work(&mut self.file.lock().unwrap_or_else(PoisonError::into_inner))
                 .unwrap_or_else(|| Err(Error::invalid("the file is closed").context(&self.uri)))
-        });
+        };
+        let done = match self.is_on_disk && length < QUICK {
+            true => call::detached(py, work),
+            false => call::interruptible_by(py, &self.flag, work),
+        };
         done.map_err(Failure::of_file)
     }
 }
@@ -146,6 +160,11 @@ impl Writer {
         self.position.load(Ordering::Relaxed)
     }
 
+    #[getter]
+    fn is_cancelled(&self) -> bool {
+        self.flag.check().is_err()
+    }
+
     fn __str__(&self) -> String {
         self.uri.to_string()
     }
@@ -153,17 +172,19 @@ impl Writer {
     fn write(&self, py: Python<'_>, data: &Bound<'_, PyAny>) -> PyResult<usize> {
         let data = Borrowed::new(data)?;
         let data = data.bytes();
-        self.call(py, |file| Some(file.as_mut()?.write_all(data).map_err(Error::from)))?;
+        self.call(py, data.len(), |file| {
+            Some(file.as_mut()?.write_all(data).map_err(Error::from))
+        })?;
         self.position.fetch_add(data.len() as u64, Ordering::Relaxed);
         Ok(data.len())
     }
 
     fn flush(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, |file| Some(file.as_mut()?.flush().map_err(Error::from)))
+        self.call(py, 0, |file| Some(file.as_mut()?.flush().map_err(Error::from)))
     }
 
     fn commit(&self, py: Python<'_>) -> PyResult<()> {
-        self.call(py, |file| Some(file.take()?.commit()))
+        self.call(py, 0, |file| Some(file.take()?.commit()))
     }
 
     fn abort(&self, py: Python<'_>) {

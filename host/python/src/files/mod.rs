@@ -172,14 +172,24 @@ impl Files {
         let uri = &uri.0;
         self.call_at(py, uri, FILE, |files, flag| {
             // Someone may write who cannot look, so a failure to look is none.
-            let must_look = matches!(mode, WriteMode::Append | WriteMode::CreateNew);
+            let is_local = uri.scheme().is_none_or(|scheme| scheme == "file");
+            let must_look = is_local || matches!(mode, WriteMode::Append | WriteMode::CreateNew);
             let old = must_look.then(|| files.stat(uri).ok()).flatten();
             // A store would tell only at the commit, and Python programs expect it from `open`.
             if mode == WriteMode::CreateNew && old.is_some() {
                 return Err(Error::new(Code::AlreadyExists, "already exists").context(uri));
             }
-            let position = old.and_then(|old| old.size).unwrap_or(0);
-            Ok(Writer::new(uri.clone(), files.create(uri, mode)?, mode, position, flag.clone()))
+            let is_on_disk = is_local && old.as_ref().is_none_or(|old| old.kind == EntryKind::File);
+            let kept = old.filter(|_| mode == WriteMode::Append);
+            let (file, position) = (files.create(uri, mode)?, kept.and_then(|old| old.size));
+            Ok(Writer::new(
+                uri.clone(),
+                file,
+                mode,
+                position.unwrap_or(0),
+                is_on_disk,
+                flag.clone(),
+            ))
         })
     }
 
