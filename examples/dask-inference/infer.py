@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+from typing import Any
 
 import numpy as np
 from distributed import Client, LocalCluster, as_completed
@@ -13,10 +14,10 @@ def infer(shard: str, result: str, model: plugbay.Model, files: plugbay.Files) -
     """Runs on a worker, which loads the model once. Gives the number of rows."""
     with files.open(shard, "rb") as file:
         inputs = dict(np.load(file))
-    outputs = model.run(inputs)
+    outputs: dict[str, Any] = model.run(inputs)
     # The result appears whole or not at all, so one that exists is finished.
     with files.open(result, "wb") as file:
-        np.savez(file, allow_pickle=False, **outputs)
+        np.savez(file, **outputs)
     return len(next(iter(inputs.values())))
 
 

@@ -1,5 +1,6 @@
 """The Python package's models: their inputs, reports, errors and pickling."""
 
+import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -158,6 +159,14 @@ model, again = (pickle.loads({pickle.dumps(model)!r}) for _ in range(2))
 print(model is again, model.device, model.run([[0, 0, 0]], [0])["y"])
 """
     assert python("-c", code).stdout == "True queue:1 [[1. 2. 3.]]\n"
+
+
+def test_a_copy_keeps_the_device_and_needs_no_file(path):
+    model = pb.load(path, runtime=pb.Runtime(threads=1))
+    path.unlink()
+    for function in (model, model.with_outputs("picked")):
+        for copied in (copy.copy(function), copy.deepcopy(function)):
+            assert copied.device == model.device and copied.run(X, [2])["picked"] == 3
 
 
 def test_unpickling_reads_nothing_and_a_new_load_is_not_mistaken_for_the_old(model, path):

@@ -63,9 +63,15 @@ def _laid_out(array: Array, dtype: np.dtype[Any], copy: bool) -> Array:
 def dense(data: Any, floats: str = "float32") -> Array:
     """A copy of data with its own dtype, or with `floats` for those of Python."""
     array = _as_array(data)
-    is_plain = isinstance(data, list | tuple | float) and not isinstance(data, np.generic)
-    is_python_float = is_plain and array.dtype == np.float64
+    is_python_float = array.dtype == np.float64 and _is_plain(data)
     return _laid_out(array, dtype_named(floats) if is_python_float else array.dtype, True)
+
+
+def _is_plain(data: Any) -> bool:
+    """Whether it holds Python's own numbers, and not arrays. The first stands for the rest."""
+    while isinstance(data, list | tuple) and data:
+        data = data[0]
+    return isinstance(data, list | tuple | range | int | float) and not isinstance(data, np.generic)
 
 
 def converted(data: Any, dtype: Any) -> Array:

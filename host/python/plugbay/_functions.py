@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from plugbay import _native
 from plugbay._gradients import listed
@@ -226,6 +226,12 @@ class Function:
     def __repr__(self) -> str:
         types = f"({_joined(self.inputs)}) -> ({_joined(self.outputs)})"
         return f"<plugbay.Function {types} on {self.device}>"
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         raise TypeError("only a model from `plugbay.load` can be pickled; `save` this, and load it")
