@@ -60,6 +60,11 @@ def test_markers_and_bare_prefixes_are_both_directories(plugbay, bucket):
     assert bucket.keys() == ["e/x", "made/"]
 
 
+def test_mkdir_in_a_missing_bucket_does_not_advise_making_parents(plugbay, bucket):
+    message = plugbay.fails("fs", "mkdir", f"{bucket.uri}x/a/b")
+    assert "no such" in message and "use -p" not in message
+
+
 def test_a_recursive_delete_spares_a_longer_name_and_the_bucket(plugbay, bucket):
     for key in ["p/r/", "p/r/a", "p/r/s/", "p/r2/b"]:
         bucket.put(key, b"")

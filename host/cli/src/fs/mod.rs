@@ -119,8 +119,16 @@ fn mkdir(files: &Files, parents: bool, uri: &OsString) -> Outcome {
     if parents {
         return Ok(files.create_dir_all(uri)?);
     }
+    // Not even -p makes a bucket.
+    let has_root = || {
+        let mut root = Uri::from(uri);
+        while root.scheme().is_some() && !root.file_name().is_empty() {
+            root = root.parent();
+        }
+        root.scheme().is_none() || files.stat(root).is_ok()
+    };
     Ok(files.create_dir(uri).map_err(|error| match error.code() {
-        Code::NotFound => with_remedy(&error, "use -p to make its parents"),
+        Code::NotFound if has_root() => with_remedy(&error, "use -p to make its parents"),
         _ => error,
     })?)
 }
