@@ -93,11 +93,16 @@ fn a_trace_that_knows_no_sizes_gives_the_same_gradients() {
     });
 }
 
+/// In a trace the pool itself is not computed, so nothing else refuses it first.
 #[test]
-fn a_pool_with_more_windows_than_memory_can_list_is_an_error() -> Result<()> {
-    let no_images = cpu().full(DType::F32, &[0, 1, 1 << 24, 1 << 24], 1.0)?;
-    let window = [("kernel_shape", vec![1_i64, 1].into())];
-    let pool = |x: &[Tensor]| Ok(vec![x[0].apply("AveragePool", &[], &window)?]);
-    failure(gradients(&pool, &[no_images]), &["no memory", "windows"]);
-    Ok(())
+fn a_pool_with_more_windows_than_memory_can_list_is_an_error() {
+    let image = ValueInfo::new("x", DType::F32, [1, 1, 1 << 24, 1 << 24]);
+    let window = [("kernel_shape", vec![2_i64, 2].into())];
+    let traced = Function::trace(&cpu(), &[image], &["dx"], |x| {
+        let tape = plugbay::Tape::new();
+        tape.watch(&x[0])?;
+        let y = tape.record(|| x[0].apply("AveragePool", &[], &window))?;
+        tape.gradient(&y, &[&x[0]])
+    });
+    failure(traced, &["no memory", "windows"]);
 }
