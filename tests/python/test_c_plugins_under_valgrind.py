@@ -9,6 +9,7 @@ import pytest
 from command import ROOT, built
 from embedding import template
 from onnx_models import model, node, reference, save
+from out_of_tree import passed_cases
 
 DIGITS = ROOT / "examples/digits"
 
@@ -98,12 +99,22 @@ def test_the_released_op_and_filesystem(command, frozen, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "done/y.npy"), 4 * x)
 
 
+def check(valgrind, library, *args):
+    # Each case has a process of its own, whose status is not the command's.
+    every = ("--trace-children=yes", f"--log-file={valgrind.folder}/%p.log")
+    valgrind(*every, built("plugbay"), "check", library, "--timeout", 900, *args, timeout=3600)
+    logs = [log.read_text() for log in valgrind.folder.glob("*.log")]
+    assert len(logs) > 1 and "".join(logs) == ""
+
+
+def test_valgrind_follows_plugbay_check_into_a_case(valgrind, frozen):
+    check(valgrind, frozen["later"], "--case", "plugin/load")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["example", "device", "filesystem", "op", "later"])
 def test_every_case_of_plugbay_check(kind, valgrind, plugbay, c_device, frozen, tmp_path):
     library = {"example": c_device, **frozen}.get(kind) or template(plugbay, kind, "checked")
-    # Each case has a process of its own, whose status is not the command's.
-    every = ("--trace-children=yes", f"--log-file={tmp_path}/%p.log")
-    valgrind(*every, built("plugbay"), "check", library, "--timeout", 900, timeout=3600)
-    logs = [log.read_text() for log in tmp_path.glob("*.log")]
-    assert len(logs) > 1 and "".join(logs) == ""
+    # Those cases watch the size of the process, which under valgrind includes its own records.
+    cases = [case for case in passed_cases(plugbay, library) if "/leaks-" not in case]
+    check(valgrind, library, *(f"--case={case}" for case in cases))

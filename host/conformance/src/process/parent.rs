@@ -32,8 +32,10 @@ pub(crate) fn run(request: &Request, limit: Duration, stop: &Cancellation) -> io
     let start = Instant::now();
     let (mut socket, their_socket) = UnixStream::pair()?;
     let (output, their_output) = io::pipe()?;
-    // This path works even if the program has been rebuilt meanwhile.
-    let mut child = Command::new("/proc/self/exe")
+    // The link works even if the program has been rebuilt meanwhile, but under valgrind it leads to
+    // valgrind itself.
+    let program = env::current_exe().ok().filter(|path| path.exists());
+    let mut child = Command::new(program.unwrap_or_else(|| "/proc/self/exe".into()))
         .arg0(env::args_os().next().unwrap_or_default())
         .arg(CHILD_FLAG)
         .stdin(OwnedFd::from(their_socket))
