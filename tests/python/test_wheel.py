@@ -171,3 +171,12 @@ def test_a_new_project_becomes_a_package_that_both_find(environment, tmp_path, k
     finally:
         pip("uninstall", "-y", wheel.name.split("-")[0], folder=tmp_path, python=python.executable)
     assert python("-c", code).stdout.split() == []
+
+
+def test_its_build_shares_every_crate_with_a_plain_one(tmp_path):
+    def crates(*options):
+        tree = ["cargo", "tree", "--locked", "--manifest-path", ROOT / "Cargo.toml", *options]
+        listed = run(*tree, "--edges=no-dev", "--prefix=none", "--format={p} {f}", folder=tmp_path)
+        return {line.removesuffix(" (*)") for line in listed.splitlines()}
+
+    assert crates() - crates("--workspace") == set()
