@@ -120,6 +120,7 @@ def test_the_other_operators():
     same(pb.tensor([-128, 127], "int8") // 3, np.int8([-128, 127]) // 3)
     same(pb.tensor([1.0, -1.0], "float64") // 0.1, np.array([1.0, -1.0]) // 0.1)
     same(pb.tensor([1.0, -1.0]) // 0, np.float32([np.inf, -np.inf]))
+    same(pb.tensor([1.0, -1.0]) // np.inf, np.float32([1, -1]) // np.inf)
     assert (x == None) is False and x != "text" and x in {x}  # noqa: E711
 
 

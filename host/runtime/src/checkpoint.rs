@@ -16,9 +16,9 @@ use std::collections::BTreeMap;
 use crate::fs::{Files, Uri};
 use crate::{Device, Error, Result, Tensor, formats};
 
-/// Saves tensors as one safetensors file, whatever the URI's extension. The file is replaced
-/// atomically, so a failure or a kill leaves the last checkpoint whole, and a scheme that cannot do
-/// that is refused. Missing folders are made. The host holds one tensor at a time.
+/// Saves tensors as one safetensors file, under any name but a `.npz`, `.npy` or `.pb`. The file is
+/// replaced atomically, so a failure or a kill leaves the last checkpoint whole, and a scheme that
+/// cannot do that is refused. Missing folders are made. The host holds one tensor at a time.
 pub fn save<S: AsRef<str>>(
     files: &Files,
     uri: impl Into<Uri>,

@@ -45,6 +45,8 @@ fn a_failed_save_leaves_the_last_checkpoint() -> Result<()> {
         save(&[("w", good.expand(&[1 << 22])?), ("bad", spoilt)]),
         &["tensor \"bad\"", "Gather", "out of range"],
     );
+    let misnamed = path.with_extension("npz");
+    failure(checkpoint::save(runtime.files(), misnamed, &[("w", good.clone())]), &[".safetensors"]);
     failure(save(&[("w", good.clone()), ("w", good.clone())]), &["two tensors are named \"w\""]);
     failure(
         save(&[("w", good.to(&Device::parallel(&[cpu, queue])?)?)]),

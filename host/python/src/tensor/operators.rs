@@ -73,15 +73,15 @@ fn bits(
 
 /// The quotient that goes with `Mod`'s remainder, as in Python.
 fn floor_divide(a: &Inner, b: &Inner) -> Result<Inner> {
-    if a.dtype().is_float() {
-        let whole = ((a - a.apply("Mod", &[b], &[]))? / b)?.apply("Round", &[], &[])?;
-        // The remainder of a division by zero is not a number.
-        return (a / b)?.select(&b.equal(0.0)?, whole);
+    // Taking that remainder from `a` could overflow, so this corrects the truncated quotient.
+    let truncated = a.apply("Mod", &[b], &[("fmod", 1.into())])?;
+    let rounded_up = (!a.apply("Mod", &[b], &[])?.equal(&truncated)?)?.cast(a.dtype())?;
+    if !a.dtype().is_float() {
+        return (a / b) - &rounded_up;
     }
-    // Taking the remainder from `a` first could overflow.
-    let rounded_up =
-        (!a.apply("Mod", &[b], &[])?.equal(a.apply("Mod", &[b], &[("fmod", 1.into())]))?)?;
-    (a / b) - &rounded_up.cast(a.dtype())?
+    let whole = (((a - &truncated)? / b)?.apply("Round", &[], &[])? - &rounded_up)?;
+    // The remainder of a division by zero is not a number.
+    (a / b)?.select(&b.equal(0.0)?, whole)
 }
 
 macro_rules! operators {

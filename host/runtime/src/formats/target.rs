@@ -88,6 +88,12 @@ pub(crate) fn stream_safetensors(
     tensors: &[safetensors::Placed<'_>],
     fetch: &dyn Fn(usize) -> Result<Array>,
 ) -> Result<()> {
+    // Other programs go by the name, and could not open it.
+    if let Ok(Format::Npz | Format::Npy | Format::Pb) = Format::of(uri, None) {
+        let message =
+            "a checkpoint is not of the format that this name says; end it in .safetensors";
+        return Err(Error::invalid(message).context(uri));
+    }
     let types: Vec<_> = tensors.iter().map(|&(name, dtype, _)| (name, Some(dtype))).collect();
     Format::Safetensors.check(&types).map_err(|error| error.context(uri))?;
     replace(files, uri, |file| safetensors::stream(file, tensors, fetch))
