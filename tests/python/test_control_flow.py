@@ -158,6 +158,18 @@ def test_a_scan_follows_its_axes_and_directions(agrees_everywhere, attributes, x
     agrees_everywhere(scan(attributes), inputs)
 
 
+@pytest.mark.parametrize("turns", [1024, 1025, 2048, 2500])
+def test_a_long_scan_keeps_its_slices_in_order(agrees_everywhere, turns):
+    model = parse("""
+    g (float[n, 2] x) => (y, z) {
+        y, z = Scan(x) <num_scan_inputs = 1, scan_output_axes = [0, 1],
+                        scan_output_directions = [0, 1],
+                        body = b (float[2] s) => (t, u) { t = Neg(s) u = Identity(s) }>
+    }""")
+    x = floats(turns, 2)
+    agrees_everywhere(model, {"x": x}, {"y": -x, "z": x[::-1].T})
+
+
 def test_a_scan_of_nothing_keeps_its_state_and_its_known_sizes(agrees_everywhere):
     inputs = {"start": floats(2, 3), "x": floats(0, 2, 3), "z": floats(0, 2, 3)}
     expected = {"last": inputs["start"], "sums": floats(2, 0, 3), "products": floats(0, 2, 3)}

@@ -35,6 +35,17 @@ def test_a_tensor_is_split_edited_and_joined(agrees_everywhere, rows, split):
     )
 
 
+def test_a_long_sequence_is_joined_in_order(agrees_everywhere):
+    model = parse("""
+    g (float[n, 3] x) => (y, z) {
+        rows = SplitToSequence<keepdims = 0>(x)
+        y = ConcatFromSequence<axis = 0>(rows)
+        z = ConcatFromSequence<axis = 1, new_axis = 1>(rows)
+    }""")
+    x = np.arange(7500, dtype=np.float32).reshape(-1, 3)
+    agrees_everywhere(model, {"x": x}, {"y": x.ravel(), "z": x.T})
+
+
 @pytest.mark.parametrize("joining", ["axis = 0", "axis = -1, new_axis = 1"])
 def test_a_loop_builds_a_sequence_and_leaves_earlier_ones_alone(agrees_everywhere, joining):
     model = parse(f"""

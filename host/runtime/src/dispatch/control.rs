@@ -1,6 +1,7 @@
 //! Runs the bodies of If and Loop nodes.
 
 use super::datum::Data;
+use super::joiner::Joiner;
 use super::routine::Fallbacks;
 use super::thread::check_cancellation;
 use super::{Datum, Memo, Routine, Runner, Source};
@@ -76,7 +77,11 @@ impl Nested<'_> {
             count = length;
             scanned.push((whole, axis, sweep.backwards));
         }
-        let mut stacks = vec![Vec::new(); layout.stacked.len()];
+        let mut stacks: Vec<_> = (layout.stacked.iter())
+            .map(|(sweep, _)| Joiner::new(runner, sweep.axis, true, sweep.backwards))
+            .collect();
+        let in_output =
+            |index| move |error: Error| error.context(format_args!("scan output {index}"));
         // A Scan knows its length before it starts.
         let check_turns = |turns| check_length(if layout.stacked.is_empty() { 0 } else { turns });
         check_turns(length)?;
@@ -105,24 +110,19 @@ impl Nested<'_> {
             let goes_on = truth(&runner.to_array(outputs[0].source())?)?;
             let mut outputs = outputs.into_iter().skip(1);
             carried.extend(outputs.by_ref().take(layout.carried));
-            for (stack, slice) in stacks.iter_mut().zip(outputs) {
-                stack.push(runner.send(slice.source(), runner.device)?);
+            for (index, (stack, slice)) in stacks.iter_mut().zip(outputs).enumerate() {
+                stack
+                    .push(runner.send(slice.source(), runner.device)?)
+                    .map_err(in_output(index))?;
             }
             if !goes_on {
                 break;
             }
         }
-        for (index, (mut stack, (sweep, ty))) in stacks.into_iter().zip(&layout.stacked).enumerate()
-        {
-            if sweep.backwards {
-                stack.reverse();
-            }
-            let stacked = match stack.is_empty() {
-                true => self.empty_stack(ty.as_ref(), sweep.axis),
-                false => runner.join(stack, sweep.axis, true),
-            };
-            let context = |error: Error| error.context(format_args!("scan output {index}"));
-            carried.push(Datum::View(stacked.map_err(context)?));
+        for (index, (stack, (sweep, ty))) in stacks.into_iter().zip(&layout.stacked).enumerate() {
+            let empty = || self.empty_stack(ty.as_ref(), sweep.axis);
+            let stacked = stack.finish().transpose().unwrap_or_else(empty);
+            carried.push(Datum::View(stacked.map_err(in_output(index))?));
         }
         Ok(carried.into())
     }

@@ -14,6 +14,7 @@ mod eager;
 mod expansion;
 mod handles;
 mod intercept;
+mod joiner;
 mod launch;
 mod placement;
 mod postpone;

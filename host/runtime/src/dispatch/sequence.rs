@@ -2,6 +2,7 @@
 
 use rpds::VectorSync;
 
+use super::joiner::Joiner;
 use super::{Datum, Runner, Source};
 use crate::ops::{self, Holding, Op};
 use crate::tensor::View;
@@ -26,6 +27,7 @@ impl Runner<'_> {
             let last = || Array::scalar((sequence.len() + slack) as i64 - 1);
             ops::sequence_index(&array(1 + slack)?.unwrap_or_else(last), sequence.len(), slack)
         };
+        let empty = || Error::invalid("its input is empty");
         Ok(match (holding, input(0), input(1)) {
             (Holding::Construct, ..) => Datum::Sequence(tensors().collect::<Result<_>>()?),
             (Holding::Nothing, ..) => Datum::Nothing,
@@ -68,11 +70,12 @@ impl Runner<'_> {
                 let index = index(all, 0)?;
                 Datum::Sequence(spliced(all, index..index + 1, None))
             }
-            (Holding::Concat, Some(Source::Sequence(all)), _) if !all.is_empty() => {
-                let parts = all.iter().cloned().collect();
-                Datum::View(self.join(parts, op.int("axis"), op.int("new_axis") != 0)?)
+            (Holding::Concat, Some(Source::Sequence(all)), _) => {
+                let mut joiner = Joiner::new(self, op.int("axis"), op.int("new_axis") != 0, false);
+                all.iter().try_for_each(|part| joiner.push(part.clone()))?;
+                Datum::View(joiner.finish()?.ok_or_else(empty)?)
             }
-            _ => return Err(Error::invalid("its input is empty")),
+            _ => return Err(empty()),
         })
     }
 
@@ -81,28 +84,6 @@ impl Runner<'_> {
         let mut sizes = Dims::from_slice(whole.shape());
         sizes.remove(axis);
         self.reshape(&whole.with_layout(whole.layout.sliced(axis, index, 1, 1)), &sizes)
-    }
-
-    /// Puts one or more tensors end to end along an axis, which is a new one if `stacks`.
-    pub(super) fn join(&self, mut parts: Vec<View>, axis: i64, stacks: bool) -> Result<View> {
-        for part in parts.iter_mut().filter(|_| stacks) {
-            let mut sizes = Dims::from_slice(part.shape());
-            sizes.insert(shape::axis(axis, sizes.len() + 1)?, 1);
-            *part = self.reshape(part, &sizes)?;
-        }
-        let (dtype, rank) = (parts[0].dtype, parts[0].shape().len());
-        let mut place = self.device;
-        if place.copy_kernel(dtype, rank)?.is_none() {
-            self.fall_back(format!("{} has no Copy kernel for {dtype}", place.name()))?;
-            place = place.cpu();
-            for part in &mut parts {
-                *part = self.send(Source::View(part), place)?;
-            }
-        }
-        let concat = Op::new(ops::builtin("Concat"), &[("axis", axis.into())], 1)?;
-        let sources: Vec<_> = parts.iter().map(|part| Some(Source::View(part))).collect();
-        let runner = Runner::new(place);
-        runner.send(runner.builtin(&concat, &sources)?[0].source(), self.device)
     }
 }
 
