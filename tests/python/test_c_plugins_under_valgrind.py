@@ -111,6 +111,11 @@ def test_valgrind_follows_plugbay_check_into_a_case(valgrind, frozen):
     check(valgrind, frozen["later"], "--case", "plugin/load")
 
 
+def test_a_forked_child_keeps_hold_of_what_it_inherited(valgrind, plugbay):
+    case = "filesystem/forked/instances/opened-after-a-fork"
+    check(valgrind, template(plugbay, "filesystem", "forked"), "--case", case)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["example", "device", "filesystem", "op", "later"])
 def test_every_case_of_plugbay_check(kind, valgrind, plugbay, c_device, frozen, tmp_path):

@@ -35,8 +35,15 @@ impl Generation {
 /// A value that each process makes afresh. A forked child leaks the inherited one: its threads are
 /// gone, and its locks may be held for ever.
 pub(crate) struct PerProcess<T> {
-    slot: AtomicPtr<(Generation, T)>,
+    slot: AtomicPtr<Made<T>>,
     owns: PhantomData<T>,
+}
+
+struct Made<T> {
+    by: Generation,
+    value: T,
+    /// Never followed. It shows a leak checker that the parent's value is kept on purpose.
+    _inherited: *const Made<T>,
 }
 
 impl<T> Default for PerProcess<T> {
@@ -52,14 +59,15 @@ impl<T: Default + Send + Sync> PerProcess<T> {
         let seen = self.slot.load(Ordering::Acquire);
         // SAFETY: what the slot has held is freed only when `self` is dropped.
         match unsafe { seen.as_ref() } {
-            Some((generation, value)) if generation.is_current() => value,
+            Some(made) if made.by.is_current() => &made.value,
             _ => self.replace(seen),
         }
     }
 
     #[cold]
-    fn replace(&self, seen: *mut (Generation, T)) -> &T {
-        let fresh = Box::into_raw(Box::new((Generation::current(), T::default())));
+    fn replace(&self, seen: *mut Made<T>) -> &T {
+        let made = Made { by: Generation::current(), value: T::default(), _inherited: seen };
+        let fresh = Box::into_raw(Box::new(made));
         if self.slot.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
             // SAFETY: another thread won, so nobody else has seen `fresh`.
             drop(unsafe { Box::from_raw(fresh) });
@@ -73,7 +81,7 @@ impl<T> Drop for PerProcess<T> {
         let held = *self.slot.get_mut();
         // SAFETY: the pointer is null or came from a box, and nothing borrows it any more.
         unsafe {
-            if held.as_ref().is_some_and(|(generation, _)| generation.is_current()) {
+            if held.as_ref().is_some_and(|made| made.by.is_current()) {
                 drop(Box::from_raw(held));
             }
         }
