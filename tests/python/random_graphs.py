@@ -15,6 +15,15 @@ OPSET = 21
 UNARY = "Relu Neg Tanh Sigmoid Abs Identity Sin Softplus LeakyRelu HardSwish Gelu Elu Erf"
 
 
+def reads(node: onnx.NodeProto) -> set[str]:
+    """The values that a node takes from around it, as inputs or in its bodies."""
+    names = set(node.input)
+    for body in (it.g for it in node.attribute if it.HasField("g")):
+        own = {it.name for it in body.input}.union(*(inner.output for inner in body.node))
+        names |= {name for inner in body.node for name in reads(inner)} - own
+    return names
+
+
 class Grower:
     """Adds nodes at random. Sizes repeat and values are shared, so fusions both fit and fail."""
 
@@ -56,8 +65,8 @@ class Grower:
         names = [self.name(value) for value in inputs]
         made = [f"v{len(self.values) + index}" for index in range(outputs)]
         node = helper.make_node(op, names, made, **attributes)
-        nested = op in ("If", "Loop")
-        feeds = dict(self.values) if nested else {name: self.values[name] for name in names}
+        # The evaluator lets a fed name override a body's own, so it gets only those from outside.
+        feeds = {name: self.values[name] for name in sorted(reads(node))}
         alone = models.model([node], dict.fromkeys(feeds), made, opset=OPSET)
         results: Any = ReferenceEvaluator(alone).run(None, feeds)
         self.values |= zip(made, results, strict=True)
