@@ -23,6 +23,14 @@ impl Crc32c {
         Self { value: crc_fast::checksum(Crc32Iscsi, bytes) as u32, length: bytes.len() as u64 }
     }
 
+    /// The checksum of these bytes followed by `bytes`. It costs less than [`then`](Self::then).
+    #[must_use]
+    pub fn extended(self, bytes: &[u8]) -> Self {
+        let mut digest = crc_fast::Digest::new_with_init_state(Crc32Iscsi, (!self.value).into());
+        digest.update(bytes);
+        Self { value: digest.finalize() as u32, length: self.length + bytes.len() as u64 }
+    }
+
     /// The checksum of these bytes followed by those of `next`.
     #[must_use]
     pub fn then(self, next: Self) -> Self {
@@ -86,6 +94,14 @@ mod tests {
 
     /// The check value that catalogues of CRCs give for CRC-32C.
     const DIGITS: Crc32c = Crc32c { value: 0xe306_9283, length: 9 };
+
+    #[test]
+    fn extending_gives_the_checksum_of_the_whole_wherever_it_is_cut() {
+        for cut in 0..=9 {
+            let (head, tail) = b"123456789".split_at(cut);
+            assert_eq!(Crc32c::default().extended(head).extended(tail), DIGITS);
+        }
+    }
 
     #[test]
     fn pieces_in_any_order_are_checked_when_the_last_arrives() {

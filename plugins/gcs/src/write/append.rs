@@ -2,12 +2,11 @@
 
 use std::mem;
 
-use bytes::Bytes;
 use plugbay_api::{Error, Result};
 use plugbay_remote::Crc32c;
 
 use super::parts::{MOST_SOURCES, Parts};
-use super::{Route, SMALL};
+use super::{Block, Route, SMALL, bytes_of};
 use crate::bucket::Bucket;
 use crate::client::Failure;
 use crate::object::{Object, generation_of};
@@ -33,7 +32,7 @@ pub(super) async fn append(
     bucket: &Bucket,
     name: &str,
     route: &mut Option<Route>,
-    mut blocks: Vec<Bytes>,
+    mut blocks: Vec<Block>,
     content: Crc32c,
 ) -> Result<()> {
     let mut live = bucket.object(name).await?;
@@ -43,7 +42,8 @@ pub(super) async fn append(
             (Some(_), _) if content.length == 0 => return Ok(()),
             (None, None) if content.length <= SMALL => {
                 let draft = Draft::new(name, content).stamped()?;
-                settle(bucket, &draft, 0, bucket.upload(&draft, &blocks, 0).await).await?
+                settle(bucket, &draft, 0, bucket.upload(&draft, &bytes_of(&blocks), 0).await)
+                    .await?
             }
             (_, Some(Route::Parts(parts))) => {
                 if pieces.is_empty() {

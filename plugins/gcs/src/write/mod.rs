@@ -36,10 +36,20 @@ pub fn open(bucket: Bucket, name: &str, request: WriteRequest) -> Result<Box<dyn
         size_hint: request.size_hint.unwrap_or(0),
         is_published: false,
         filling: Vec::new(),
+        filled: Crc32c::default(),
         blocks: Vec::new(),
         content: Crc32c::default(),
         route: None,
     }))
+}
+
+struct Block {
+    bytes: Bytes,
+    checksum: Crc32c,
+}
+
+fn bytes_of(blocks: &[Block]) -> Vec<Bytes> {
+    blocks.iter().map(|block| block.bytes.clone()).collect()
 }
 
 /// How content is leaving before the end of the file is known.
@@ -56,8 +66,10 @@ struct Upload {
     /// Whether a flush has made the file, so that the rest is appended.
     is_published: bool,
     filling: Vec<u8>,
+    /// Covers `filling`. It is taken as the bytes arrive, while they are in the CPU's cache.
+    filled: Crc32c,
     /// Blocks that wait for a route.
-    blocks: Vec<Bytes>,
+    blocks: Vec<Block>,
     /// Covers every block since the last flush.
     content: Crc32c,
     route: Option<Route>,
@@ -69,9 +81,9 @@ impl Upload {
     }
 
     fn seal(&mut self) {
-        let block = Bytes::from(mem::take(&mut self.filling));
-        self.content = self.content.then(Crc32c::of(&block));
-        self.blocks.push(block);
+        let (bytes, checksum) = (mem::take(&mut self.filling).into(), mem::take(&mut self.filled));
+        self.content = self.content.then(checksum);
+        self.blocks.push(Block { bytes, checksum });
     }
 
     async fn resumable(&self) -> Result<Route> {
@@ -126,7 +138,8 @@ impl Upload {
                 place(bucket, draft, is_new, false, compose).await
             }
             None => {
-                let upload = |generation| bucket.upload(draft, &blocks, generation);
+                let bytes = bytes_of(&blocks);
+                let upload = |generation| bucket.upload(draft, &bytes, generation);
                 place(bucket, draft, is_new, content.length > WORTH_A_LOOK, upload).await
             }
         }
@@ -157,6 +170,7 @@ impl Writer for Upload {
         }
         let count = data.len().min(BLOCK - self.filling.len());
         self.filling.extend_from_slice(&data[..count]);
+        self.filled = self.filled.extended(&data[..count]);
         Ok(count)
     }
 

@@ -5,7 +5,6 @@ use std::mem;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::{Shared, join, join_all, try_join_all};
 use futures_util::{FutureExt, StreamExt, stream};
 use plugbay_api::{Code, Context, Error, Level, Result};
@@ -15,6 +14,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
+use super::Block;
 use crate::bucket::Bucket;
 use crate::object::{Object, unique};
 use crate::publish::{Draft, Outcome, overtaken};
@@ -89,10 +89,10 @@ impl Parts {
     }
 
     /// Starts uploading each block, as soon as there is a connection and memory for it.
-    pub async fn push(&mut self, blocks: Vec<Bytes>) -> Result<()> {
+    pub async fn push(&mut self, blocks: Vec<Block>) -> Result<()> {
         for block in blocks {
             let turn = Arc::clone(&self.turns).acquire_owned().await;
-            let memory = self.staging.bucket.client.engine.reserve(block.len()).await;
+            let memory = self.staging.bucket.client.engine.reserve(block.bytes.len()).await;
             self.staging.check()?;
             let staging = Arc::clone(&self.staging);
             let mut piece = self.spawn(async move {
@@ -113,7 +113,7 @@ impl Parts {
     }
 
     /// Uploads the last blocks, and gives at most `most` objects that hold the content in order.
-    pub async fn finish(&mut self, blocks: Vec<Bytes>, most: usize) -> Result<Vec<Object>> {
+    pub async fn finish(&mut self, blocks: Vec<Block>, most: usize) -> Result<Vec<Object>> {
         self.push(blocks).await?;
         let mut pieces: Vec<_> = self.levels.drain(..).rev().flatten().collect();
         while pieces.len() > most {
@@ -193,9 +193,9 @@ impl Staging {
         draft
     }
 
-    async fn upload(&self, block: Bytes) -> Result<Object> {
+    async fn upload(&self, block: Block) -> Result<Object> {
         let name = self.name()?;
-        let (draft, content) = (self.draft(&name, Crc32c::of(&block)), [block]);
+        let (draft, content) = (self.draft(&name, block.checksum), [block.bytes]);
         written(self.bucket.settle(&draft, 0, self.bucket.upload(&draft, &content, 0)).await?)
     }
 

@@ -9,6 +9,7 @@ use plugbay_remote::{Crc32c, Task};
 use reqwest::{Method, StatusCode};
 use tokio::time::timeout;
 
+use super::Block;
 use crate::bucket::Bucket;
 use crate::client::{Request, header, parse};
 use crate::object::{Object, encode_checksum};
@@ -86,8 +87,8 @@ impl Resumable {
         Ok(Self { session, is_new, is_complete: false, waiting: Vec::new(), sending: None })
     }
 
-    pub async fn push(&mut self, blocks: Vec<Bytes>) -> Result<()> {
-        self.waiting.extend(blocks);
+    pub async fn push(&mut self, blocks: Vec<Block>) -> Result<()> {
+        self.waiting.extend(blocks.into_iter().map(|block| block.bytes));
         if length(&self.waiting) >= CHUNK {
             let (mut unkept, session) = (self.unkept().await?, self.session.clone());
             let engine = &self.session.bucket.client.engine;
@@ -101,8 +102,8 @@ impl Resumable {
     }
 
     /// Sends the rest. The service makes the object only if its checksum is `content`.
-    pub async fn finish(&mut self, blocks: Vec<Bytes>, content: Crc32c) -> Result<()> {
-        self.waiting.extend(blocks);
+    pub async fn finish(&mut self, blocks: Vec<Block>, content: Crc32c) -> Result<()> {
+        self.waiting.extend(blocks.into_iter().map(|block| block.bytes));
         let mut unkept = self.unkept().await?;
         let object = self.session.send(&mut unkept, Some(content)).await;
         let object = object.map_err(|error| conflict(error, self.is_new))?;
