@@ -38,7 +38,9 @@ impl Drop for Fuse {
 }
 
 /// A double of a device, with streams or without, that does all its work at once.
-struct Brittle(#[allow(dead_code)] Fuse);
+struct Brittle {
+    _on_close: Fuse,
+}
 
 impl Device for Brittle {
     type Memory = (Mutex<Vec<u8>>, Fuse);
@@ -47,7 +49,7 @@ impl Device for Brittle {
         trip("list").map(|()| vec![DeviceInfo::new("brittle"); 2])
     }
     fn open(_: &Host, _: u32) -> Result<Self> {
-        trip("open").map(|()| Self(Fuse("close")))
+        trip("open").map(|()| Self { _on_close: Fuse("close") })
     }
     fn allocate(&self, size: u64) -> Result<Self::Memory> {
         trip("allocate").map(|()| (Mutex::new(vec![0; size as usize]), Fuse("deallocate")))
