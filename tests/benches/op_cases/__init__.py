@@ -1,0 +1,6 @@
+"""The cases of ops.py, in sizes that vision, speech and language models use."""
+
+from op_cases import elementwise, graphs, indexing, layers, layouts, reductions, signals, vision
+
+MODULES = [elementwise, reductions, layouts, indexing, layers, vision, signals, graphs]
+CASES = [each for module in MODULES for each in module.CASES]
