@@ -39,18 +39,19 @@ pub fn save<S: AsRef<str>>(
     formats::stream_safetensors(files, &uri, &placed, &fetch)
 }
 
-/// Puts every tensor of a checkpoint on a device. It also reads `.npz` files.
+/// Puts every tensor of a checkpoint on a device. It also reads `.npz` files. The tensors are
+/// copies, which nothing done to the file afterwards can change.
 pub fn load(
     files: &Files,
     uri: impl Into<Uri>,
     device: &Device,
 ) -> Result<BTreeMap<String, Tensor>> {
-    let uri = uri.into();
-    let upload = |(name, array)| {
-        let tensor = device
-            .upload(&array)
-            .map_err(|error| error.context(format_args!("{uri}: tensor {name:?}")))?;
-        Ok((name, tensor))
-    };
-    formats::read_tensors(files, &uri)?.into_iter().map(upload).collect()
+    let mut tensors = BTreeMap::new();
+    formats::read(files, &uri.into(), None, &mut |name, array| {
+        let tensor = device.upload(&array);
+        let tensor = tensor.map_err(|error| error.context(format_args!("tensor {name:?}")))?;
+        tensors.insert(name, tensor);
+        Ok(())
+    })?;
+    Ok(tensors)
 }

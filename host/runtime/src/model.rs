@@ -8,9 +8,8 @@ use crate::fs::{Files, Uri};
 use crate::ir::Node;
 use crate::{Function, Result, Runtime, formats};
 
-/// A [`Function`] from an ONNX file, with all that type's methods. Its weights stay in the
-/// mapped file where the filesystem allows, so do not rewrite that file in place while it or a plan
-/// of it is alive. Clones share everything.
+/// A [`Function`] from an ONNX file, with all that type's methods. It is a snapshot: nothing done
+/// to the file afterwards changes it. Clones share everything.
 ///
 /// Remote weights are not kept: each plan downloads them, from the version that was loaded, and
 /// frees each as it reaches the device.

@@ -14,7 +14,9 @@ use std::num::NonZeroUsize;
 use std::time::Instant;
 
 use plugbay::fs::Uri;
-use plugbay::{Array, Device, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats};
+use plugbay::{
+    Array, Device, Function, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats,
+};
 use serde_json::json;
 pub use timeline::Timeline;
 
@@ -119,13 +121,13 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     let optional = model.optional_inputs().iter().map(|input| input.name.clone());
     let given: HashSet<_> = inputs.iter().map(|(name, _)| name).collect();
     options.optional_inputs = optional.filter(|name| given.contains(name)).collect();
-    let (plan, plan_ms) =
-        milliseconds(|| model.plan(&device, &options).map_err(|error| error.context(&uri)))?;
+    let verified = args.verify.map(|tolerance| (model.clone(), tolerance));
+    let plan = || Function::from(model).into_plan(&device, &options);
+    let (plan, plan_ms) = milliseconds(plan).map_err(|error| error.context(&uri))?;
     drop(bar);
-    if let Some(tolerance) = args.verify {
+    if let Some((model, tolerance)) = verified {
         verify::against_the_cpu(&model, &device, &inputs, tolerance)?;
     }
-    drop(model);
 
     let (outputs, first_run_ms) = milliseconds(|| run_once(&plan, &device, &inputs))?;
     let repeats = (0..args.repeat.map_or(0, usize::from))

@@ -93,6 +93,17 @@ impl Content {
         known.unwrap_or(if header { Self::Safetensors } else { Self::Unknown })
     }
 
+    /// What a file holds, if that does not depend on what follows this start of it.
+    pub(super) fn of_start(start: &[u8]) -> Option<Self> {
+        let outline = Outline::of(start);
+        let may_be_message = outline.message.is_some() || outline.whole || outline.needs.is_some();
+        match Self::of(start) {
+            Self::OnnxTensor | Self::OnnxModel | Self::TensorFlowModel => None,
+            Self::Foreign(..) | Self::Unknown if may_be_message => None,
+            content => Some(content),
+        }
+    }
+
     /// Whether this is what a failed download leaves, which raw weights never are.
     pub(super) fn is_placeholder(&self) -> bool {
         matches!(self, Self::LfsPointer | Self::Html | Self::Xml)

@@ -9,14 +9,17 @@ mod npy;
 mod npz;
 pub(crate) mod onnx;
 mod safetensors;
+mod snapshot;
+mod source;
 mod target;
 
 pub(crate) use target::stream_safetensors;
 pub use target::{check_target, write_tensors};
 
-use bytes::Bytes;
+use std::sync::Arc;
 
 use self::content::Content;
+use self::source::Source;
 use crate::fs::{EntryKind, FileReader, Files, Uri};
 use crate::{Array, Code, Error, Result, spelling};
 
@@ -25,31 +28,63 @@ const TENSOR_FILE: &str = "a tensor file (.npy, .npz, .safetensors or .pb)";
 /// Reads every tensor of a `.npy`, `.npz`, `.safetensors` or ONNX `.pb` file, whatever its name.
 ///
 /// A `.npy` gives one tensor with an empty name, and a `.pb` one with its own, which may be empty.
-/// Data that is stored plainly is not copied: the arrays keep the file's mapping alive.
+/// The arrays are copies, which nothing done to the file afterwards can change.
 pub fn read_tensors(files: &Files, uri: impl Into<Uri>) -> Result<Vec<(String, Array)>> {
-    read(files, &uri.into(), None)
+    let mut tensors = Vec::new();
+    read(files, &uri.into(), None, &mut |name, array| {
+        tensors.push((name, array));
+        Ok(())
+    })?;
+    Ok(tensors)
 }
 
 /// Reads the tensor called `name` or, from a file that holds only one, that one whatever its name.
 /// The file's other tensors are not examined, so they may be strings or anything else.
 pub fn read_tensor(files: &Files, uri: impl Into<Uri>, name: &str) -> Result<Array> {
-    let uri = uri.into();
-    let (_, array) = (read(files, &uri, Some(name))?.pop())
-        .ok_or_else(|| Error::invalid("holds no tensors").context(&uri))?;
-    Ok(array)
+    let (uri, mut found) = (uri.into(), None);
+    read(files, &uri, Some(name), &mut |_, array| {
+        found = Some(array);
+        Ok(())
+    })?;
+    found.ok_or_else(|| Error::invalid("holds no tensors").context(&uri))
 }
 
-fn read(files: &Files, uri: &Uri, only: Option<&str>) -> Result<Vec<(String, Array)>> {
-    let file = open(files, uri, TENSOR_FILE)?;
-    let bytes = content(&file, TENSOR_FILE)?;
-    match Content::of(&bytes) {
-        Content::Npy => npy::read(&bytes).map(|array| vec![(String::new(), array)]),
-        Content::Zip => npz::read(&bytes, only),
-        Content::Safetensors => safetensors::read(&bytes, only),
-        Content::OnnxTensor => onnx::read_tensor(files, &file, &bytes).map(|tensor| vec![tensor]),
+/// Takes each tensor of a file as it is read. They are good only if the reading then succeeds.
+type Sink<'a> = dyn FnMut(String, Array) -> Result<()> + 'a;
+
+/// Reads a file's tensors one after another: all of them, or `only` one.
+pub(crate) fn read(files: &Files, uri: &Uri, only: Option<&str>, sink: &mut Sink) -> Result<()> {
+    let mut source = Source::new(Arc::new(open(files, uri, TENSOR_FILE)?), TENSOR_FILE)?;
+    let outcome = read_from(files, &mut source, only, sink);
+    source.file.check_unchanged()?;
+    outcome.map_err(|error| about(uri, error))
+}
+
+/// An error that starts with the file's name, as one from reading it already does.
+fn about(uri: &Uri, error: Error) -> Error {
+    if error.message().starts_with(&format!("{uri}: ")) { error } else { error.context(uri) }
+}
+
+fn read_from(
+    files: &Files,
+    source: &mut Source,
+    only: Option<&str>,
+    sink: &mut Sink,
+) -> Result<()> {
+    let content = match source.content() {
+        Some(content) => content,
+        None => Content::of(source.all()?),
+    };
+    match content {
+        Content::Npy => sink(String::new(), npy::read(source)?),
+        Content::Zip => npz::read(source, only, sink),
+        Content::Safetensors => safetensors::read(source, only, sink),
+        Content::OnnxTensor => {
+            let (name, array) = onnx::read_tensor(files, &source.file, source.head())?;
+            sink(name, array)
+        }
         other => Err(other.in_place_of(TENSOR_FILE)),
     }
-    .map_err(|error| error.context(uri))
 }
 
 /// A file's named entries: all of them, or `only` the one that [`read_tensor`] asks for.
@@ -72,14 +107,6 @@ fn open(files: &Files, uri: &Uri, wanted: &str) -> Result<FileReader> {
         }
         let message = format!("{uri}: is a folder, not {wanted}; name the file inside it");
         Error::new(Code::FailedPrecondition, message)
-    })
-}
-
-/// All of a file. One of no known size, which may never end, is given up if it starts as something else.
-fn content(file: &FileReader, wanted: &str) -> Result<Bytes> {
-    file.map_if(|start| match Content::of(start) {
-        other if other.is_foreign() => Err(other.in_place_of(wanted).context(file.uri())),
-        _ => Ok(()),
     })
 }
 

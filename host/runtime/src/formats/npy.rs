@@ -6,6 +6,8 @@ use bytes::Bytes;
 use npyz::{Endianness, TypeChar, TypeStr, WriterBuilder};
 use py_literal::Value;
 
+use super::snapshot::Snapshot;
+use super::source::Source;
 use super::{cut_off, damaged, elements};
 use crate::tensor::shape::{self, Dims};
 use crate::{Array, DType, Error, Result};
@@ -45,8 +47,9 @@ pub(super) struct Header {
     pub end: usize,
 }
 
-pub(super) fn read(bytes: &Bytes) -> Result<Array> {
-    Header::parse(bytes, bytes.len())?.array(bytes)
+pub(super) fn read(source: &Source) -> Result<Array> {
+    let header = Header::parse(source.head(), source.size())?;
+    header.array(&source.read(&mut Snapshot::default(), 0..header.end)?)
 }
 
 impl Header {

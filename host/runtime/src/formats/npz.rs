@@ -1,13 +1,14 @@
 //! NumPy's `.npz`: a zip archive with one `.npy` for each array.
 
-use std::io::{self, Cursor, Read, Write};
+use std::io::{self, Read, Write};
 
-use bytes::Bytes;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
 use super::content::Content;
-use super::{TENSOR_FILE, damaged, elements, npy, select};
+use super::snapshot::Snapshot;
+use super::source::{SeekRead, Source};
+use super::{Sink, TENSOR_FILE, damaged, npy, select};
 use crate::{Array, Code, Error, Result};
 
 const FORMAT: &str = ".npz file";
@@ -18,10 +19,10 @@ const MAX_EXPANSION: u128 = 1032;
 /// Members that we write start at a multiple of this, so that they can be used from a mapping.
 const ALIGNMENT: u16 = 64;
 
-type Archive<'a> = ZipArchive<Cursor<&'a [u8]>>;
+type Archive = ZipArchive<Box<dyn SeekRead>>;
 
-pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Array)>> {
-    let mut archive = ZipArchive::new(Cursor::new(&bytes[..])).map_err(|error| {
+pub(super) fn read(source: &Source, only: Option<&str>, sink: &mut Sink) -> Result<()> {
+    let mut archive = ZipArchive::new(source.cursor()).map_err(|error| {
         let message = format!(
             "is a .npz or zip archive that is cut off or damaged ({error}); download or save it again"
         );
@@ -34,33 +35,31 @@ pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Arr
         .collect::<Result<_, _>>()
         .map_err(broken)?;
     // The members share this, so that many cannot each inflate the same bytes.
-    let mut room = bytes.len() as u128 * MAX_EXPANSION;
+    let mut room = source.size() as u128 * MAX_EXPANSION;
     let arrays = (members.iter().enumerate())
         // macOS adds a file of attributes for each one that it archives.
         .filter(|(_, member)| !member.starts_with("__MACOSX/"))
         .filter_map(|(index, member)| Some((member.strip_suffix(".npy")?, index)));
-    let mut tensors = Vec::new();
-    for (name, index) in select(arrays.collect(), only)? {
-        let member = &members[index];
-        let array = read_member(&mut archive, index, bytes, &mut room);
-        tensors.push((name.into(), array.map_err(|error| error.context(format!("{member:?}")))?));
+    if members.iter().any(|member| member.ends_with("/data.pkl")) {
+        return Err(Content::Torch.in_place_of(TENSOR_FILE));
     }
-    match members.first() {
-        Some(_) if members.iter().any(|member| member.ends_with("/data.pkl")) => {
-            Err(Content::Torch.in_place_of(TENSOR_FILE))
-        }
-        Some(first) if tensors.is_empty() => Err(Error::invalid(format!(
+    let (arrays, mut snapshot) = (select(arrays.collect(), only)?, Snapshot::default());
+    if let Some(first) = members.first().filter(|_| arrays.is_empty()) {
+        return Err(Error::invalid(format!(
             "is a zip archive with no .npy in it (it starts with {first:?}), not {TENSOR_FILE}; \
              unpack it, or save the arrays with numpy.savez"
-        ))),
-        _ => Ok(tensors),
+        )));
     }
+    arrays.into_iter().try_for_each(|(name, index)| {
+        let array = read_member(&mut archive, index, (source, &mut snapshot), &mut room);
+        sink(name.into(), array.map_err(|error| error.context(format!("{:?}", members[index])))?)
+    })
 }
 
 fn read_member(
-    archive: &mut Archive<'_>,
+    archive: &mut Archive,
     index: usize,
-    bytes: &Bytes,
+    (source, snapshot): (&Source, &mut Snapshot),
     room: &mut u128,
 ) -> Result<Array> {
     let entry = archive.by_index_data(index).map_err(broken)?;
@@ -80,8 +79,8 @@ fn read_member(
 
     if method == CompressionMethod::Stored {
         let start = member.data_start().ok_or_else(lie)? as usize;
-        let end = start.checked_add(size as usize).filter(|&end| end <= bytes.len());
-        let file = bytes.slice(start..end.ok_or_else(lie)?);
+        let end = start.checked_add(size as usize).filter(|&end| end <= source.size());
+        let file = source.read(snapshot, start..end.ok_or_else(lie)?)?;
         if crc32fast::hash(&file) != member.crc32() {
             return Err(broken("its checksum is wrong"));
         }
@@ -91,13 +90,14 @@ fn read_member(
     let mut head = vec![0; npy::MAX_HEADER.min(size as usize)];
     member.read_exact(&mut head).map_err(broken)?;
     let header = header(&head, size as usize)?;
-    let mut file = elements::zeroed(header.end.max(head.len()))?;
-    let (start, rest) = file.split_at_mut(head.len());
-    start.copy_from_slice(&head);
-    member.read_exact(rest).map_err(broken)?;
+    let file = snapshot.buffer(header.end.max(head.len()), |file| {
+        let (start, rest) = file.split_at_mut(head.len());
+        start.copy_from_slice(&head);
+        member.read_exact(rest).map_err(broken)
+    })?;
     // The checksum is compared at the end of the stream.
     io::copy(&mut member, &mut io::sink()).map_err(broken)?;
-    header.array(&file.into())
+    header.array(&file)
 }
 
 fn header(head: &[u8], size: usize) -> Result<npy::Header> {

@@ -5,12 +5,13 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::io::{self, Write};
 
-use bytes::Bytes;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use serde::de::{self, Deserialize, Deserializer, IgnoredAny, MapAccess, Visitor};
 
-use super::{cut_off, damaged, elements, select};
+use super::snapshot::Snapshot;
+use super::source::Source;
+use super::{Sink, cut_off, damaged, elements, select};
 use crate::tensor::shape;
 use crate::{Array, DType, Error, Result};
 
@@ -73,37 +74,42 @@ impl<'de> Visitor<'de> for Header {
 
 /// Gives the tensors in the order of their data. Each is checked before the library checks the
 /// whole, because its errors do not say which tensor is wrong.
-pub(super) fn read(bytes: &Bytes, only: Option<&str>) -> Result<Vec<(String, Array)>> {
-    let Some((&length, rest)) = bytes.split_first_chunk() else {
-        return Err(cut_off("a .safetensors header", 8, bytes.len()));
+pub(super) fn read(source: &Source, only: Option<&str>, sink: &mut Sink) -> Result<()> {
+    let Some((&length, _)) = source.head().split_first_chunk() else {
+        return Err(cut_off("a .safetensors header", 8, source.size()));
     };
-    let length = u64::from_le_bytes(length);
+    let (length, rest) = (u64::from_le_bytes(length), source.size() - 8);
     if length > MAX_HEADER {
         return Err(damaged(FORMAT, format!("it claims a header of {length} bytes")));
     }
-    let (header, data) = (rest.split_at_checked(length as usize))
-        .ok_or_else(|| cut_off("its .safetensors header", length, rest.len()))?;
-    let data = bytes.slice(bytes.len() - data.len()..);
-    serde_json::from_slice::<IgnoredAny>(header)
+    let data = (rest.checked_sub(length as usize))
+        .ok_or_else(|| cut_off("its .safetensors header", length, rest))?;
+    let (base, mut snapshot) = (source.size() - data, Snapshot::default());
+    let header = source.read(&mut snapshot, 8..base)?;
+    serde_json::from_slice::<IgnoredAny>(&header)
         .map_err(|error| damaged(FORMAT, format!("its header is not valid JSON ({error})")))?;
-    let Header(places) = serde_json::from_slice(header).map_err(|error| damaged(FORMAT, error))?;
+    let Header(places) = serde_json::from_slice(&header).map_err(|error| damaged(FORMAT, error))?;
     let mut places = Vec::from_iter(places);
     places.sort_by_key(|(_, info)| info.data_offsets);
     let tensors = select(places.iter().map(|(name, info)| (name, info)).collect(), only)?
         .into_iter()
-        .map(|(name, info)| Ok((name.clone(), tensor(name, info, &data)?)))
-        .collect::<Result<_>>()?;
+        .map(|(name, info)| Ok((name.clone(), checked(name, info, data)?, info.data_offsets)))
+        .collect::<Result<Vec<_>>>()?;
     let used = Metadata::new(None, places).map_err(|error| damaged(FORMAT, error))?.data_len();
-    match data.len().checked_sub(used) {
-        None => Err(cut_off("its data", used as u64, data.len())),
-        Some(0) => Ok(tensors),
+    match data.checked_sub(used) {
+        None => Err(cut_off("its data", used as u64, data)),
+        Some(0) => tensors.into_iter().try_for_each(|(name, (dtype, shape), (start, end))| {
+            let bytes = source.read(&mut snapshot, base + start..base + end)?;
+            sink(name, elements::array(dtype, &shape, bytes)?)
+        }),
         Some(extra) => {
             Err(damaged(FORMAT, format!("{extra} bytes at its end belong to no tensor")))
         }
     }
 }
 
-fn tensor(name: &str, info: &TensorInfo, data: &Bytes) -> Result<Array> {
+/// A tensor's type, once it is known to lie within `data` bytes.
+fn checked(name: &str, info: &TensorInfo, data: usize) -> Result<(DType, Vec<i64>)> {
     let &(dtype, _) = DTYPES.iter().find(|pair| pair.1 == info.dtype).ok_or_else(|| {
         Error::unimplemented(format!(
             "tensor {name:?} holds {}, which no Plugbay tensor can; convert it to float32",
@@ -121,10 +127,10 @@ fn tensor(name: &str, info: &TensorInfo, data: &Bytes) -> Result<Array> {
         );
         return Err(damaged(FORMAT, cause));
     }
-    if end > data.len() {
-        return Err(cut_off(format!("the data up to tensor {name:?}"), end as u64, data.len()));
+    if end > data {
+        return Err(cut_off(format!("the data up to tensor {name:?}"), end as u64, data));
     }
-    elements::array(dtype, &shape, data.slice(start..end))
+    Ok((dtype, shape))
 }
 
 /// Whether a tensor can have this name.

@@ -65,11 +65,12 @@ use view::View;
 pub struct Files {
     view: Arc<View>,
     cancellation: Cancellation,
+    maps: bool,
 }
 
 impl Files {
     pub(crate) fn new(registry: Arc<Registry>) -> Self {
-        Self { view: View::new(registry), cancellation: Cancellation::default() }
+        Self { view: View::new(registry), cancellation: Cancellation::default(), maps: false }
     }
 
     /// The same filesystems, but with a new instance of `scheme` that has these keys and values
@@ -84,7 +85,20 @@ impl Files {
     /// The same filesystems, whose calls, readers and writers give up once `cancellation` is set.
     #[must_use]
     pub fn with_cancellation(&self, cancellation: Cancellation) -> Self {
-        Self { view: Arc::clone(&self.view), cancellation }
+        Self { view: Arc::clone(&self.view), cancellation, maps: self.maps }
+    }
+
+    /// The same filesystems, but models and tensors that are loaded through them stay in their files,
+    /// as with [`map`](Self::map), and are not copied. Processes then share the memory, and a tensor
+    /// may be larger than it. Rewriting such a file in place changes what was loaded, or raises
+    /// `SIGBUS`.
+    #[must_use]
+    pub fn with_mapping(&self) -> Self {
+        Self { maps: true, ..self.clone() }
+    }
+
+    pub(crate) fn wants_mapping(&self) -> bool {
+        self.maps
     }
 
     fn place(&self, uri: impl Into<Uri>) -> Result<Place> {
@@ -128,7 +142,7 @@ impl Files {
     /// Replacing or removing the file does no harm. As with any mapping, a change in place shows
     /// through, and touching a part that was truncated away raises `SIGBUS`.
     pub fn map(&self, uri: impl Into<Uri>) -> Result<Bytes> {
-        self.open(uri)?.map()
+        self.with_mapping().open(uri)?.whole(|_| Ok(()))
     }
 
     /// Starts writing a file. Finish with [`FileWriter::commit`].

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use bytes::Bytes;
+use parking_lot::Mutex;
 
 use super::calls::OpenReader;
 use super::place::Place;
@@ -20,6 +21,9 @@ const SMALLEST_FILL: usize = 32 << 10;
 const LARGEST_FILL: usize = 1 << 20;
 /// How far past its stated size, if it has one, a file is read whole. A device may never end.
 const MOST_UNSTATED: usize = 4 << 30;
+/// A large read of a local file is made in pieces of this size, this many at once.
+const LOCAL_PIECE: usize = 2 << 20;
+const LOCAL_WIDTH: usize = 8;
 
 /// An open file. [`Read`], [`BufRead`] and [`Seek`] share a position and a buffer, which bulk reads
 /// bypass. The methods that take `&self` use neither, and may be called from several threads.
@@ -64,8 +68,37 @@ impl FileReader {
         &self.files.cancellation
     }
 
-    pub(crate) fn can_map(&self) -> bool {
+    fn can_map(&self) -> bool {
         self.file.instance.capabilities.contains(Capabilities::MAP)
+    }
+
+    pub(crate) fn wants_mapping(&self) -> bool {
+        self.files.maps && self.can_map()
+    }
+
+    /// Its size, if any part of it is quick to read, as on a disk.
+    pub(crate) fn local_size(&self) -> Option<u64> {
+        self.entry().size.filter(|_| self.can_map() && !self.entry().is_sequential)
+    }
+
+    /// Fails if a local file has been written since it was opened, so that what was read of it may be
+    /// of two versions. One that was replaced, moved or removed is still whole.
+    pub(crate) fn check_unchanged(&self) -> Result<()> {
+        let then = self.entry();
+        if self.local_size().is_none() || then.identity.is_empty() {
+            return Ok(());
+        }
+        match self.files.stat(self.uri()) {
+            // The version would also change with a new link or new permissions.
+            Ok(now)
+                if now.identity == then.identity
+                    && (now.size, now.modified) != (then.size, then.modified) =>
+            {
+                Err(self.error(Code::Aborted, "was written as it was being loaded; load it again"))
+            }
+            Err(error) if error.code() == Code::Cancelled => Err(error),
+            _ => Ok(()),
+        }
     }
 
     /// Whether the file is best read in parts, in any order and at any later time.
@@ -115,17 +148,31 @@ impl FileReader {
         Ok(())
     }
 
+    /// Fills `buffer` from `offset`, on several threads if the file is local.
+    pub(crate) fn read_exactly(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        let size = if self.local_size().is_some() { LOCAL_PIECE } else { usize::MAX };
+        let pieces = Vec::from_iter(buffer.chunks_mut(size).map(Mutex::new).enumerate());
+        let read = |(index, piece): &(usize, Mutex<&mut [u8]>)| {
+            let (start, mut piece) = (offset + (index * size) as u64, piece.lock());
+            match self.read_at(start, &mut piece)? == piece.len() {
+                true => Ok(()),
+                false => Err(self.past_the_end(start..start + piece.len() as u64)),
+            }
+        };
+        // A last piece that is short is not worth a thread.
+        let width = (pieces.len().saturating_sub(1)).clamp(1, LOCAL_WIDTH);
+        self.files.try_at_once(width, &pieces, read).map(drop)
+    }
+
     fn past_the_end(&self, Range { start, end }: Range<u64>) -> Error {
         self.error(Code::OutOfRange, format!("bytes {start} to {end} pass the end of the file"))
     }
 
-    pub(crate) fn map(&self) -> Result<Bytes> {
-        self.map_if(|_| Ok(()))
-    }
-
-    /// As `map`. If the file goes on past its stated size, `check` sees its first kilobytes.
-    pub(crate) fn map_if(&self, check: impl FnOnce(&[u8]) -> Result<()>) -> Result<Bytes> {
-        let (words, length) = match self.file.map(&self.files.cancellation)? {
+    /// All of the file, mapped if that was asked for. If it goes on past its stated size, `check` sees
+    /// its first kilobytes.
+    pub(crate) fn whole(&self, check: impl FnOnce(&[u8]) -> Result<()>) -> Result<Bytes> {
+        let mapped = if self.files.maps { self.file.map(&self.files.cancellation)? } else { None };
+        let (words, length) = match mapped {
             Some(mapped) if mapped.as_ref().as_ptr().cast::<u128>().is_aligned() => {
                 return Ok(Bytes::from_owner(mapped));
             }

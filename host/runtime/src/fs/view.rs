@@ -180,7 +180,8 @@ impl OpenUri for View {
         uri: &[u8],
     ) -> Result<(Box<dyn ReadAt>, Entry)> {
         let view = self.this.upgrade().expect("the caller holds the view");
-        let file = Files { view, cancellation: cancellation.clone() }.open(uri)?.into_detached();
+        let files = Files { view, cancellation: cancellation.clone(), maps: false };
+        let file = files.open(uri)?.into_detached();
         let entry = file.entry.clone();
         Ok((Box::new(file), entry))
     }

@@ -1,6 +1,7 @@
 //! Functions: graphs that were traced from a closure or loaded from a file, and are called as one.
 
 mod graph;
+mod lending;
 mod opset;
 mod per_device;
 mod print;
@@ -189,6 +190,16 @@ impl Function {
         self.make_plan(device, options, false).inspect(Plan::log_fallback)
     }
 
+    /// As [`plan`](Self::plan), for a function that is not needed afterwards. Unless a clone remains,
+    /// a weight that a kernel repacks or the device takes is then freed, and not kept in a file.
+    pub fn into_plan(self, device: &Device, options: &PlanOptions) -> Result<Plan> {
+        let (inputs, module) = (self.planned_inputs(options)?, self.module().clone());
+        let (stored, tensors) = (Arc::clone(&self.0.source.stored), self.0.tensors.clone());
+        drop(self);
+        let plan = |module: Cow<'_, Module>| Plan::new(module, inputs, device, options.strict);
+        stored.supply((Cow::Owned(module), &tensors), false, plan).inspect(Plan::log_fallback)
+    }
+
     /// How each node would run in that plan. Of remote external weights, only those whose values
     /// decide this are downloaded.
     pub fn placement(&self, device: &Device, options: &PlanOptions) -> Result<Vec<NodePlan>> {
@@ -196,6 +207,12 @@ impl Function {
     }
 
     fn make_plan(&self, device: &Device, options: &PlanOptions, is_dry: bool) -> Result<Plan> {
+        let inputs = self.planned_inputs(options)?;
+        self.with_module(is_dry, |module| Plan::new(module, inputs, device, options.strict))
+    }
+
+    /// The inputs that runs of a plan with these options give.
+    fn planned_inputs(&self, options: &PlanOptions) -> Result<Vec<ValueInfo>> {
         let (required, optional) = (self.inputs(), self.optional_inputs());
         let mut wanted: BTreeSet<_> = options.optional_inputs.iter().collect();
         let chosen = optional.iter().filter(|input| wanted.remove(&input.name));
@@ -210,7 +227,7 @@ impl Function {
                 "the model has no optional input {name:?}; {hint}"
             )));
         }
-        self.with_module(is_dry, |module| Plan::new(module, inputs, device, options.strict))
+        Ok(inputs)
     }
 
     /// Writes it as an ONNX model. `cpu` folds what it takes to find the outputs' types.
@@ -220,8 +237,10 @@ impl Function {
         uri: Uri,
         cpu: impl FnOnce() -> Result<Device>,
     ) -> Result<()> {
+        let stored = &self.0.source.stored;
+        let _trim = scopeguard::guard(self.module(), lending::trim);
         let mut module =
-            self.with_tensors(self.0.source.stored.whole(self.module())?)?.into_owned();
+            stored.with_tensors(stored.whole(self.module())?, &self.0.tensors)?.into_owned();
         if module
             .graph
             .outputs
@@ -240,8 +259,7 @@ impl Function {
         is_dry: bool,
         body: impl FnOnce(Cow<'_, Module>) -> Result<T>,
     ) -> Result<T> {
-        let source = &self.0.source;
-        source.stored.supply(&source.module, is_dry, |module| body(self.with_tensors(module)?))
+        self.0.source.stored.supply((Cow::Borrowed(self.module()), &self.0.tensors), is_dry, body)
     }
 }
 

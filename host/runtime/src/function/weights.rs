@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::sync::{Arc, OnceLock};
 
+use super::lending::{lend, lend_array};
 use super::per_device::PerDevice;
 use super::{Function, Source};
 use crate::dispatch::{Scope, cancellation};
@@ -41,18 +42,40 @@ impl Stored {
         Self::new(module, RemoteWeights::default(), Box::new(|_, _| {}))
     }
 
-    /// Gives `body` the module, whose remote weights arrive as it goes.
+    /// Gives `body` the module with `tensors` in place of their weights. Of the others, remote ones
+    /// arrive as it goes, and local ones are on loan.
     pub(super) fn supply<T>(
         &self,
-        module: &Module,
+        (module, tensors): (Cow<'_, Module>, &[Option<Tensor>]),
         is_dry: bool,
         body: impl FnOnce(Cow<'_, Module>) -> Result<T>,
     ) -> Result<T> {
-        if self.remote.is_empty() || self.downloaded.get().is_some() {
-            return body(self.whole(module)?);
+        let body =
+            |module: Cow<'_, Module>| lend(self.with_tensors(module, tensors)?, is_dry, body);
+        if self.remote.is_empty() {
+            return body(module);
         }
-        self.remote
-            .supply(module, is_dry, &self.report, cancellation(), |module| body(Cow::Owned(module)))
+        if self.downloaded.get().is_some() {
+            return body(self.whole(&module)?);
+        }
+        let stop = cancellation();
+        self.remote.supply(&module, is_dry, &self.report, stop, |module| body(Cow::Owned(module)))
+    }
+
+    /// Puts the values of the tensors that stand in for weights into a module.
+    pub(super) fn with_tensors<'a>(
+        &self,
+        mut module: Cow<'a, Module>,
+        tensors: &[Option<Tensor>],
+    ) -> Result<Cow<'a, Module>> {
+        for (&at, tensor) in self.indices.iter().zip(tensors) {
+            let Some(tensor) = tensor else { continue };
+            let (name, array) = &mut module.to_mut().graph.initializers[at];
+            *array = tensor
+                .to_array()
+                .map_err(|error| error.context(format_args!("weight {name:?}")))?;
+        }
+        Ok(module)
     }
 
     /// The module with all its weights in memory, where they then stay.
@@ -90,7 +113,11 @@ impl Function {
         let (Source { module, stored, .. }, bound) = (&*self.0.source, &self.0.tensors);
         let upload = || {
             let initializers = &stored.whole(module)?.graph.initializers;
-            stored.indices.iter().map(|&at| device.upload(&initializers[at].1)).collect()
+            stored
+                .indices
+                .iter()
+                .map(|&at| lend_array(&initializers[at].1, |it| device.upload(it)))
+                .collect()
         };
         let uploaded = bound
             .iter()
@@ -189,17 +216,5 @@ impl Function {
             }
         }
         Ok(weights)
-    }
-
-    /// Puts the values of the tensors that stand in for weights into a module.
-    pub(super) fn with_tensors<'a>(&self, mut module: Cow<'a, Module>) -> Result<Cow<'a, Module>> {
-        for (&at, tensor) in self.0.source.stored.indices.iter().zip(&self.0.tensors) {
-            let Some(tensor) = tensor else { continue };
-            let (name, array) = &mut module.to_mut().graph.initializers[at];
-            *array = tensor
-                .to_array()
-                .map_err(|error| error.context(format_args!("weight {name:?}")))?;
-        }
-        Ok(module)
     }
 }

@@ -1,5 +1,6 @@
 //! A model as its file states it: named values, and nodes of any op and opset.
 
+mod arrays;
 mod attribute;
 
 use std::any::Any;

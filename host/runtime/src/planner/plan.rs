@@ -74,6 +74,8 @@ impl Plan {
         // With the program as their only holder, weights are freed as they reach the device.
         if let Cow::Owned(module) = &mut module {
             module.graph.initializers.clear();
+            module.graph.nodes.clear();
+            module.functions.clear();
         }
         fuse_with_bodies(&mut program, device)?;
         let name = |node: &Node| {

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 use half::{bf16, f16};
 
+use super::Pages;
 use super::pending::{Identity, Pending};
 use super::shape::{self, Dims};
 use crate::{Code, DType, Error, Result};
@@ -24,6 +25,8 @@ pub struct Array {
 enum Data {
     /// May have any alignment, as in a mapped file.
     Ready(Bytes),
+    /// A large weight of a model, which is all of those pages.
+    Paged(Bytes, Weak<Pages>),
     /// Only while a model is being read or planned can this still be to come.
     Later(Arc<Pending>),
 }
@@ -111,6 +114,15 @@ impl Array {
         Self { dtype, shape: Dims::from_slice(shape), data: Data::Later(data) }
     }
 
+    /// The same array, which knows that its bytes are all of `pages`.
+    pub(crate) fn in_pages(self, pages: Weak<Pages>) -> Self {
+        Self { data: Data::Paged(self.bytes().clone(), pages), ..self }
+    }
+
+    pub(crate) fn pages(&self) -> Option<&Weak<Pages>> {
+        if let Data::Paged(_, pages) = &self.data { Some(pages) } else { None }
+    }
+
     /// Its data, if that is still to come. Whatever reads the elements then waits for it.
     pub(crate) fn pending(&self) -> Option<&Pending> {
         match &self.data {
@@ -127,14 +139,14 @@ impl Array {
     /// The length of [`bytes`](Self::bytes), which never waits.
     pub(crate) fn size(&self) -> usize {
         match &self.data {
-            Data::Ready(bytes) => bytes.len(),
+            Data::Ready(bytes) | Data::Paged(bytes, _) => bytes.len(),
             Data::Later(pending) => pending.size,
         }
     }
 
     pub(crate) fn identity(&self) -> Identity {
         match &self.data {
-            Data::Ready(bytes) => Identity::of(bytes),
+            Data::Ready(bytes) | Data::Paged(bytes, _) => Identity::of(bytes),
             Data::Later(pending) => Identity::of_pending(pending),
         }
     }
@@ -142,7 +154,7 @@ impl Array {
     /// As [`bytes`](Self::bytes), but data that never came is an error at once.
     pub(crate) fn try_bytes(&self) -> Result<&Bytes> {
         match &self.data {
-            Data::Ready(bytes) => Ok(bytes),
+            Data::Ready(bytes) | Data::Paged(bytes, _) => Ok(bytes),
             Data::Later(pending) => pending.wait(),
         }
     }
@@ -160,7 +172,7 @@ impl Array {
     /// The elements, as row-major, little-endian bytes.
     pub fn bytes(&self) -> &Bytes {
         match &self.data {
-            Data::Ready(bytes) => bytes,
+            Data::Ready(bytes) | Data::Paged(bytes, _) => bytes,
             Data::Later(pending) => pending.wait_or_zeros(),
         }
     }

@@ -2,11 +2,13 @@
 
 mod array;
 mod layout;
+mod pages;
 mod pending;
 pub(crate) mod shape;
 mod view;
 
 pub use array::{Array, Element};
 pub(crate) use layout::Layout;
+pub(crate) use pages::Pages;
 pub(crate) use pending::{Batch, Identity};
 pub(crate) use view::View;

@@ -10,8 +10,10 @@ use super::confinement::Confinement;
 use super::proto;
 use super::remote::Extent;
 use crate::formats::content::{self, Content};
+use crate::formats::snapshot::Snapshot;
+use crate::formats::source::Source;
 use crate::formats::{cut_off, elements};
-use crate::fs::{Capabilities, FileReader, REMOTE_WIDTH, Uri};
+use crate::fs::{Capabilities, REMOTE_WIDTH, Uri};
 use crate::tensor::{Batch, Identity};
 use crate::{Array, Code, DType, Error, Result};
 
@@ -26,19 +28,22 @@ pub(super) struct WeightFiles<'a> {
     batch: Arc<Batch>,
     /// Where the data that can be fetched later, or again, lies.
     pub origins: HashMap<Identity, Extent>,
+    pub snapshot: Snapshot,
 }
 
 struct WeightFile {
-    /// All of it or, if it is `remote`, its start.
-    bytes: Bytes,
-    size: u64,
-    remote: Option<Arc<FileReader>>,
+    source: Source,
+    is_remote: bool,
+    /// The tensors that have been read, by offset and size, since tied weights share their bytes.
+    read: HashMap<(u64, usize), Bytes>,
+    /// Their sizes together.
+    total: usize,
 }
 
 impl<'a> WeightFiles<'a> {
     pub(super) fn new(home: Confinement<'a>) -> Self {
-        let (opened, origins) = Default::default();
-        Self { home, opened, batch: Batch::new(false), origins }
+        let (opened, origins, snapshot) = Default::default();
+        Self { home, opened, batch: Batch::new(false), origins, snapshot }
     }
 
     /// The files that have been opened, in order of name.
@@ -62,15 +67,23 @@ impl<'a> WeightFiles<'a> {
         self.opened.extend(locations.into_iter().zip(opened));
     }
 
-    /// The first failure to read a remote tensor.
+    /// The first failure to read a remote tensor, or a local file that was written as it was read.
     pub(super) fn check(&self) -> Result<()> {
+        self.opened.values().flatten().try_for_each(|it| it.source.file.check_unchanged())?;
         self.batch.check()
     }
 
     /// Reads the remote tensors that are still in use.
     pub(super) fn fetch_the_rest(&self) -> Result<()> {
         self.home.files.at_once(REMOTE_WIDTH, &self.batch.survivors(), |tensor| _ = tensor.wait());
-        self.batch.check()
+        self.check()
+    }
+
+    /// A tensor whose bytes came in the model's own file.
+    pub(super) fn inline(&mut self, dtype: DType, shape: &[i64], bytes: Bytes) -> Result<Array> {
+        let maps = self.home.files.wants_mapping();
+        let bytes = if maps { bytes } else { self.snapshot.isolate(bytes)? };
+        self.snapshot.array(dtype, shape, bytes)
     }
 
     /// The tensor of `size` bytes that `external_data` points to. A remote one is not read yet.
@@ -99,19 +112,20 @@ impl<'a> WeightFiles<'a> {
         let location = locate(tensor)?;
         let uri = self.home.model.sibling(&location);
         let file = self.opened.entry(location).or_insert_with_key(|it| open(&self.home, it));
-        let file = file.as_ref().map_err(Error::clone)?;
+        let file = file.as_mut().map_err(|error| error.clone())?;
         let end = offset.saturating_add(size as u64);
-        if end > file.size {
-            let error = match Content::of(&file.bytes) {
+        if end > file.source.size() as u64 {
+            let error = match Content::of(file.source.head()) {
                 content @ (Content::Empty | Content::Text(_)) => content.in_place_of(WANTED),
-                _ => cut_off("the data up to this tensor", end, file.size as usize),
+                _ => cut_off("the data up to this tensor", end, file.source.size()),
             };
             return Err(error.context(uri));
         }
-        let Some(reader) = file.remote.clone() else {
-            let bytes = file.bytes.slice(offset as usize..end as usize);
-            return elements::array(dtype, &tensor.dims, bytes);
-        };
+        if !file.is_remote {
+            let bytes = file.read(&mut self.snapshot, offset, size)?;
+            return self.snapshot.array(dtype, &tensor.dims, bytes);
+        }
+        let reader = Arc::clone(&file.source.file);
         let extent = Extent { file: Arc::clone(&reader), offset, size };
         let read = move || {
             let bytes = reader.read_ranges(slice::from_ref(&(offset..end)))?.remove(0);
@@ -120,6 +134,21 @@ impl<'a> WeightFiles<'a> {
         let array = Array::later(dtype, &tensor.dims, self.batch.add(size, 0, read));
         self.origins.insert(array.identity(), extent);
         Ok(array)
+    }
+}
+
+impl WeightFile {
+    fn read(&mut self, snapshot: &mut Snapshot, offset: u64, size: usize) -> Result<Bytes> {
+        if let Some(bytes) = self.read.get(&(offset, size)) {
+            return Ok(bytes.clone());
+        }
+        // Copies of tensors that overlap could take any multiple of the file's size.
+        self.total = self.total.saturating_add(size);
+        if self.total > self.source.size() {
+            self.source.all()?;
+        }
+        let bytes = self.source.read(snapshot, offset as usize..offset as usize + size)?;
+        Ok(self.read.entry((offset, size)).or_insert(bytes).clone())
     }
 }
 
@@ -141,21 +170,17 @@ fn open(home: &Confinement<'_>, location: &[u8]) -> Result<WeightFile> {
         _ => error,
     })?;
     let uri = reader.uri().clone();
-    let file = match reader.entry().size.filter(|_| reader.suits_ranges()) {
-        Some(size) => {
-            let start = 0..size.min(content::SAMPLE as u64);
-            let bytes = reader.read_ranges(slice::from_ref(&start))?.remove(0).into();
-            WeightFile { bytes, size, remote: Some(Arc::new(reader)) }
-        }
-        None => {
-            let bytes = reader.map()?;
-            WeightFile { size: bytes.len() as u64, bytes, remote: None }
-        }
+    let is_local = reader.local_size().is_some() && !reader.wants_mapping();
+    let size = reader.entry().size.filter(|_| is_local || reader.suits_ranges());
+    let is_remote = size.is_some() && !is_local;
+    let source = match size {
+        Some(size) => Source::start_of(Arc::new(reader), size, content::SAMPLE)?,
+        None => Source::whole(reader.whole(|_| Ok(()))?, Arc::new(reader)),
     };
     // An error page can be longer than the weights that it stands for.
-    match Content::of_text(&file.bytes) {
+    match Content::of_text(source.head()) {
         Some(content) if content.is_placeholder() => Err(content.in_place_of(WANTED).context(uri)),
-        _ => Ok(file),
+        _ => Ok(WeightFile { source, is_remote, read: HashMap::new(), total: 0 }),
     }
 }
 

@@ -10,6 +10,7 @@ mod proto;
 mod remote;
 mod replace;
 mod save;
+mod stream;
 mod tensor;
 #[cfg(all(test, feature = "linked-plugins"))]
 mod tests;
@@ -28,6 +29,7 @@ pub(crate) use self::remote::{RemoteWeights, Report};
 pub(crate) use self::save::save;
 use self::tensor::TensorReader;
 use super::content::Content;
+use super::source::Source;
 use super::{cut_off, damaged};
 use crate::fs::{FileReader, Files, Uri};
 use crate::ir::{self, Function, Module, Opsets};
@@ -47,17 +49,28 @@ type Loaded = (Module, Vec<Uri>, RemoteWeights);
 /// Reads a model. `report` hears of its download, if it is one.
 pub(crate) fn load(files: &Files, uri: &Uri, report: &Report) -> Result<Loaded> {
     let file = Arc::new(super::open(files, uri, WANTED)?);
+    let loaded = read(files, &file, report);
+    file.check_unchanged().and(loaded)
+}
+
+fn read(files: &Files, file: &Arc<FileReader>, report: &Report) -> Result<Loaded> {
+    let uri = file.uri();
     let reader = || TensorReader::new(files, uri, &file.entry().identity);
     let mut tensors = reader();
-    if let Some(size) = file.entry().size.filter(|_| !file.can_map())
-        && let Some(model) = remote::decode(&file, size, report, &mut tensors.weights.origins)?
+    if let Some(size) = file.entry().size.filter(|_| !file.wants_mapping())
+        && let Some(model) = stream::decode(file, size, report, &mut tensors.weights)?
         && model.graph.is_some()
     {
         return decoded_module(tensors, model).map_err(|error| error.context(uri));
     }
     drop(tensors);
-    // Saying what is wrong with a file takes all of it.
-    module(reader(), &super::content(&file, WANTED)?).map_err(|error| error.context(uri))
+    let mut source = Source::new(Arc::clone(file), WANTED)?;
+    // Saying what is wrong with a file can take all of it.
+    match source.content().filter(|_| source.head().len() < source.size()) {
+        Some(other) => Err(other.in_place_of(WANTED)),
+        None => module(reader(), source.all()?),
+    }
+    .map_err(|error| super::about(uri, error))
 }
 
 fn module(tensors: TensorReader<'_>, bytes: &Bytes) -> Result<Loaded> {

@@ -1,5 +1,5 @@
-//! The parts of ONNX's protobuf schema that are read and written, over [`Bytes`] so that weights stay in the
-//! file's mapping. Field numbers are those of `onnx.proto`.
+//! The parts of ONNX's protobuf schema that are read and written, over [`Bytes`] so that decoding copies no
+//! weight. Field numbers are those of `onnx.proto`.
 //!
 //! No message contains itself: a subgraph stays encoded until its depth has been checked.
 

@@ -64,7 +64,7 @@ impl<'a> WeightsFile<'a> {
 fn own_weights(files: &Files, uri: &Uri) -> Option<BTreeSet<Vec<u8>>> {
     // A pipe or a device is no earlier model, and reading it would take what is meant for another.
     files.stat(uri).ok()?.size?;
-    let bytes = files.map(uri).ok()?;
+    let bytes = bytes::Bytes::from(files.read(uri).ok()?);
     Census::new(Part::Model).count(0, &bytes).ok()?;
     let tensors = proto::Model::decode(bytes).ok()?.graph?.initializer;
     let is_own = |name: &Vec<u8>| match name

@@ -49,7 +49,7 @@ impl<'a> TensorReader<'a> {
             );
             return Err(Error::new(Code::DataLoss, message));
         }
-        elements::array(dtype, &fields.dims, data)
+        self.weights.inline(dtype, &fields.dims, data)
     }
 
     /// Fills in a sparse tensor's zeros.

@@ -32,7 +32,7 @@ fn weight(name: &str) -> proto::Tensor {
 }
 
 #[test]
-fn raw_and_packed_weights_are_slices_of_the_file() {
+fn raw_and_packed_weights_are_aligned_and_do_not_keep_the_file() {
     let (mut raw, mut packed) = (weight("raw"), weight("packed"));
     raw.fields.raw_data = Some("12345678".into());
     packed.float_data.push("abcdefgh".into());
@@ -41,12 +41,13 @@ fn raw_and_packed_weights_are_slices_of_the_file() {
     let weights = decoded(&file).graph.initializers;
     for ((_, array), expected) in weights.iter().zip(["12345678", "abcdefgh"]) {
         assert_eq!(array.bytes(), expected);
-        assert!(file.as_ptr_range().contains(&array.bytes().as_ptr()));
+        assert!(array.bytes().as_ptr().cast::<f32>().is_aligned());
+        assert!(!file.as_ptr_range().contains(&array.bytes().as_ptr()));
     }
 }
 
 #[test]
-fn weights_in_one_file_share_one_mapping() {
+fn weights_in_one_file_share_one_mapping_when_that_is_asked_for() {
     let external = |name: &str, location: &'static str, offset: &'static str| {
         let entry =
             |key: &str, value: &'static str| proto::Entry { key: key.into(), value: value.into() };
@@ -61,7 +62,7 @@ fn weights_in_one_file_share_one_mapping() {
     runtime.files().write(folder.path().join("w.bin"), b"12345678abcdefgh").unwrap();
     let uri = Uri::from(folder.path().join("m.onnx"));
     runtime.files().write(&uri, &file).unwrap();
-    let weights = load(runtime.files(), &uri, &|_, _| {}).unwrap().0.graph.initializers;
+    let weights = load(&runtime.files().with_mapping(), &uri, &|_, _| {}).unwrap().0.graph.initializers;
     assert_eq!(weights[1].1.bytes(), "abcdefgh");
     assert_eq!(weights[0].1.bytes().as_ptr_range().end, weights[1].1.bytes().as_ptr());
 }

@@ -3,7 +3,6 @@
 
 mod download;
 mod requests;
-mod stream;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +12,6 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use self::download::Download;
-pub(super) use self::stream::decode;
 use crate::formats::elements;
 use crate::fs::FileReader;
 use crate::ir::{Attribute, Graph, Module};
