@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 
 use super::elements;
-use crate::tensor::Pages;
+use crate::tensor::{Arena, Pages};
 use crate::{Array, DType, Result};
 
 /// A load of up to this many bytes does not ask how much memory there is.
@@ -15,6 +15,7 @@ const SURELY_FITS: usize = 64 << 20;
 
 #[derive(Default)]
 pub(super) struct Snapshot {
+    arena: Arena,
     /// The large buffers, by address and size.
     buffers: HashMap<(usize, usize), Weak<Pages>>,
     total: usize,
@@ -37,7 +38,7 @@ impl Snapshot {
         size: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<()>,
     ) -> Result<Bytes> {
-        let (bytes, pages) = match Pages::new(size) {
+        let (bytes, pages) = match self.arena.take(size) {
             Some(mut pages) => {
                 pages.fill(fill)?;
                 self.total += size;

@@ -9,6 +9,6 @@ mod view;
 
 pub use array::{Array, Element};
 pub(crate) use layout::Layout;
-pub(crate) use pages::Pages;
+pub(crate) use pages::{Arena, Pages};
 pub(crate) use pending::{Batch, Identity};
 pub(crate) use view::View;

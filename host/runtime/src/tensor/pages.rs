@@ -5,14 +5,17 @@
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::mem::MaybeUninit;
+use std::mem::{self, MaybeUninit};
+use std::ops::Range;
 use std::os::fd::AsRawFd;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{env, ptr, slice};
 
 const HUGE_PAGE: usize = 2 << 20;
+/// The most that an arena maps ahead of need.
+const LARGEST_RESERVE: usize = 32 << 20;
 /// Half of the mappings that Linux lets a process have by default.
 const MOST_MAPPINGS: usize = 32_000;
 /// What a spill leaves free on its disk for everything else.
@@ -20,7 +23,64 @@ const DISK_RESERVE: u64 = 1 << 30;
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
 
-/// A mapping of its own, so that dropping it gives the memory back to the system.
+/// Where the pages of one load come from. They are cut from large mappings, since filling huge pages
+/// takes a quarter of the time of filling small ones.
+#[derive(Default)]
+pub(crate) struct Arena {
+    /// The addresses that are mapped and have not been given out.
+    unused: Range<usize>,
+    taken: usize,
+}
+
+impl Arena {
+    /// Zeros, unless the size is small, or the process has no memory or mappings to spare.
+    pub(crate) fn take(&mut self, size: usize) -> Option<Pages> {
+        if size < Pages::LEAST || MAPPINGS.load(Relaxed) >= MOST_MAPPINGS {
+            return None;
+        }
+        // SAFETY: it touches no memory of ours.
+        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+        let length = size.checked_next_multiple_of(page)?;
+        if self.unused.len() < length {
+            self.renew(length.max(self.taken.min(LARGEST_RESERVE)))?;
+        }
+        let start = ptr::with_exposed_provenance_mut(self.unused.start);
+        (self.unused.start, self.taken) = (self.unused.start + length, self.taken + length);
+        MAPPINGS.fetch_add(1, Relaxed);
+        Some(Pages { start, size, is_spilled: AtomicBool::new(false) })
+    }
+
+    /// Maps `length` bytes, a number of whole pages, in place of what is unused.
+    fn renew(&mut self, length: usize) -> Option<()> {
+        // A huge page must be aligned.
+        let slack = if length >= HUGE_PAGE { HUGE_PAGE } else { 0 };
+        let (length, flags) = (length.checked_add(slack)?, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let mapped = map(length, libc::PROT_READ | libc::PROT_WRITE, flags, -1).ok()?;
+        // SAFETY: the pages are ours, and the advice changes no content. It may be refused.
+        unsafe { libc::madvise(mapped, length, libc::MADV_HUGEPAGE) };
+        let start = mapped.expose_provenance();
+        let aligned = start.next_multiple_of(slack.max(1));
+        self.replace_unused(start..aligned);
+        self.replace_unused(aligned..start + length);
+        Some(())
+    }
+
+    fn replace_unused(&mut self, unused: Range<usize>) {
+        let old = mem::replace(&mut self.unused, unused);
+        if !old.is_empty() {
+            // SAFETY: those pages are ours, and were never given out.
+            unsafe { libc::munmap(ptr::with_exposed_provenance_mut(old.start), old.len()) };
+        }
+    }
+}
+
+impl Drop for Arena {
+    fn drop(&mut self) {
+        self.replace_unused(0..0);
+    }
+}
+
+/// Whole pages of its own, so that dropping it gives the memory back to the system.
 pub(crate) struct Pages {
     start: *mut u8,
     size: usize,
@@ -36,33 +96,6 @@ impl Pages {
     /// A weight below this size is not worth a mapping or a file.
     pub(crate) const LEAST: usize = 64 << 10;
 
-    /// Zeros, unless the size is small, or the process has no memory or mappings to spare.
-    pub(crate) fn new(size: usize) -> Option<Self> {
-        if size < Self::LEAST || MAPPINGS.load(Relaxed) >= MOST_MAPPINGS {
-            return None;
-        }
-        // Huge pages save most of the faults of filling it, but only from an aligned start.
-        let slack = if size >= HUGE_PAGE { HUGE_PAGE } else { 0 };
-        // SAFETY: it touches no memory of ours.
-        let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
-        let length = size.checked_next_multiple_of(page)?;
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
-        let mapped = map(length.checked_add(slack)?, libc::PROT_READ | libc::PROT_WRITE, flags, -1);
-        let mapped = mapped.ok()?;
-        let lead = mapped.addr().wrapping_neg().checked_rem(slack).unwrap_or(0);
-        // SAFETY: every range is within the new mapping, and the advice changes no content. An empty
-        // range is refused, and so may the advice be.
-        let start = unsafe {
-            let start = mapped.byte_add(lead);
-            libc::munmap(mapped, lead);
-            libc::munmap(start.byte_add(length), slack - lead);
-            libc::madvise(start, length, libc::MADV_HUGEPAGE);
-            start.cast()
-        };
-        MAPPINGS.fetch_add(1, Relaxed);
-        Some(Self { start, size, is_spilled: AtomicBool::new(false) })
-    }
-
     /// Fills it, which must come before any spill.
     pub(crate) fn fill<T>(&mut self, fill: impl FnOnce(&mut [u8]) -> T) -> T {
         assert!(!*self.is_spilled.get_mut(), "a spilled weight is read-only");
@@ -75,12 +108,11 @@ impl Pages {
         if self.is_spilled.load(Acquire) {
             return self.trim();
         }
-        let mut failures = folders().into_iter().map(|folder| self.move_to(folder).err());
-        match failures.try_fold(None, |_, failure| failure.map(Some)) {
-            None => self.is_spilled.store(true, Release),
-            Some(last) => last.into_iter().for_each(|error| {
-                tracing::debug!("{} bytes of weights stay in memory: {error}", self.size);
-            }),
+        for folder in folders() {
+            match self.move_to(&folder) {
+                Ok(()) => return self.is_spilled.store(true, Release),
+                Err(error) => tracing::debug!("a weight cannot be kept in {folder:?}: {error}"),
+            }
         }
     }
 
@@ -92,7 +124,7 @@ impl Pages {
         }
     }
 
-    fn move_to(&self, folder: PathBuf) -> io::Result<()> {
+    fn move_to(&self, folder: &Path) -> io::Result<()> {
         let mut file = tempfile::tempfile_in(folder)?;
         check_room(&file, self.size as u64)?;
         file.write_all(self.as_ref())?;

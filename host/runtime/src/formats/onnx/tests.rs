@@ -62,7 +62,8 @@ fn weights_in_one_file_share_one_mapping_when_that_is_asked_for() {
     runtime.files().write(folder.path().join("w.bin"), b"12345678abcdefgh").unwrap();
     let uri = Uri::from(folder.path().join("m.onnx"));
     runtime.files().write(&uri, &file).unwrap();
-    let weights = load(&runtime.files().with_mapping(), &uri, &|_, _| {}).unwrap().0.graph.initializers;
+    let weights =
+        load(&runtime.files().with_mapping(), &uri, &|_, _| {}).unwrap().0.graph.initializers;
     assert_eq!(weights[1].1.bytes(), "abcdefgh");
     assert_eq!(weights[0].1.bytes().as_ptr_range().end, weights[1].1.bytes().as_ptr());
 }
