@@ -305,7 +305,7 @@ const plugbay_tensor *plugbay_tensors_at(const plugbay_tensors *tensors, size_t 
 // The tensor of this name, or null.
 const plugbay_tensor *plugbay_tensors_find(const plugbay_tensors *tensors, const char *name);
 // Reads a .npz, .safetensors, .npy or ONNX .pb file onto a device. The one tensor of a .npy has an
-// empty name. The file may stay mapped, so do not rewrite it in place while its tensors last.
+// empty name. The tensors are copies, which nothing done to the file afterwards changes.
 PlugbayError *plugbay_tensors_load(const plugbay_files *files, const char *uri,
                                    const plugbay_device *device, plugbay_tensors **tensors);
 // Writes a .npz, .safetensors or .npy file, or else a folder with a .npy for each tensor.
@@ -395,8 +395,8 @@ PlugbayError *plugbay_device_call(const plugbay_device *device, const char *op,
 // Running any node on the CPU in place of the device is an error.
 #define PLUGBAY_PLAN_STRICT 1
 
-// Reads an ONNX model, and opens any external weights beside it. The files may stay mapped, so do
-// not rewrite them in place while the model or a plan of it lasts.
+// Reads an ONNX model, and opens any external weights beside it. It is a snapshot: nothing done
+// to the files afterwards changes it.
 PlugbayError *plugbay_model_load(const plugbay_files *files, const char *uri,
                                  plugbay_model **model);
 // Lists the inputs that every run must give.
