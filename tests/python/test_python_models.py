@@ -89,6 +89,42 @@ def test_outputs_share_nothing_with_inputs(model):
     assert_array_equal(tensor, X)
 
 
+def test_each_output_is_the_callers_own_to_change(tmp_path):
+    text = """
+    g (float[n, 3] x) => (y, again, turned, row, nothing, weight, table) <float[2] w = {1, 2}> {
+        y = Neg(x)
+        again = Identity(y)
+        turned = Transpose(y)
+        zero = Constant<value_ints = [0]>()
+        one = Constant<value_ints = [1]>()
+        row = Slice(y, zero, one)
+        nothing = Slice(y, zero, zero)
+        weight = Identity(w)
+        sizes = Shape(x)
+        table = ConstantOfShape(sizes)
+    }"""
+    model = pb.load(save(parse(text), tmp_path / "model.onnx"))
+    wanted = [-X, -X, -X.T, -X[:1], X[:0], np.float32([1, 2]), np.zeros_like(X)]
+    kept = []
+    for x in (X, pb.tensor(X), X):
+        for array, want in zip(model.run(x).values(), wanted, strict=True):
+            assert_array_equal(array, want, strict=True)
+            assert array.flags.c_contiguous
+            array[...] = len(kept)
+            kept.append(array)
+    del model
+    assert all((array == number).all() for number, array in enumerate(kept))
+
+
+def test_an_output_is_handed_over_and_not_copied(tmp_path):
+    path = save(parse("g (float[n] x) => (y) { y = Neg(x) }"), tmp_path / "model.onnx")
+    model, x = pb.load(path, runtime=pb.Runtime()), np.ones(1 << 18, np.float32)
+    y = model.run(x)["y"]
+    assert model.device.memory().in_use == y.nbytes
+    del y
+    assert model.device.memory().in_use == 0
+
+
 @pytest.mark.parametrize(
     ("inputs", "named", "error", "message"),
     [

@@ -58,7 +58,7 @@ import os, signal, sys, threading, time, plugbay as pb
 model = pb.load("counting.onnx")
 model.run(1)
 def interrupt(main=threading.get_ident()):
-    while sys._current_frames()[main].f_code.co_name != "_call":
+    while sys._current_frames()[main].f_code.co_name != "run":
         time.sleep(0.01)
     time.sleep(0.1)
     os.kill(os.getpid(), signal.SIGINT)

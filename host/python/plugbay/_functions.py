@@ -113,8 +113,12 @@ class Function:
         converted to the input's dtype, unless an integer would change or a float become one. A
         `Tensor` must have that dtype already.
         """
-        results = self._call(self._tensors(inputs, named, copy=False))
-        return {info.name: it.numpy() for info, it in zip(self.outputs, results, strict=True)}
+        given = self._tensors(inputs, named, copy=False)
+        if self._is_planned():
+            arrays = self._plan(self._optional(given)).run_to_arrays(list(given.items()))
+        else:
+            arrays = [result.numpy() for result in self._call(given)]
+        return {info.name: it for info, it in zip(self.outputs, arrays, strict=True)}
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         """As `run`, but gives a `Tensor` on its device, or a tuple of them for several outputs.
@@ -152,15 +156,21 @@ class Function:
         takes = f"it takes ({_joined(self.inputs)}){optional if self.optional_inputs else ''}"
         raise TypeError(f"{fault}; {takes}")
 
+    def _optional(self, given: dict[str, Tensor]) -> tuple[str, ...]:
+        return tuple(info.name for info in self.optional_inputs if info.name in given)
+
+    def _is_planned(self) -> bool:
+        """Whether a call runs a plan, as it does unless a wrapper, a tape or a trace must see it."""
+        return not self._here().is_wrapper and not _native.is_recording()
+
     def _call(self, given: dict[str, Tensor]) -> list[Tensor]:
-        optional = tuple(info.name for info in self.optional_inputs if info.name in given)
-        here = self._here()
-        if not here.is_wrapper and not _native.is_recording():
+        optional = self._optional(given)
+        if self._is_planned():
             return self._plan(optional).run(list(given.items()))
         graph = self._graph()
         if optional:
             graph = graph.with_weights([(name, given[name]) for name in optional])
-        return graph.call(here.device, [given[info.name] for info in self.inputs])
+        return graph.call(self._here().device, [given[info.name] for info in self.inputs])
 
     def _plan(self, optional: tuple[str, ...]) -> Plan:
         here = self._here()

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::{ptr, slice};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use plugbay::{Array, DType};
 use pyo3::buffer::PyBuffer;
 use pyo3::exceptions::PyTypeError;
@@ -82,7 +82,7 @@ pub(crate) fn share(array: &Bound<'_, PyAny>) -> PyResult<Array> {
 
 /// Bytes that Python can view. They are writable if nothing else has them.
 #[pyclass(module = "plugbay._native")]
-pub(crate) struct Memory(Result<BytesMut, Bytes>);
+pub(crate) struct Memory(Result<Box<dyn AsMut<[u8]> + Send + Sync>, Bytes>);
 
 impl Memory {
     /// Bytes that are read-only whoever else has them.
@@ -99,7 +99,10 @@ impl Memory {
         flags: c_int,
     ) -> PyResult<()> {
         let (data, length, read_only) = match &mut slf.try_borrow_mut()?.0 {
-            Ok(own) => (own.as_mut_ptr(), own.len(), 0),
+            Ok(own) => {
+                let own = (**own).as_mut();
+                (own.as_mut_ptr(), own.len(), 0)
+            }
             Err(shared) => (shared.as_ptr().cast_mut(), shared.len(), 1),
         };
         // SAFETY: Python gave the view, which then keeps this object, and so the bytes, alive.
@@ -114,5 +117,26 @@ impl Memory {
 pub(crate) fn view(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
     let (dtype, shape, bytes) = (array.dtype(), array.shape().to_vec(), array.bytes().clone());
     drop(array);
-    helper(py, "over")?.invoke((Memory(bytes.try_into_mut()), dtype.to_string(), shape))
+    let memory = Memory(bytes.try_into_mut().map(|own| Box::new(own) as _));
+    helper(py, "over")?.invoke((memory, dtype.to_string(), shape))
+}
+
+/// What a tensor has given up, which Python gets as a writable NumPy array.
+pub(crate) struct Owned(Memory, DType, Vec<i64>);
+
+impl Owned {
+    pub(crate) fn new(tensor: plugbay::Tensor) -> plugbay::Result<Self> {
+        let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
+        Ok(Self(Memory(Ok(Box::new(tensor.into_bytes()?))), dtype, shape))
+    }
+}
+
+impl<'py> IntoPyObject<'py> for Owned {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        helper(py, "over")?.invoke((self.0, self.1.to_string(), self.2))
+    }
 }

@@ -3,7 +3,7 @@
 use plugbay::{Dim, Function, Model, NodePlan, PlanOptions, ValueInfo};
 use pyo3::prelude::*;
 
-use crate::arrays::Dtype;
+use crate::arrays::{Dtype, Owned};
 use crate::autodiff::call_back;
 use crate::call;
 use crate::device::Device;
@@ -183,6 +183,14 @@ impl Plan {
         let inputs = by_name(&inputs);
         let outputs = call::long_ops(py, || self.inner.run(&inputs))?;
         Tensor::all(self.device.bind(py), outputs.into_iter().map(|(_, tensor)| tensor))
+    }
+
+    /// As `run`, but the outputs become arrays before Python can refer to them, so with no copy.
+    fn run_to_arrays<'py>(&self, py: Python<'py>, inputs: Named<'py>) -> PyResult<Vec<Owned>> {
+        let inputs = by_name(&inputs);
+        Ok(call::long_ops(py, || {
+            self.inner.run(&inputs)?.into_iter().map(|(_, tensor)| Owned::new(tensor)).collect()
+        })?)
     }
 
     fn nodes(&self) -> Vec<Node> {

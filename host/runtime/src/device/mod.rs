@@ -7,6 +7,7 @@ mod allocator;
 mod event;
 mod fault;
 mod foreign;
+mod handover;
 mod instance;
 mod queue;
 mod staging;

@@ -152,6 +152,27 @@ impl Tensor {
         }
     }
 
+    /// Waits for the values, and gives their bytes in row-major order, for the caller to keep and
+    /// change. The last handle to a contiguous tensor on the CPU gives up its memory, with no copy.
+    pub fn into_bytes(self) -> Result<impl AsMut<[u8]> + Send + Sync + use<>> {
+        let cpu = self.0.device.cpu().clone();
+        let view = match self.view().filter(|view| view.is_on(cpu.queue())) {
+            Some(view) => view.clone(),
+            None => View::from_array(cpu.queue(), &self.to_array()?)?,
+        };
+        drop(self);
+        let size = view.layout.count() as usize * view.dtype.size();
+        let view = match view.layout.is_contiguous() {
+            true => match view.storage.hand_over(size) {
+                Ok(bytes) => return Ok(bytes),
+                Err(storage) => View { storage, ..view },
+            },
+            false => view,
+        };
+        (Runner::new(&cpu).duplicate(&view)?.storage.hand_over(size))
+            .map_err(|_| Error::unimplemented("the host cannot address the cpu device's memory"))
+    }
+
     /// A copy on `device`, which no tape sees.
     pub(crate) fn moved(&self, device: &Device) -> Result<Self> {
         match &self.0.body {
