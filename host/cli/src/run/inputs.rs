@@ -75,9 +75,9 @@ fn split(files: &Files, names: &HashSet<&[u8]>, argument: &OsStr) -> Source {
     let at = |length: usize| {
         (Some(String::from_utf8_lossy(&text[..length]).into()), text[length + 1..].to_vec().into())
     };
-    if let Some(length) =
-        (0..text.len()).rfind(|&at| text[at] == b'=' && names.contains(&text[..at]))
-    {
+    let longest = names.iter().map(|name| name.len()).max().unwrap_or(0);
+    let is_name = |&end: &usize| text.get(end) == Some(&b'=') && names.contains(&text[..end]);
+    if let Some(length) = (0..=longest).rfind(is_name) {
         return at(length);
     }
     let exists = |uri: &Uri| files.exists(uri).unwrap_or(false);

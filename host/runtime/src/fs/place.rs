@@ -13,8 +13,6 @@ use crate::{Cancellation, Code, Error, Result};
 
 /// Each layer is a nested call, so their number must be bounded.
 const MOST_LAYERS: usize = 16;
-/// Eight times Linux's longest path. Work that visits each parent takes the square of this.
-const LONGEST: usize = 32 << 10;
 
 #[derive(Clone)]
 pub(super) struct Place {
@@ -30,11 +28,11 @@ impl Place {
         if uri.as_bytes().is_empty() {
             return Err(Error::invalid("the path is empty; write . for the working directory"));
         }
-        if uri.as_bytes().len() > LONGEST {
-            let start: String = uri.to_string().chars().take(60).collect();
+        if uri.as_bytes().len() > Uri::LONGEST {
             return Err(Error::invalid(format!(
-                "{start}...: is {} bytes long, and a path or URI may have at most {LONGEST}",
-                uri.as_bytes().len()
+                "{uri}: is {} bytes long, and a path or URI may have at most {}",
+                uri.as_bytes().len(),
+                Uri::LONGEST
             )));
         }
         let named = |error: Error| error.context(&uri);

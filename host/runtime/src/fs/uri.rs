@@ -28,6 +28,10 @@ pub struct Uri {
 }
 
 impl Uri {
+    /// The most bytes that any call takes: eight times Linux's longest path.
+    // Work that visits each parent takes the square of this.
+    pub const LONGEST: usize = 32 << 10;
+
     /// The URI as it was typed.
     pub fn as_bytes(&self) -> &[u8] {
         &self.text
@@ -35,7 +39,15 @@ impl Uri {
 
     /// Whether it has a password or a query that is left out when it is displayed.
     pub fn has_secrets(&self) -> bool {
-        matches!(secrets::hide_in_uri(&self.text), Cow::Owned(_))
+        matches!(secrets::hide_in_uri(&self.examined()), Cow::Owned(_))
+    }
+
+    /// What is searched for secrets. Past the limit, there may be the `@` that ends a password.
+    fn examined(&self) -> Cow<'_, [u8]> {
+        match self.text.len() > Self::LONGEST {
+            true => [&self.text[..Self::LONGEST], b"@"].concat().into(),
+            false => Cow::Borrowed(&self.text),
+        }
     }
 
     /// The scheme as it was typed, or nothing for a plain path.
@@ -153,14 +165,17 @@ pub(super) fn trim_slashes(path: &[u8]) -> &[u8] {
 }
 
 /// Shows control characters and bytes that are not UTF-8 as escapes. Hides passwords, signed
-/// queries and any query of a web address, since messages end up in logs.
+/// queries and any query of a web address, since messages end up in logs. Of one that is too
+/// long to use, it shows only the start.
 impl fmt::Display for Uri {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for chunk in secrets::hide_in_uri(&self.text).utf8_chunks() {
+        let (examined, is_cut) = (self.examined(), self.text.len() > Self::LONGEST);
+        let shown = secrets::hide_in_uri(&examined);
+        for chunk in shown[..if is_cut { shown.len().min(60) } else { shown.len() }].utf8_chunks() {
             let (text, bytes) = (escape::name(chunk.valid()), chunk.invalid().escape_ascii());
             write!(formatter, "{text}{bytes}")?;
         }
-        Ok(())
+        formatter.write_str(if is_cut { "..." } else { "" })
     }
 }
 

@@ -1,6 +1,7 @@
 //! Keeping passwords, signed queries and secret options out of whatever is shown or logged.
 
 use std::borrow::Cow;
+use std::cell::Cell;
 use std::ops::Range;
 
 use crate::escape;
@@ -12,6 +13,10 @@ pub(crate) const PLACEHOLDER: &str = "(secret)";
 const SHORTEST_OPTION: usize = 4;
 /// The same, for a part of a query that a plugin quotes alone.
 const SHORTEST_PART: usize = 8;
+
+/// The bytes that a search for secrets may look ahead in all, beside eight times the text's length.
+/// An object's key of 1,024 delimiters takes half of it.
+const MOST_LOOKAHEAD: usize = 1 << 20;
 
 /// A query parameter with one of these in its name is taken to grant access, on any scheme.
 const SIGNED: [&[u8]; 6] = [b"sig", b"token", b"credential", b"secret", b"password", b"key"];
@@ -45,26 +50,40 @@ pub(crate) fn hide_those_of(uri: &[u8], text: &str) -> String {
 }
 
 fn hide(text: &[u8], kind: Kind) -> Cow<'_, [u8]> {
-    let mut shown = Cow::from(text);
-    for secret in find(text, kind).into_iter().rev() {
-        shown.to_mut().splice(secret, *b"...");
+    let (mut shown, mut done) = (Vec::new(), 0);
+    for secret in find(text, kind) {
+        shown.extend_from_slice(&text[done..secret.start]);
+        shown.extend_from_slice(b"...");
+        done = secret.end;
     }
-    shown
+    if done == 0 {
+        return text.into();
+    }
+    shown.extend_from_slice(&text[done..]);
+    shown.into()
 }
 
-/// Where the secrets are, in order.
+/// Where the secrets are, in order. Each delimiter takes a look at all the address after it, so text
+/// with very many would take the square of its length. The rest of such text counts as secret.
 fn find(text: &[u8], kind: Kind) -> Vec<Range<usize>> {
     let ends_address = |byte: &u8| kind == Kind::Prose && b" \t\r\n\"<>`".contains(byte);
-    let word = |start: usize| match kind {
-        Kind::Address => &text[start..],
-        Kind::Prose => text[start..].split(ends_address).next().unwrap_or_default(),
+    let lookahead = Cell::new(0);
+    let word = |start: usize| {
+        let word = match kind {
+            Kind::Address => &text[start..],
+            Kind::Prose => text[start..].split(ends_address).next().unwrap_or_default(),
+        };
+        lookahead.set(lookahead.get() + word.len());
+        word
     };
     let (mut found, mut at) = (Vec::new(), 0);
     let (mut schemes, mut is_web, mut has_slash) = (0, false, false);
     while at < text.len() {
         let mut secret = at..at;
         has_slash |= text[at] == b'/';
-        if let Some((mark, is_own_web)) = scheme_mark(text, at) {
+        if lookahead.get() > MOST_LOOKAHEAD + 8 * text.len() {
+            secret = at..text.len();
+        } else if let Some((mark, is_own_web)) = scheme_mark(text, at) {
             (schemes, is_web) = (schemes + 1, is_web || is_own_web);
             secret = at + mark..at + mark + user_length(word(at + mark), is_own_web);
         } else if ends_address(&text[at]) {
