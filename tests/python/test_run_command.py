@@ -136,3 +136,8 @@ def test_a_missing_kernel_is_given_as_the_reason_before_a_missing_copy(plugbay):
     path = save(graph, plugbay.folder / "gemm.onnx")
     report = plugbay.json("run", path, "--random-inputs", "--device", "mine", "--explain")
     assert "no MatMul kernel" in report["nodes"][0]["reason"]
+
+
+def test_the_device_gpu_suggests_cuda_and_not_cpu(plugbay):
+    assert 'did you mean "cuda"' in plugbay.fails("run", "model.onnx", "--device", "gpu")
+    assert 'did you mean "cpu"' in plugbay.fails("run", "model.onnx", "--device", "cpy")

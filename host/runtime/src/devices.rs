@@ -58,8 +58,7 @@ impl Devices {
     fn open(&self, name: &str, ordinal: u32) -> Result<Device> {
         let kinds = self.registry.device_kinds();
         let Some(kind) = kinds.iter().find(|kind| kind.name == name) else {
-            let hint =
-                spelling::suggest(name, "kinds of device", kinds.iter().map(|kind| &kind.name));
+            let hint = hint(name, &Vec::from_iter(kinds.iter().map(|kind| kind.name.as_str())));
             return Err(Error::new(
                 Code::NotFound,
                 format!("no loaded plugin registers {name:?}; {hint}{}", self.registry.refusals()),
@@ -76,5 +75,16 @@ impl Devices {
             Device::new(&Instance::open(kind, ordinal)?, &self.registry, cpu, self.settings)?;
         let winner = self.open.get().lock().entry(key).or_insert_with(|| device.clone()).clone();
         Ok(winner)
+    }
+}
+
+/// What a name that is no kind of device may have meant. "gpu" is no misspelling of "cpu".
+fn hint(name: &str, kinds: &[&str]) -> String {
+    let suggest = |meant| spelling::suggest(meant, "kinds of device", kinds);
+    match name {
+        "gpu" | "nvidia" if kinds.contains(&"cuda") => suggest("cuda"),
+        "gpu" | "nvidia" => format!("NVIDIA's GPUs need the plugin \"cuda\"; {}", suggest("")),
+        "npu" | "tpu" | "xpu" => suggest(""),
+        _ => suggest(name),
     }
 }
