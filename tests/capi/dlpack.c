@@ -54,6 +54,11 @@ static void each_struct_goes_in_and_comes_out_as_the_other(const plugbay_device 
     OK(plugbay_tensor_from_dlpack_legacy(device, legacy, 0, &tensor));
     plugbay_tensor *sum = binary(device, "Add", tensor, tensor);
     plugbay_tensor_free(tensor);
+    FAILS(plugbay_tensor_to_dlpack_legacy(sum, PLUGBAY_DLPACK_NEVER_COPY, 0, &legacy),
+          FAILED_PRECONDITION, "read-only");
+    OK(plugbay_tensor_to_dlpack_legacy(sum, 0, 0, &legacy));
+    *first(&legacy->dl_tensor) = 99;
+    legacy->deleter(legacy);
     OK(plugbay_tensor_to_dlpack(sum, 0, 0, &out));
     plugbay_tensor_free(sum);
     CHECK(out->version.major == 1 && out->flags == DLPACK_FLAG_BITMASK_READ_ONLY);

@@ -31,6 +31,32 @@ static void a_model_declares_its_inputs_and_outputs(void) {
     plugbay_list_free(outputs);
 }
 
+static void a_model_from_bytes_keeps_nothing_of_them_and_has_its_metadata(void) {
+    plugbay_bytes *content;
+    plugbay_model *copy;
+    plugbay_list *properties;
+    plugbay_plan *plan;
+    plugbay_tensors *outputs;
+    OK(plugbay_files_read(files, "model.onnx", &content));
+    const void *data = plugbay_bytes_data(content);
+    FAILS(plugbay_model_from_bytes(data, 20, &copy), DATA_LOSS, "cut off");
+    FAILS(plugbay_model_from_bytes(NULL, 0, &copy), INVALID_ARGUMENT, "empty");
+    OK(plugbay_model_from_bytes(data, plugbay_bytes_size(content), &copy));
+    plugbay_bytes_free(content);
+    OK(plugbay_model_metadata(copy, &properties));
+    OK(plugbay_plan_new(copy, cpu, 0, NULL, &plan));
+    plugbay_model_free(copy);
+    const plugbay_metadata_info *unit = plugbay_list_metadata(properties, 0);
+    CHECK(plugbay_list_count(properties) == 1 && unit->struct_size == sizeof *unit);
+    SAME(unit->key, "unit");
+    CHECK(unit->value_size == 7 && !memcmp(unit->value, "metre\0s", 8));
+    OK(plugbay_plan_run(plan, inputs, NULL, &outputs));
+    HOLDS(plugbay_tensors_find(outputs, "y"), 3, 6, 9, 12);
+    plugbay_tensors_free(outputs);
+    plugbay_plan_free(plan);
+    plugbay_list_free(properties);
+}
+
 static void *run_often(void *plan) {
     for (int run = 0; run < 5; run++) {
         plugbay_tensors *outputs;
@@ -106,6 +132,7 @@ int main(void) {
     OK(plugbay_tensors_load(files, "inputs.npz", cpu, &inputs));
 
     a_model_declares_its_inputs_and_outputs();
+    a_model_from_bytes_keeps_nothing_of_them_and_has_its_metadata();
     threads_share_a_plan_that_may_fall_back();
     a_plan_outlives_its_model_and_takes_optional_inputs();
     plugbay_tensors_free(inputs);

@@ -42,9 +42,9 @@ def test_files(programs, run, plugbay):
 def test_models(programs, run, tmp_path):
     inputs = {"x": ("f4", ["n", 2]), "scale": ("f4", [])}
     product = [models.node("Mul", "x scale", "y")]
-    models.save(
-        models.model(product, inputs, ["y"], {"scale": np.float32(3)}), tmp_path / "model.onnx"
-    )
+    model = models.model(product, inputs, ["y"], {"scale": np.float32(3)})
+    model.metadata_props.add(key="unit", value="metre\0s")
+    models.save(model, tmp_path / "model.onnx")
     x = np.array([[1, 2], [3, 4]], "f4")
     np.savez(tmp_path / "inputs.npz", x=x)
     run(programs["models"])

@@ -118,6 +118,29 @@ def test_other_things_given_as_the_model_are_named(refusal, content, what):
     assert "not an ONNX model" in message
 
 
+@pytest.mark.filterwarnings("ignore:The onnxtxt format is experimental")
+@pytest.mark.parametrize("kind", ["textproto", "onnxtxt", "json"])
+def test_a_model_in_a_text_format_is_named_with_a_remedy_that_works(
+    refusal, plugbay, tmp_path, kind
+):
+    file = io.BytesIO()
+    onnx.save(MODEL, file, format=kind)
+    message = refusal("model", file.getvalue())
+    assert "text format" in message and f'onnx.load(PATH, format="{kind}")' in message
+    onnx.save(onnx.load(tmp_path / "model.onnx", format=kind), tmp_path / "model.onnx")
+    plugbay(*RUN)
+
+
+@pytest.mark.parametrize("again", [WEIGHT + 1, WEIGHT.reshape(4, 16), WEIGHT.view("i4")])
+def test_a_weight_may_be_given_twice_only_identically(refusal, plugbay, tmp_path, again):
+    model = onnx.ModelProto.FromString(MODEL.SerializeToString())
+    model.graph.initializer.append(onnx.helper.make_tensor("w", 1, (8, 8), WEIGHT.ravel()))
+    got = plugbay.run(models.save(model, tmp_path / "twice.onnx"), {"x": WEIGHT}).outputs["y"]
+    np.testing.assert_array_equal(got, WEIGHT + WEIGHT)
+    model.graph.initializer.append(onnx.numpy_helper.from_array(again, "w"))
+    assert '"w" is defined twice' in refusal("model", model.SerializeToString())
+
+
 def test_a_model_given_as_an_input_is_named(refusal):
     assert "is an ONNX model, not a tensor file" in refusal("input", MODEL.SerializeToString())
 

@@ -76,7 +76,7 @@ void plugbay_cancellation_cancel(const plugbay_cancellation *cancellation);
 void plugbay_cancellation_free(plugbay_cancellation *cancellation);
 
 // =================================================================================================
-// Lists: of plugins, devices, directory entries, URIs, or a model's inputs or outputs.
+// Lists: of plugins, devices, directory entries, URIs, or a model's inputs, outputs or metadata.
 // =================================================================================================
 
 // A plugin that a runtime found or was given.
@@ -129,13 +129,23 @@ typedef struct plugbay_value_info {
     const char *const *dimension_names;
 } plugbay_value_info;
 
+// One key of a model's metadata.
+typedef struct plugbay_metadata_info {
+    uint64_t struct_size;
+    const char *key;
+    const char *value;
+    // The length of `value`, which may hold zero bytes before the one that ends it.
+    size_t value_size;
+} plugbay_metadata_info;
+
 size_t plugbay_list_count(const plugbay_list *list);
 // The name of an item of any kind, or the URI that it is.
 const char *plugbay_list_name(const plugbay_list *list, size_t index);
-// Each of these four gives null for an item of another kind.
+// Each of these five gives null for an item of another kind.
 const plugbay_plugin_info *plugbay_list_plugin(const plugbay_list *list, size_t index);
 const plugbay_device_info *plugbay_list_device(const plugbay_list *list, size_t index);
 const plugbay_value_info *plugbay_list_value(const plugbay_list *list, size_t index);
+const plugbay_metadata_info *plugbay_list_metadata(const plugbay_list *list, size_t index);
 const PlugbayEntry *plugbay_list_entry(const plugbay_list *list, size_t index);
 void plugbay_list_free(plugbay_list *list);
 
@@ -304,8 +314,9 @@ const char *plugbay_tensors_name(const plugbay_tensors *tensors, size_t index);
 const plugbay_tensor *plugbay_tensors_at(const plugbay_tensors *tensors, size_t index);
 // The tensor of this name, or null.
 const plugbay_tensor *plugbay_tensors_find(const plugbay_tensors *tensors, const char *name);
-// Reads a .npz, .safetensors, .npy or ONNX .pb file onto a device. The one tensor of a .npy has an
-// empty name. The tensors are copies, which nothing done to the file afterwards changes.
+// Reads a .npz, .safetensors, .npy or ONNX .pb file, or the shards of a .safetensors index, onto a
+// device. The one tensor of a .npy has an empty name. The tensors are copies, which nothing done to
+// the file afterwards changes.
 PlugbayError *plugbay_tensors_load(const plugbay_files *files, const char *uri,
                                    const plugbay_device *device, plugbay_tensors **tensors);
 // Writes a .npz, .safetensors or .npy file, or else a folder with a .npy for each tensor.
@@ -316,7 +327,8 @@ void plugbay_tensors_free(plugbay_tensors *tensors);
 // =================================================================================================
 // DLPack: sharing tensors with other libraries, on the CPU and on CUDA.
 //
-// Elements are copied only if they cannot be shared: if they are misaligned, or must change device.
+// Elements are copied only if they cannot be shared: if they are misaligned, must change device, or
+// are exported where a write would do harm.
 // All the memory from a tensor's lowest element to its highest must be readable, gaps included.
 // =================================================================================================
 
@@ -334,6 +346,10 @@ PlugbayError *plugbay_device_dlpack(const plugbay_device *device, int32_t *devic
 
 // Lends a tensor, with its strides, until the caller calls the result's deleter, on any thread. Do
 // not write to it unless it is a copy.
+//
+// Some consumers ignore the read-only flag. So a copy is lent if anything else has the memory, such
+// as a model, a plan, a view or another handle for the tensor; and always in the legacy struct, which
+// has no flags. Memory that was imported as writable needs no copy.
 //
 // Host memory is waited for, and `stream` is 0. For CUDA memory, `stream` is made to wait: 0 or 1 for
 // the legacy default stream, 2 for this thread's, a live `CUstream`, or -1 for none. The deleter may
@@ -399,6 +415,10 @@ PlugbayError *plugbay_device_call(const plugbay_device *device, const char *op,
 // to the files afterwards changes it.
 PlugbayError *plugbay_model_load(const plugbay_files *files, const char *uri,
                                  plugbay_model **model);
+// Reads a model from a copy of an ONNX file's content. It may not name external weights.
+PlugbayError *plugbay_model_from_bytes(const void *data, size_t size, plugbay_model **model);
+// Lists its `metadata_props`, in order of key.
+PlugbayError *plugbay_model_metadata(const plugbay_model *model, plugbay_list **properties);
 // Lists the inputs that every run must give.
 PlugbayError *plugbay_model_inputs(const plugbay_model *model, plugbay_list **values);
 // Lists the inputs that have a default.

@@ -1,6 +1,7 @@
 //! Descriptions for C to read: the structs, and the lists that own what they point to.
 
 use std::any::Any;
+use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::os::unix::ffi::OsStrExt;
 use std::ptr;
@@ -46,6 +47,14 @@ struct ValueInfo {
     rank: i32,
     shape: *const i64,
     dimension_names: *const *const c_char,
+}
+
+#[repr(C)]
+struct MetadataInfo {
+    struct_size: u64,
+    key: *const c_char,
+    value: *const c_char,
+    value_size: usize,
 }
 
 /// An entry as C sees it, and then what that points to.
@@ -162,6 +171,20 @@ impl List {
         list
     }
 
+    pub fn of_properties(properties: &BTreeMap<String, String>) -> Self {
+        let mut list = Self::default();
+        for (key, value) in properties {
+            let info = MetadataInfo {
+                struct_size: size_of::<MetadataInfo>() as u64,
+                key: list.text(key),
+                value: list.text(value),
+                value_size: value.len(),
+            };
+            list.items.push((info.key, Box::new(info)));
+        }
+        list
+    }
+
     pub fn of_entries(entries: Vec<Entry>) -> Self {
         let mut list = Self::default();
         for entry in entries {
@@ -207,6 +230,11 @@ extern "C" fn plugbay_list_device(list: Option<&List>, index: usize) -> Option<&
 
 #[unsafe(no_mangle)]
 extern "C" fn plugbay_list_value(list: Option<&List>, index: usize) -> Option<&ValueInfo> {
+    item(list, index)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn plugbay_list_metadata(list: Option<&List>, index: usize) -> Option<&MetadataInfo> {
     item(list, index)
 }
 

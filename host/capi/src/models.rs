@@ -1,18 +1,35 @@
 //! Loading, planning and running models.
 
+use std::ffi::c_void;
+
 use plugbay::fs::Files;
 use plugbay::{Cancellation, Model, Plan, PlanOptions, Result, Route};
 
 use crate::boundary::{self, Out, Status, Text, Texts, given, release};
 use crate::devices::Device;
 use crate::lists::List;
-use crate::tensors::Tensors;
+use crate::tensors::{Tensors, owned};
 
 const PLUGBAY_PLAN_STRICT: u32 = 1;
 
 #[unsafe(no_mangle)]
 extern "C" fn plugbay_model_load(files: Option<&Files>, uri: Text, model: Out<Model>) -> Status {
     model.make(|| Model::load_with(given(files, "files")?, uri.uri("uri")?, |_, _| {}))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn plugbay_model_from_bytes(
+    data: *const c_void,
+    size: usize,
+    model: Out<Model>,
+) -> Status {
+    // SAFETY: the caller gives that many bytes.
+    model.make(|| Model::from_bytes(owned(unsafe { boundary::bytes(data, size)? })?))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn plugbay_model_metadata(model: Option<&Model>, properties: Out<List>) -> Status {
+    properties.make(|| Ok(List::of_properties(given(model, "model")?.metadata())))
 }
 
 #[unsafe(no_mangle)]

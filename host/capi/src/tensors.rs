@@ -34,12 +34,17 @@ impl FromIterator<(String, Tensor)> for Tensors {
 
 /// An array that shares nothing with `data`.
 pub fn copy_of(dtype: DType, shape: &[i64], data: &[u8]) -> Result<Array> {
+    Array::from_bytes(dtype, shape, owned(data)?)
+}
+
+/// A copy of the caller's bytes, if there is room for one.
+pub fn owned(data: &[u8]) -> Result<Vec<u8>> {
     let (mut copy, size) = (Vec::new(), data.len());
     copy.try_reserve_exact(size).map_err(|_| {
         Error::new(Code::ResourceExhausted, format!("the host has no room for {size} bytes"))
     })?;
     copy.extend_from_slice(data);
-    Array::from_bytes(dtype, shape, copy)
+    Ok(copy)
 }
 
 #[unsafe(no_mangle)]
@@ -56,7 +61,9 @@ unsafe extern "C" fn plugbay_tensor_new(
         // SAFETY: the caller gives that many of each.
         let (shape, data) =
             unsafe { (boundary::array(shape, rank, "shape")?, boundary::bytes(data, size)?) };
-        given(device, "device")?.upload(&copy_of(dtype.into(), shape, data)?)
+        let device = given(device, "device")?;
+        // SAFETY: nothing else has the copy.
+        unsafe { device.upload_private(copy_of(dtype.into(), shape, data)?) }
     })
 }
 

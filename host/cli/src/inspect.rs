@@ -12,6 +12,9 @@ use crate::placement;
 use crate::progress::Bar;
 use crate::stdout;
 
+/// The most characters of a value of metadata that are shown. One may be a whole vocabulary.
+const SHOWN: usize = 200;
+
 #[derive(clap::Args)]
 pub struct Args {
     /// The path or URI of an ONNX model
@@ -48,6 +51,7 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
     values(&mut out, "Inputs", model.inputs())?;
     values(&mut out, "Inputs that have defaults", model.optional_inputs())?;
     values(&mut out, "Outputs", model.outputs())?;
+    metadata(&mut out, model.metadata())?;
 
     match placed {
         Ok(nodes) => {
@@ -79,4 +83,21 @@ fn values(out: &mut impl Write, title: &str, values: &[ValueInfo]) -> io::Result
     let width = placement::column_width(names.iter());
     writeln!(out, "\n{title}:")?;
     names.iter().zip(values).try_for_each(|(name, value)| writeln!(out, "  {name:width$}  {value}"))
+}
+
+fn metadata(out: &mut impl Write, metadata: &BTreeMap<String, String>) -> io::Result<()> {
+    if metadata.is_empty() {
+        return Ok(());
+    }
+    let keys = Vec::from_iter(metadata.keys().map(|key| escape::name(key)));
+    let width = placement::column_width(keys.iter());
+    writeln!(out, "\nMetadata:")?;
+    for (key, value) in keys.iter().zip(metadata.values()) {
+        let shown = match value.char_indices().nth(SHOWN) {
+            Some((end, _)) => format!("{}... ({} bytes)", escape::name(&value[..end]), value.len()),
+            None => escape::name(value),
+        };
+        writeln!(out, "  {key:width$}  {shown}")?;
+    }
+    Ok(())
 }

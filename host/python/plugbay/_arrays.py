@@ -120,12 +120,12 @@ def owned(array: Array) -> Array:
 
 def for_numpy(tensor: Tensor, dtype: Any, copy: bool | None) -> Array:
     """`Tensor.__array__`."""
-    array = tensor._view()
-    result = array if dtype is None else array.astype(dtype, copy=False)
-    # A second look finds the same memory only if that is the tensor's own.
-    if copy is False and result.size and not np.may_share_memory(result, tensor._view()):
+    if not copy and (dtype is None or np.dtype(dtype) == tensor.dtype):
+        return tensor._lend(may_copy=copy is None)
+    if copy is False and tensor.size:
         raise ValueError(f"{_described(tensor)} cannot become that array without a copy")
-    return owned(result) if copy else result
+    array = tensor._view()
+    return owned(array if dtype is None else array.astype(dtype, copy=False))
 
 
 def on_arrays(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -133,7 +133,7 @@ def on_arrays(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[
 
     def plain(value: Any) -> Any:
         if isinstance(value, Tensor):
-            return value._view()
+            return value._lend(may_copy=True)
         return type(value)(map(plain, value)) if type(value) in (list, tuple) else value
 
     # That attribute is the function without the dispatch, which a tensor left over would repeat.

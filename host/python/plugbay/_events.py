@@ -24,7 +24,11 @@ class PlacementWarning(RuntimeWarning):
     __module__ = "plugbay"
 
 
-_CATEGORIES = {"plugbay::fallback": FallbackWarning, "plugbay::placement": PlacementWarning}
+_CATEGORIES = {
+    "plugbay::fallback": FallbackWarning,
+    "plugbay::gradient": RuntimeWarning,
+    "plugbay::placement": PlacementWarning,
+}
 
 
 def warn(message: str, category: type[Warning]) -> None:

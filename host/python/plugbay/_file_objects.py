@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import functools
 import io
 import operator
 import os
@@ -11,6 +13,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from plugbay import _native
+from plugbay._pins import Pin
 from plugbay._runtime import absolute
 from plugbay._secrets import guard_uri
 from plugbay._unwinding import is_closing_after_failure
@@ -75,7 +78,11 @@ class _Cursor(io.RawIOBase):
 
 
 class FileReader(io.BufferedReader):
-    """A file that is open for reading bytes. It pickles as its URI and its position."""
+    """A file that is open for reading bytes.
+
+    It pickles as its URI, its position and its version or a checksum. Where the file has changed
+    since, the unpickled one raises `OSError`.
+    """
 
     size: int | None
     """Its length when it was opened, if the scheme knows that."""
@@ -111,9 +118,14 @@ class FileReader(io.BufferedReader):
         _check_counts(*(bound for pair in pairs for bound in pair))
         return self._cursor.reader.read_ranges(pairs)
 
+    @functools.cached_property
+    def _pin(self) -> Pin:
+        is_local = not self._files.capabilities(self._lasting).isdisjoint({"map", "layered"})
+        return Pin.of(self._cursor.reader, is_local=is_local)
+
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         uri = self._lasting if self._files._pickles_secrets else guard_uri(self._lasting)
-        return _reopen, (self._files, uri, self.tell())
+        return _reopen, (self._files, uri, self.tell(), self._pin)
 
     def __repr__(self) -> str:
         return f"<plugbay.FileReader {self._shown}>"
@@ -124,24 +136,27 @@ def _check_counts(*counts: int) -> None:
         raise ValueError(f"an offset or a size cannot be negative, and one is {min(counts)}")
 
 
-def _reopen(files: Files, uri: str, position: int) -> FileReader | _Refused:
+def _reopen(files: Files, uri: str, position: int, pin: Pin | None = None) -> FileReader | _Refused:
     try:
         file = files.open(uri, "rb")
-    except PermissionError as error:
+        if pin and not pin.fits(file._cursor.reader):
+            file.close()
+            raise OSError(f"{file._shown}: has changed since it was opened; open it again")
+    except OSError as error:
         return _Refused(error)
     file.seek(position)
     return file
 
 
 class _Refused:
-    """An unpickled reader that may not be opened, as when its secret was left out. It fails at its
-    use, since a pool waits for ever for a task that its worker could not unpickle."""
+    """An unpickled reader whose file has changed or may not be opened, as when its secret was left
+    out. It fails at its use, since a pool waits for ever for a task that it could not unpickle."""
 
-    def __init__(self, error: PermissionError) -> None:
-        self._message = str(error)
+    def __init__(self, error: OSError) -> None:
+        self._error = error
 
     def _fail(self, *args: object) -> NoReturn:
-        raise PermissionError(self._message)
+        raise copy.copy(self._error)
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):

@@ -106,6 +106,11 @@ class Function:
         """What it declares of its outputs."""
         return self._signature.outputs
 
+    @property
+    def metadata(self) -> dict[str, str]:
+        """A copy of the `metadata_props` of the model that it came from, such as its labels."""
+        return self._graph().metadata()
+
     def run(self, /, *inputs: Any, **named: Any) -> dict[str, NDArray[Any]]:
         """Runs it, and gives its outputs as NumPy arrays, by name.
 
@@ -227,7 +232,10 @@ class Function:
         return Function._of(self._graph().with_outputs(_names(names)), self.device, self._strict)
 
     def save(self, uri: Location) -> None:
-        """Saves it as an ONNX model, atomically. Over 1 GiB of weights go in a file beside it."""
+        """Saves it as an ONNX model, atomically. Over 1 GiB of weights go in a file beside it.
+
+        ONNX cannot hold a `detach` or a custom gradient: leaving one out is a `RuntimeWarning`.
+        """
         self._graph().save(self.device.runtime, uri)
 
     def __str__(self) -> str:

@@ -1,58 +1,50 @@
-"""Models: functions that came from a file, and so can be read again in another process."""
+"""Models: functions that were loaded, and so can be loaded again in another process."""
 
 from __future__ import annotations
 
 import functools
+import io
 import os
 import re
-import threading
-from typing import Any
+from typing import IO, Any
 
 from plugbay._functions import Function, Planned
-from plugbay._native import Device, Graph, escaped, without_secrets
+from plugbay._native import LONGEST_URI, Device, Graph
+from plugbay._origins import Origin
 from plugbay._runtime import Location, Runtime, absolute, resolve
-from plugbay._secrets import guard_uri
 
 _SCHEME = re.compile(r"[A-Za-z][\w+.-]*://", re.ASCII)
+# Every model has one of these bytes, and hardly any path.
+_BINARY = re.compile(rb"[\x00-\x08\x0e-\x1a]")
 
 
 class Model(Function):
-    """A `Function` from an ONNX file. `load` makes one.
+    """A `Function` from an ONNX file or its bytes. `load` makes one.
 
-    It keeps working in a forked child. It pickles as its URI, device and runtime, and the other
-    process reads the file when it first needs to. Do not rewrite a local file in place meanwhile.
+    It keeps working in a forked child. It pickles as its device, its runtime and either its bytes,
+    or its URI and a digest of what was loaded. The other process reads the file when it first needs
+    to, and raises `OSError` if that or its weights have changed.
     """
 
     __module__ = "plugbay"
-    _uri: str
+    _origin: Origin
     _runtime: Runtime
     _device_name: str
-    # Tells one `load` from another of the same URI, whose file may have changed.
-    _token: bytes
-    # The process that read `_source`, if any has.
-    _reader: int | None
-    # A lock for each process, since a fork may leave one held.
-    _locks: dict[int, threading.Lock]
 
     @classmethod
-    def _unread(cls, uri: str, runtime: Runtime, device: str, strict: bool, token: bytes) -> Model:
+    def _named(cls, origin: Origin, runtime: Runtime, device: str, strict: bool) -> Model:
         self = cls.__new__(cls)
-        self._uri, self._runtime, self._device_name = uri, runtime, device
-        self._strict, self._token, self._reader, self._locks = strict, token, None, {}
+        self._origin, self._runtime = origin, runtime
+        self._device_name, self._strict = device, strict
         return self
 
     @property
-    def uri(self) -> str:
-        """Where it came from. A path is absolute."""
-        return self._uri
+    def uri(self) -> str | None:
+        """Where it came from, unless that was bytes or an open file. A path is absolute."""
+        return self._origin.uri
 
     def _graph(self) -> Graph:
-        process = os.getpid()
-        with self._locks.setdefault(process, threading.Lock()):
-            # Remote weights are read through open files, which a forked child cannot use.
-            if self._reader is None or (self._reader != process and _SCHEME.match(self._uri)):
-                self._source, self._reader = Graph.load(self._runtime, self._uri), process
-        return self._source
+        return self._origin.graph()
 
     def _here(self) -> Planned:
         if "_planned" not in self.__dict__:
@@ -62,52 +54,91 @@ class Model(Function):
     def to(self, device: Device | str, *, strict: bool | None = None) -> Model:
         """The same model on another device. It stays as `strict` as it was, unless told."""
         target = resolve(device, self._runtime if isinstance(device, str) else None)
-        moved = _placed(self._uri, target, self._strict if strict is None else strict, self._token)
-        moved._source, moved._reader = self._graph(), self._reader
-        moved._enforce()
-        return moved
+        return _placed(self._origin, target, self._strict if strict is None else strict)
 
     def __repr__(self) -> str:
-        shown = without_secrets(self._uri) or escaped(self._uri)
-        return f"<plugbay.Model {shown} on {self._device_name}>"
+        return f"<plugbay.Model {self._origin} on {self._device_name}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         if "_planned" in self.__dict__:
             self._planned.device.__reduce__()  # A wrapper refuses, and says why.
-        uri = self._uri if self._runtime._settings.pickle_secrets else guard_uri(self._uri)
-        return _unpickle, (uri, self._runtime, self._device_name, self._strict, self._token)
+        return _unpickle, (self._origin, self._runtime, self._device_name, self._strict)
 
 
 @functools.lru_cache(maxsize=4)
-def _unpickle(uri: str, runtime: Runtime, device: str, strict: bool, token: bytes) -> Model:
+def _unpickle(
+    origin: Origin | str, runtime: Runtime, device: str, strict: bool, token: bytes = b""
+) -> Model:
     """A worker is sent the model with each of its tasks, and must not load it for each."""
-    return Model._unread(uri, runtime, device, strict, token)
+    if isinstance(origin, str):  # A pickle from release 1.0 has only a URI and a token.
+        origin = Origin(runtime, origin, token)
+    return Model._named(origin, runtime, device, strict)
 
 
-def _placed(uri: str, device: Device, strict: bool, token: bytes) -> Model:
-    model = Model._unread(uri, device.runtime, device.name, strict, token)
+def _placed(origin: Origin, device: Device, strict: bool) -> Model:
+    model = Model._named(origin, device.runtime, device.name, strict)
     model._planned = Planned(device)
+    model._enforce()
     return model
 
 
+def _from_file(runtime: Runtime, uri: Location) -> Origin:
+    graph, text = Graph.load(runtime, uri), os.fsdecode(uri)
+    return Origin.loaded(runtime, text if _SCHEME.match(text) else absolute(text), graph)
+
+
+def _from_bytes_or_file(runtime: Runtime, data: bytes) -> Origin:
+    try:
+        return Origin.loaded(runtime, None, Graph.decode(data))
+    except (OSError, ValueError, NotImplementedError) as error:
+        if len(data) > LONGEST_URI:
+            error.add_note(f"It is no path or URI either: those have at most {LONGEST_URI} bytes.")
+            raise
+        as_content = error
+    try:
+        return _from_file(runtime, data)
+    except (OSError, ValueError):
+        if _BINARY.search(data):
+            raise as_content from None
+        raise
+
+
+def _content(source: bytearray | memoryview | IO[bytes]) -> bytes:
+    """Bytes that nothing can change."""
+    if isinstance(source, bytearray | memoryview):
+        return bytes(source)
+    if not hasattr(source, "read"):
+        kind = type(source).__name__
+        raise TypeError(f"a model comes from a path, a URI, bytes or an open file, not a {kind}")
+    content: object = None if isinstance(source, io.TextIOBase) else source.read()
+    if not isinstance(content, bytes | bytearray | memoryview):
+        raise TypeError('the file does not give bytes; open it with mode "rb"')
+    return bytes(content)
+
+
 def load(
-    uri: Location,
+    uri: Location | bytearray | memoryview | IO[bytes],
     device: Device | str | None = None,
     *,
     strict: bool = False,
     runtime: Runtime | None = None,
 ) -> Model:
-    """Reads an ONNX model from a path, or from any scheme that a plugin serves.
+    """Reads an ONNX model from a path, from any scheme that a plugin serves, or from its bytes.
 
     Args:
+        uri: A path or a URI; or the model itself, as bytes or as a binary file that is read to its
+            end, in which case it may not name external weights. `bytes` that are no model, and are
+            short enough, are a path.
         device: Where it runs, by default the CPU. What the device cannot run falls back to the
             CPU, with a `FallbackWarning`.
         strict: Makes that a `NotImplementedError`, raised here.
         runtime: Whose plugins to use. By default the device's, or else the default runtime's.
     """
-    text = os.fsdecode(uri)
-    lasting = text if _SCHEME.match(text) else absolute(text)
-    model = _placed(lasting, resolve(device, runtime), strict, os.urandom(16))
-    model._source, model._reader = Graph.load(model._runtime, uri), os.getpid()
-    model._enforce()
-    return model
+    target = resolve(device, runtime)
+    if isinstance(uri, str | os.PathLike):
+        origin = _from_file(target.runtime, uri)
+    elif isinstance(uri, bytes):
+        origin = _from_bytes_or_file(target.runtime, uri)
+    else:
+        origin = Origin.loaded(target.runtime, None, Graph.decode(_content(uri)))
+    return _placed(origin, target, strict)

@@ -30,7 +30,7 @@ def tensor(
     from plugbay import _arrays
 
     array = _arrays.dense(data) if dtype is None else _arrays.converted(data, dtype)
-    return resolve(device)._upload(array)
+    return resolve(device)._upload(array, is_private=True)
 
 
 def full(
@@ -79,7 +79,8 @@ def from_dlpack(
 ) -> Tensor:
     """A tensor over the memory of a NumPy array, a PyTorch tensor or another with `__dlpack__`.
 
-    Do not write to that memory while the tensor, or an op on it, may still read it.
+    Do not write to that memory while the tensor, or an op on it, may still read it. Weights,
+    traces and tapes take a copy, so a later write does not reach them.
 
     Args:
         device: Where the tensor goes. By default, where the memory is.
@@ -144,5 +145,5 @@ def save_checkpoint(
 def load_checkpoint(
     uri: Location, device: Device | str | None = None, *, runtime: Runtime | None = None
 ) -> dict[str, Tensor]:
-    """Puts every tensor of a safetensors or `.npz` file on a device."""
+    """Puts every tensor of a safetensors or `.npz` file, or of an index's shards, on a device."""
     return dict(_native.load_checkpoint(resolve(device, runtime), uri))

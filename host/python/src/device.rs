@@ -155,9 +155,19 @@ impl Device {
     }
 
     /// A tensor of a NumPy array that is laid out as a tensor is. The CPU shares its memory.
-    pub(crate) fn _upload(slf: &Bound<'_, Self>, array: &Bound<'_, PyAny>) -> PyResult<Tensor> {
+    /// One that `is_private` is a new copy, which the caller lets go of.
+    #[pyo3(signature = (array, is_private = false))]
+    pub(crate) fn _upload(
+        slf: &Bound<'_, Self>,
+        array: &Bound<'_, PyAny>,
+        is_private: bool,
+    ) -> PyResult<Tensor> {
         let (device, array) = (slf.get(), arrays::share(array)?);
-        let upload = || device.inner.upload(&array);
+        let upload = || match is_private {
+            // SAFETY: the package says so only of an array that it has just made.
+            true => unsafe { device.inner.upload_private(array.clone()) },
+            false => device.inner.upload(&array),
+        };
         let py = slf.py();
         Tensor::new(
             slf,

@@ -1,7 +1,10 @@
 //! The graphs and plans behind `plugbay.Function` and `plugbay.Model`.
 
-use plugbay::{Dim, Function, Model, NodePlan, PlanOptions, ValueInfo};
+use std::collections::BTreeMap;
+
+use plugbay::{Bytes, Dim, Function, Model, NodePlan, PlanOptions, ValueInfo};
 use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedBytes;
 
 use crate::arrays::{Dtype, Owned};
 use crate::autodiff::call_back;
@@ -79,6 +82,28 @@ impl Graph {
             )
         });
         Ok(Self(model.map_err(Failure::of_reading)?.into()))
+    }
+
+    #[staticmethod]
+    fn decode(py: Python<'_>, content: PyBackedBytes) -> PyResult<Self> {
+        let model = call::interruptible(py, |_| Model::from_bytes(Bytes::from_owner(content)));
+        Ok(Self(model.map_err(Failure::of_reading)?.into()))
+    }
+
+    fn encode(&self, py: Python<'_>) -> PyResult<Vec<u8>> {
+        Ok(call::detached(py, || self.0.encode())?)
+    }
+
+    fn fingerprint(&self, py: Python<'_>) -> PyResult<u128> {
+        Ok(call::detached(py, || self.0.fingerprint())?)
+    }
+
+    fn has_remote_weights(&self) -> bool {
+        self.0.has_remote_weights()
+    }
+
+    fn metadata(&self) -> &BTreeMap<String, String> {
+        self.0.metadata()
     }
 
     /// `body` takes a list of tensors, and gives one.

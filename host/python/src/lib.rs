@@ -30,6 +30,7 @@ use pyo3::prelude::*;
 fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     events::listen();
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add("LONGEST_URI", plugbay::fs::Uri::LONGEST)?;
     module.add_class::<autodiff::Recorder>()?;
     module.add_class::<context::Block>()?;
     module.add_class::<device::Device>()?;

@@ -39,8 +39,9 @@ pub fn save<S: AsRef<str>>(
     formats::stream_safetensors(files, &uri, &placed, &fetch)
 }
 
-/// Puts every tensor of a checkpoint on a device. It also reads `.npz` files. The tensors are
-/// copies, which nothing done to the file afterwards can change.
+/// Puts every tensor of a checkpoint on a device. It also reads `.npz` files, and the shards that an
+/// index such as `model.safetensors.index.json` lists. The tensors are copies, which nothing done to
+/// the files afterwards can change.
 pub fn load(
     files: &Files,
     uri: impl Into<Uri>,

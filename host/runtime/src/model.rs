@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use crate::fs::{Files, Uri};
 use crate::ir::Node;
-use crate::{Function, Result, Runtime, formats};
+use crate::{Bytes, Function, Result, Runtime, formats};
 
 /// A [`Function`] from an ONNX file, with all that type's methods. It is a snapshot: nothing done
 /// to the file afterwards changes it. Clones share everything.
@@ -39,6 +39,14 @@ impl Model {
         Ok(Self { function, weight_files: weight_files.into() })
     }
 
+    /// Reads a model from the content of an ONNX file. It may not name external weights.
+    pub fn from_bytes(bytes: impl Into<Bytes>) -> Result<Self> {
+        let _span = tracing::trace_span!(target: "plugbay::plan", "load", name = "load").entered();
+        let (module, _, remote) = formats::onnx::decode(&bytes.into())?;
+        let function = Function::loaded(module, remote, Box::new(|_, _| {}));
+        Ok(Self { function, weight_files: Arc::default() })
+    }
+
     /// The files beside the model that hold its external weights.
     pub fn weight_files(&self) -> &[Uri] {
         &self.weight_files
@@ -64,6 +72,9 @@ impl Function {
     /// Saves it as an ONNX model, on any scheme that can replace a file atomically. Weights that take
     /// over 1 GiB go beside it: in `NAME.data` or, if there was a model or such a file already, in
     /// `NAME.DIGITS.data`. A stop at any point leaves the old model or the new one, whole.
+    ///
+    /// A model keeps its metadata and doc strings. ONNX has no place for a `detach` or a custom
+    /// gradient, so leaving one out is logged as a warning.
     pub fn save(&self, runtime: &Runtime, uri: impl Into<Uri>) -> Result<()> {
         self.write(runtime.files(), uri.into(), || runtime.device("cpu:0"))
     }

@@ -105,7 +105,7 @@ impl Producer {
             byte_offset: (self.skew + 4 * first) as u64,
         };
         let context = Box::into_raw(Box::new(context)).cast();
-        let mut versioned = Versioned([1, 0], context, Some(delete_versioned), 1, tensor);
+        let mut versioned = Versioned([1, 0], context, Some(delete_versioned), 0, tensor);
         edit(&mut versioned);
         let pointer: *mut c_void = match format {
             Format::Legacy => {
@@ -354,6 +354,41 @@ fn an_export_is_read_only_unless_it_is_a_copy() {
     assert_ne!(copied.first(), shared.first());
     drop((tensor, shared));
     assert_eq!((producer.deletions(), copied.values()[23]), (1, 23.0));
+}
+
+#[test]
+fn memory_that_anything_else_has_is_exported_only_as_a_copy() {
+    let (cpu, mut producer) = (cpu(), Producer::new(0));
+    let never = |it: &mut ExportOptions| it.copying = Copying::Never;
+    let is_copied = |tensor: &Tensor| {
+        let (is_refused, consumer) =
+            (Consumer::new(tensor, never).is_err(), Consumer::new(tensor, |_| ()));
+        assert_eq!(consumer.unwrap().flags, if is_refused { 2 } else { 1 });
+        is_refused
+    };
+    let tensor = cpu.tensor_of(&[2], [1.0_f32, 2.0]).unwrap();
+    assert!(!is_copied(&tensor));
+    let holders: [fn(&Tensor) -> Box<dyn std::any::Any>; 3] = [
+        |it| Box::new(it.clone()),
+        |it| Box::new(it.reshape(&[2, 1]).unwrap()),
+        |it| Box::new(it.to_array().unwrap()),
+    ];
+    for hold in holders {
+        let holder = hold(&tensor);
+        assert!(is_copied(&tensor));
+        drop(holder);
+        assert!(!is_copied(&tensor));
+    }
+    assert!(is_copied(&cpu.upload(&Array::vector([1.0_f32])).unwrap()));
+    let read_only = producer.lend(Format::Versioned, (0, &[24], None), |it| it.3 = 1);
+    assert!(is_copied(&dlpack::import(&cpu, read_only, Copying::Never).unwrap()));
+    let legacy =
+        Consumer::new(&tensor, |it| (it.format, it.copying) = (Format::Legacy, Copying::Never));
+    failure(legacy, &["read-only", "allow a copy"]);
+
+    // An array never changes, even if it is taken while the memory is lent.
+    let consumer = Consumer::new(&tensor, never).unwrap();
+    assert_ne!(tensor.to_array().unwrap().bytes().as_ptr(), consumer.first());
 }
 
 #[test]

@@ -50,6 +50,11 @@ impl Reader {
         self.file.entry().size
     }
 
+    #[getter]
+    fn version(&self) -> &[u8] {
+        &self.file.entry().version
+    }
+
     fn __str__(&self) -> String {
         self.uri.to_string()
     }

@@ -91,7 +91,7 @@ impl<'py> Operand<'py> {
             Self::Data(data) => {
                 let array =
                     arrays::helper(data.py(), helper)?.invoke((&data, dtype.to_string()))?;
-                Bound::new(data.py(), Device::_upload(device, &array)?)
+                Bound::new(data.py(), Device::_upload(device, &array, false)?)
             }
         }
     }

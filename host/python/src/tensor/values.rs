@@ -1,5 +1,7 @@
 //! A tensor's values, as NumPy's arrays and Python's numbers.
 
+use plugbay::dlpack::{self, Copying};
+use plugbay::{Code, Error};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
@@ -24,9 +26,28 @@ impl Tensor {
     #[pyo3(name = "__array_priority__")]
     const PRIORITY: f64 = 100.0;
 
-    /// Its values as an array, which is read-only if it shares the tensor's memory.
+    /// Its values as an array, which is read-only if it shares the tensor's memory. It is not for
+    /// users to hold.
     fn _view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let read = || self.inner.to_array();
+        let array = if self.is_light { call::finish(py, read()) } else { call::detached(py, read) };
+        arrays::view(py, array?)
+    }
+
+    /// Its values as an array for a user, which shares no memory that the runtime relies on.
+    fn _lend<'py>(&self, py: Python<'py>, may_copy: bool) -> PyResult<Bound<'py, PyAny>> {
+        let read = || match dlpack::export_array(
+            &self.inner,
+            if may_copy { Copying::IfNeeded } else { Copying::Never },
+        ) {
+            Err(error) if !may_copy && error.code() == Code::FailedPrecondition => {
+                Err(Error::invalid(format!(
+                    "{:?} cannot become an array without a copy: {error}",
+                    self.inner
+                )))
+            }
+            outcome => outcome,
+        };
         let array = if self.is_light { call::finish(py, read()) } else { call::detached(py, read) };
         arrays::view(py, array?)
     }

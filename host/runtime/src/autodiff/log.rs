@@ -118,6 +118,9 @@ impl Log {
     }
 
     /// Keeps only the tensors that the way back will read. Of the rest it keeps the types.
+    ///
+    /// Gives those that another library can write to, with their places, for [`secure`](Self::secure).
+    #[must_use]
     #[inline(always)]
     pub(super) fn add(
         &mut self,
@@ -125,7 +128,8 @@ impl Log {
         inputs: &[Option<&Tensor>],
         slots: &[Option<Slot>],
         outputs: &[Tensor],
-    ) {
+    ) -> Vec<(usize, Tensor)> {
+        let earlier = self.tensors.len();
         let (keeps, op) = match &recipe {
             Recipe::Op(op, rule, _) => (rule.map_or(Keeps::Nothing, |rule| rule.keeps), Some(op)),
             Recipe::Link(link) => (if link.keeps { Keeps::All } else { Keeps::Nothing }, None),
@@ -144,6 +148,16 @@ impl Log {
             self.end(Some(output), slot, matches!(keeps, Keeps::Outputs | Keeps::All));
         }
         self.records.push(Record { recipe, inputs: start, outputs: start + inputs.len() });
+        let kept = (earlier..).zip(&self.tensors[earlier..]);
+        kept.filter(|(_, tensor)| !tensor.try_keep()).map(|(at, it)| (at, it.clone())).collect()
+    }
+
+    /// Puts a tensor's copy in its place, unless that has been forgotten since. Gives what to drop.
+    pub(super) fn secure(&mut self, place: usize, mut copy: Tensor) -> Tensor {
+        if let Some(tensor) = self.tensors.get_mut(place).filter(|it| it.id() == copy.id()) {
+            std::mem::swap(tensor, &mut copy);
+        }
+        copy
     }
 
     #[inline(always)]

@@ -111,6 +111,16 @@ impl Drop for Recorder {
 }
 
 impl Recorder {
+    /// Keeps copies of the tensors that another library can write to. The lock is not held meanwhile.
+    #[inline]
+    fn secure(&self, exposed: Vec<(usize, Tensor)>) -> Result<()> {
+        for (place, tensor) in exposed {
+            let copy = tensor.kept()?;
+            let _replaced = self.state.lock().log.secure(place, copy);
+        }
+        Ok(())
+    }
+
     fn usable(&self) -> Result<parking_lot::MutexGuard<'_, State>> {
         let state = self.state.lock();
         if state.spent {
@@ -140,7 +150,9 @@ impl Interceptor for Recorder {
             let recipe = Recipe::Op(Arc::clone(op), rule, operation.origin.label.cloned());
             let mut state = self.state.lock();
             if !state.spent {
-                state.log.add(recipe, inputs, &slots, &outputs);
+                let exposed = state.log.add(recipe, inputs, &slots, &outputs);
+                drop(state);
+                self.secure(exposed)?;
             }
         }
         Ok(outputs)
@@ -155,10 +167,11 @@ impl Interceptor for Recorder {
     ) -> Result<Vec<Tensor>> {
         let outputs = here.below().link(link, inputs, values)?;
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
-        let log = &mut self.state.lock().log;
-        let mut slots = Slots::new();
-        if log.find(&inputs, &mut slots) {
-            log.add(Recipe::Link(Arc::clone(link)), &inputs, &slots, &outputs);
+        let (mut state, mut slots) = (self.state.lock(), Slots::new());
+        if state.log.find(&inputs, &mut slots) {
+            let exposed = state.log.add(Recipe::Link(Arc::clone(link)), &inputs, &slots, &outputs);
+            drop(state);
+            self.secure(exposed)?;
         }
         Ok(outputs)
     }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::{mem, ptr};
 
 use plugbay_api::raw::{Growable, PlugbayCuda, PlugbayError};
@@ -134,7 +135,9 @@ impl Loan {
                 (Some(_), None) => {}
             }
         }
-        Ok(Self { storage: Arc::clone(storage), reader })
+        let loan = Self { storage: Arc::clone(storage), reader };
+        storage.sharing.loans.fetch_add(1, Ordering::SeqCst);
+        Ok(loan)
     }
 
     /// The first byte, in the device's own address space. Null if the storage is empty.
@@ -153,6 +156,10 @@ impl Loan {
 impl Drop for Loan {
     /// A borrower may let go while its work is still queued.
     fn drop(&mut self) {
+        // Its work may be a write, so the loan lasts until that has been waited for.
+        let _ending = scopeguard::guard(&self.storage.sharing.loans, |loans| {
+            loans.fetch_sub(1, Ordering::SeqCst);
+        });
         let (queue, instance) = (&self.storage.queue, &self.storage.queue.instance);
         let (Some(cuda), Some(own), Some(reader)) =
             (instance.cuda, queue.cuda_stream(), self.reader)

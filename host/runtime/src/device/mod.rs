@@ -10,6 +10,7 @@ mod foreign;
 mod handover;
 mod instance;
 mod queue;
+mod sharing;
 mod staging;
 mod storage;
 mod transfer;
@@ -19,6 +20,7 @@ pub(crate) use fault::{Fault, Faults};
 pub(crate) use foreign::{CudaStream, Loan};
 pub(crate) use instance::{Instance, list};
 pub(crate) use queue::Queue;
+pub(crate) use sharing::Provenance;
 pub(crate) use storage::Storage;
 
 /// A slot of an instance's table that registration proved is not null.

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::allocator::Block;
+use super::sharing::Sharing;
 use super::{Faults, Queue};
 use crate::Result;
 
@@ -21,6 +22,7 @@ pub(crate) struct Storage {
     pub(super) size: usize,
     /// Used only on a device with streams.
     written: Mutex<Written>,
+    pub(super) sharing: Sharing,
 }
 
 #[derive(Clone, Default)]
@@ -41,7 +43,8 @@ impl Storage {
 
     #[inline]
     pub(super) fn of(queue: &Arc<Queue>, block: Option<Box<Block>>, size: usize) -> Arc<Self> {
-        Arc::new(Self { queue: Arc::clone(queue), block, size, written: Mutex::default() })
+        let (written, sharing) = Default::default();
+        Arc::new(Self { queue: Arc::clone(queue), block, size, written, sharing })
     }
 
     /// The block, if nothing else shares it. The caller must return it to the queue.
@@ -82,6 +85,12 @@ impl Storage {
     #[inline]
     pub(crate) fn address(&self) -> *mut u8 {
         self.block.as_ref().map_or(ptr::null_mut(), |block| block.address)
+    }
+
+    /// Whether the memory is not the device's own.
+    #[inline]
+    pub(super) fn is_adopted(&self) -> bool {
+        self.block.as_ref().is_some_and(|block| block.is_read_only())
     }
 
     /// Whether work on `queue` may overwrite it, given that the caller is done with its content.

@@ -5,6 +5,7 @@ use std::ffi::c_void;
 use std::ops::Range;
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use bytes::Bytes;
 
@@ -18,6 +19,19 @@ const IN_FLIGHT: usize = 2;
 
 /// Part of a storage that the host can address, as the owner of a `Bytes`.
 struct Lent(Arc<Storage>, Range<usize>);
+
+impl Lent {
+    fn new(storage: &Arc<Storage>, range: Range<usize>) -> Self {
+        storage.sharing.arrays.fetch_add(1, Ordering::SeqCst);
+        Self(Arc::clone(storage), range)
+    }
+}
+
+impl Drop for Lent {
+    fn drop(&mut self) {
+        self.0.sharing.arrays.fetch_sub(1, Ordering::SeqCst);
+    }
+}
 
 impl AsRef<[u8]> for Lent {
     fn as_ref(&self) -> &[u8] {
@@ -133,14 +147,18 @@ impl Storage {
         self.faults().check()
     }
 
-    /// A range of the content in the host's memory, with no copy if it is there already.
+    /// A range of the content in the host's memory, which never changes. There is no copy if it is
+    /// there already, and no other library can write to it.
     pub(crate) fn to_bytes(self: &Arc<Self>, range: Range<usize>) -> Result<Bytes> {
         if range.is_empty() {
             return Ok(Bytes::new());
         }
         self.handle_for(range.start, range.len())?;
         if self.queue.instance.is_addressable() {
-            return Ok(Bytes::from_owner(Lent(Arc::clone(self), range)));
+            let lent = Lent::new(self, range.clone());
+            if !self.is_exposed() {
+                return Ok(Bytes::from_owner(lent));
+            }
         }
         // Words, so that the cpu can use the result in place whatever its element type.
         struct Words(Vec<u64>);

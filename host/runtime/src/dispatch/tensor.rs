@@ -50,14 +50,16 @@ impl Tensor {
     pub(super) fn made(device: &Device, body: impl FnOnce() -> Body) -> Self {
         let (place, device, id) = (Arc::<Handle>::new_uninit(), device.clone(), thread::new_id());
         // SAFETY: nothing else has the new allocation, which is written before it is read.
-        unsafe {
+        let tensor = unsafe {
             Arc::as_ptr(&place).cast::<Handle>().cast_mut().write(Handle {
                 body: body(),
                 device,
                 id,
             });
             Self(place.assume_init())
-        }
+        };
+        tensor.view().inspect(|view| view.storage.note_tensor());
+        tensor
     }
 
     pub(crate) fn symbolic(ty: Type, value: Option<Array>, device: &Device) -> Self {
@@ -200,6 +202,47 @@ impl Tensor {
             Body::Wrapped(wrapped) if wrapped.1.len() == 1 => wrapped.1[0].concrete(),
             _ => Err(self.unreadable()),
         }
+    }
+
+    /// Whether it has no clone, nor has its part on a wrapper device.
+    pub(crate) fn is_sole_handle(&self) -> bool {
+        Arc::strong_count(&self.0) == 1
+            && match &self.0.body {
+                Body::Wrapped(wrapped) => {
+                    Arc::strong_count(wrapped) == 1 && wrapped.1.iter().all(Self::is_sole_handle)
+                }
+                _ => true,
+            }
+    }
+
+    /// Notes that its values are being kept, unless another library can write to them. Says which.
+    #[inline]
+    pub(crate) fn try_keep(&self) -> bool {
+        match &self.0.body {
+            Body::Concrete(view) => view.storage.try_keep(),
+            Body::Symbolic(_) => true,
+            Body::Wrapped(wrapped) => wrapped.1.iter().all(Self::try_keep),
+        }
+    }
+
+    /// A clone for whatever must find the same values later. It has the same id, and a copy of any
+    /// memory that another library can write to.
+    pub(crate) fn kept(&self) -> Result<Self> {
+        let (clone, Handle { body, device, id }) = (self.clone(), &*self.0);
+        let body = match body {
+            Body::Concrete(view) if !self.try_keep() => {
+                let copy = Runner::new(device).duplicate(view)?;
+                // The other library may write as soon as this returns.
+                device.queue().synchronize()?;
+                Body::Concrete(copy)
+            }
+            Body::Wrapped(wrapped) if !self.try_keep() => {
+                let parts = wrapped.1.iter().map(Self::kept).collect::<Result<_>>()?;
+                Body::Wrapped(Arc::new((wrapped.0.clone(), parts)))
+            }
+            _ => return Ok(clone),
+        };
+        Ok(Self(Arc::new(Handle { body, device: device.clone(), id: *id })))
     }
 
     /// Fails where [`to_array`](Self::to_array) would for want of one value.

@@ -6,12 +6,13 @@ use bytes::Bytes;
 
 use super::managed::Description;
 use super::{Copying, Managed, Memory, unshareable};
-use crate::device::Storage;
+use crate::device::{Provenance, Storage};
 use crate::dispatch::{Runner, Source};
 use crate::tensor::View;
 use crate::{Device, Result, Tensor};
 
 /// Makes a tensor on `device` of another library's memory, which the runtime only ever reads.
+/// Weights, traces and tapes take a copy of it, so a later write does not reach them.
 ///
 /// Host memory is shared with a device that can use it in place, if its elements are aligned, and is
 /// otherwise copied. CUDA memory goes only to its own GPU, and must be ready in the order of that
@@ -51,6 +52,10 @@ pub fn import(device: &Device, managed: Managed, copying: Copying) -> Result<Ten
     }))
 }
 
+fn provenance(managed: &Managed) -> Provenance {
+    if managed.is_read_only() { Provenance::ReadOnlyImport } else { Provenance::WritableImport }
+}
+
 /// The memory is this device's.
 fn from_cuda(
     device: &Device,
@@ -60,8 +65,10 @@ fn from_cuda(
     copying: Copying,
 ) -> Result<View> {
     let (Description { dtype, layout, start, size }, queue) = (found, device.queue());
+    let provenance = provenance(&owner);
     // SAFETY: the promise of `Managed::from_raw`, and the contract of `import`.
     let storage = unsafe { Storage::of_cuda_memory(queue, start.addr(), size, owner)? };
+    storage.set_provenance(provenance);
     let view = View { dtype, layout, storage };
     let copy = match copying {
         // No kernel may see it, but a plain copy takes any address.
@@ -98,10 +105,12 @@ fn from_host(
     copying: Copying,
 ) -> Result<View> {
     let (Description { dtype, layout, start, size }, queue) = (found, device.queue());
+    let provenance = provenance(&owner);
     let bytes = Bytes::from_owner(Span { start, size, _owner: owner });
     if copying != Copying::Always
         && let Some(storage) = Storage::in_place(queue, &bytes, dtype.size())?
     {
+        storage.set_provenance(provenance);
         return Ok(View { dtype, layout, storage });
     }
     copying.allow(format_args!("{device:?} cannot use the host's memory in place"))?;

@@ -104,6 +104,13 @@ impl Managed {
         Ok(self.tensor()?.device)
     }
 
+    /// Whether its producer forbids writes, which the legacy struct cannot.
+    pub(super) fn is_read_only(&self) -> bool {
+        let versioned = self.pointer.cast::<Versioned>().as_ptr();
+        // SAFETY: the struct has this format, whose flags have one place in every version.
+        self.format == Format::Versioned && unsafe { (*versioned).flags } & READ_ONLY != 0
+    }
+
     fn tensor(&self) -> Result<RawTensor> {
         let versioned = self.pointer.cast::<Versioned>().as_ptr();
         // SAFETY: the struct has this format, and nothing is read past an unknown version.

@@ -1,12 +1,13 @@
-//! Sharing tensors with other libraries by [DLPack](https://dmlc.github.io/dlpack/latest/), with no copy.
+//! Sharing tensors with other libraries by [DLPack](https://dmlc.github.io/dlpack/latest/), with no copy
+//! where that is safe.
 //!
 //! It works on every device that publishes the native interface `host.v1` or `cuda.v1`.
 //!
 //! ```
-//! use plugbay::{Array, Runtime, dlpack};
+//! use plugbay::{Runtime, dlpack};
 //!
 //! let cpu = Runtime::new()?.device("cpu:0")?;
-//! let tensor = cpu.upload(&Array::vector([1.0_f32, 2.0]))?;
+//! let tensor = cpu.tensor_of(&[2], [1.0_f32, 2.0])?;
 //!
 //! // `into_raw` and `from_raw` would carry it to and from another library.
 //! let managed = dlpack::export(&tensor, &dlpack::ExportOptions::default())?;
@@ -21,7 +22,7 @@ mod managed;
 
 use std::fmt;
 
-pub use export::{ExportOptions, export};
+pub use export::{ExportOptions, export, export_array};
 pub use import::import;
 pub use managed::{Format, Managed};
 

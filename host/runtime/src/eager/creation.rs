@@ -1,6 +1,7 @@
 //! Making tensors from a few numbers.
 
 use super::exact;
+use crate::device::Provenance;
 use crate::{Array, DType, Device, Element, Result, Tensor};
 
 impl Device {
@@ -10,7 +11,21 @@ impl Device {
         shape: &[i64],
         values: impl Into<Vec<T>>,
     ) -> Result<Tensor> {
-        self.upload(&Array::new(shape, values)?)
+        // SAFETY: the array owns its vector, and has no clone.
+        unsafe { self.upload_private(Array::new(shape, values)?) }
+    }
+
+    /// As [`upload`](Self::upload), but memory that is used in place may then be lent by DLPack.
+    ///
+    /// # Safety
+    /// The array's memory is writable, and nothing else has it.
+    #[doc(hidden)]
+    pub unsafe fn upload_private(&self, array: Array) -> Result<Tensor> {
+        let tensor = self.upload(&array)?;
+        if let Ok((view, _)) = tensor.concrete() {
+            view.storage.set_provenance(Provenance::Private);
+        }
+        Ok(tensor)
     }
 
     /// A tensor here whose every element is `value`. It takes the memory of one.

@@ -3,9 +3,12 @@
 use super::TENSOR_FILE;
 use super::onnx::outline::{Message, Outline};
 use crate::Error;
+use crate::plugin::secrets;
 
 /// How much of a file's start is looked at to tell text from binary data.
 pub(super) const SAMPLE: usize = 512;
+/// How much of a text's start is looked at to tell its format.
+const TEXT_SAMPLE: usize = 32 << 10;
 
 /// What a file holds.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -14,6 +17,8 @@ pub(super) enum Content {
     /// Any zip archive but `torch.save`'s.
     Zip,
     Safetensors,
+    /// The JSON that says which of several `.safetensors` files holds each tensor.
+    ShardIndex,
     OnnxTensor,
     OnnxModel,
     TensorFlowModel,
@@ -59,8 +64,6 @@ const TORCH_MAGIC: &[u8] = b"\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19";
 
 impl Content {
     pub(super) fn of(bytes: &[u8]) -> Self {
-        let sample = &bytes[..bytes.len().min(SAMPLE)];
-        let holds = |part: &[u8]| sample.windows(part.len()).any(|window| window == part);
         match bytes {
             [] => return Self::Empty,
             [0x93, rest @ ..] if b"NUMPY".iter().zip(rest).all(|(a, b)| a == b) => {
@@ -70,7 +73,9 @@ impl Content {
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => return Self::Zip,
             // The header's length can look like any signature, so this comes before them.
             [_, _, _, 0..=7, 0, 0, 0, 0, b'{', ..] => return Self::Safetensors,
-            [0x80, 2..=5, ..] if holds(TORCH_MAGIC) => return Self::Torch,
+            [0x80, 2..=5, ..] if holds(&bytes[..bytes.len().min(SAMPLE)], TORCH_MAGIC) => {
+                return Self::Torch;
+            }
             [0x80, 2..=5, ..] => return Self::Pickle,
             _ => {}
         }
@@ -131,9 +136,16 @@ impl Content {
             Some(Self::Html)
         } else if start.starts_with("<?xml") {
             Some(Self::Xml)
+        } else if !plain {
+            None
+        } else if start.starts_with('{') && holds(bytes, b"\"weight_map\"") {
+            Some(Self::ShardIndex)
         } else {
-            let words = text.trim_start().lines().next().unwrap_or("").chars().take(60);
-            plain.then(|| Self::Text(words.collect()))
+            // Past the sample, there may be the `@` that ends a password.
+            let text =
+                format!("{}{}", text.trim_start(), if bytes.len() > SAMPLE { "@" } else { "" });
+            let line = secrets::hide_in_text(text.lines().next().unwrap_or(""), []);
+            Some(text_model(bytes).unwrap_or_else(|| Self::Text(line.chars().take(60).collect())))
         }
     }
 
@@ -149,6 +161,10 @@ impl Content {
             ),
             Self::Safetensors => (
                 "a .safetensors file, which has tensors but no graph",
+                "give it as an input, or export the model with torch.onnx.export",
+            ),
+            Self::ShardIndex => (
+                "the index of a sharded .safetensors checkpoint, which has tensors but no graph",
                 "give it as an input, or export the model with torch.onnx.export",
             ),
             Self::OnnxTensor => ("an ONNX .pb tensor", AS_INPUT),
@@ -176,6 +192,35 @@ impl Content {
         };
         Error::invalid(format!("is {what}, not {wanted}; {remedy}"))
     }
+}
+
+/// Whether `part` is among the first kilobytes.
+fn holds(bytes: &[u8], part: &[u8]) -> bool {
+    bytes[..bytes.len().min(TEXT_SAMPLE)].windows(part.len()).any(|window| window == part)
+}
+
+/// Which of the three text formats that `onnx.save` writes a model is in, if any.
+fn text_model(bytes: &[u8]) -> Option<Content> {
+    let text = String::from_utf8_lossy(&bytes[..bytes.len().min(TEXT_SAMPLE)]);
+    let lines = text.lines().filter(|line| !line.trim_start().starts_with('#'));
+    let dense: String = lines.flat_map(str::split_whitespace).collect();
+    let has = |keys: &[&str]| keys.iter().any(|key| dense.contains(key));
+    let (what, remedy) = match dense.trim_start_matches('\u{feff}').chars().next()? {
+        '{' if has(&["\"ir_version\":", "\"irVersion\":"]) => (
+            "a model in ONNX's JSON text format",
+            "convert it with onnx.save(onnx.load(PATH, format=\"json\"), \"model.onnx\")",
+        ),
+        '<' if has(&["<ir_version:", ",ir_version:", "opset_import:["]) => (
+            "a model in ONNX's onnxtxt text format",
+            "convert it with onnx.save(onnx.load(PATH, format=\"onnxtxt\"), \"model.onnx\")",
+        ),
+        _ if dense.starts_with("ir_version:") || has(&["graph{node{", "opset_import{"]) => (
+            "a model in ONNX's textproto text format",
+            "convert it with onnx.save(onnx.load(PATH, format=\"textproto\"), \"model.onnx\")",
+        ),
+        _ => return None,
+    };
+    Some(Content::Foreign(what, remedy))
 }
 
 /// Whether a zip archive's first member is the pickle that `torch.save` starts with.

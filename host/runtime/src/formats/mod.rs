@@ -9,6 +9,7 @@ mod npy;
 mod npz;
 pub(crate) mod onnx;
 mod safetensors;
+mod shards;
 mod snapshot;
 mod source;
 mod target;
@@ -25,7 +26,8 @@ use crate::{Array, Code, Error, Result, spelling};
 
 const TENSOR_FILE: &str = "a tensor file (.npy, .npz, .safetensors or .pb)";
 
-/// Reads every tensor of a `.npy`, `.npz`, `.safetensors` or ONNX `.pb` file, whatever its name.
+/// Reads every tensor of a `.npy`, `.npz`, `.safetensors` or ONNX `.pb` file, whatever its name, or of
+/// the shards that a `.safetensors` index lists.
 ///
 /// A `.npy` gives one tensor with an empty name, and a `.pb` one with its own, which may be empty.
 /// The arrays are copies, which nothing done to the file afterwards can change.
@@ -79,6 +81,7 @@ fn read_from(
         Content::Npy => sink(String::new(), npy::read(source)?),
         Content::Zip => npz::read(source, only, sink),
         Content::Safetensors => safetensors::read(source, only, sink),
+        Content::ShardIndex => shards::read(files, source, only, sink),
         Content::OnnxTensor => {
             let (name, array) = onnx::read_tensor(files, &source.file, source.head())?;
             sink(name, array)

@@ -72,9 +72,19 @@ impl<'de> Visitor<'de> for Header {
     }
 }
 
-/// Gives the tensors in the order of their data. Each is checked before the library checks the
-/// whole, because its errors do not say which tensor is wrong.
 pub(super) fn read(source: &Source, only: Option<&str>, sink: &mut Sink) -> Result<()> {
+    read_some(source, &mut |held| select(held, only), sink)
+}
+
+type Entries<'a> = Vec<(&'a String, &'a TensorInfo)>;
+
+/// Gives the tensors that `choose` leaves, in the order of their data. Each is checked before the
+/// library checks the whole, because its errors do not say which tensor is wrong.
+pub(super) fn read_some(
+    source: &Source,
+    choose: &mut dyn FnMut(Entries<'_>) -> Result<Entries<'_>>,
+    sink: &mut Sink,
+) -> Result<()> {
     let Some((&length, _)) = source.head().split_first_chunk() else {
         return Err(cut_off("a .safetensors header", 8, source.size()));
     };
@@ -91,7 +101,7 @@ pub(super) fn read(source: &Source, only: Option<&str>, sink: &mut Sink) -> Resu
     let Header(places) = serde_json::from_slice(&header).map_err(|error| damaged(FORMAT, error))?;
     let mut places = Vec::from_iter(places);
     places.sort_by_key(|(_, info)| info.data_offsets);
-    let tensors = select(places.iter().map(|(name, info)| (name, info)).collect(), only)?
+    let tensors = choose(places.iter().map(|(name, info)| (name, info)).collect())?
         .into_iter()
         .map(|(name, info)| Ok((name.clone(), checked(name, info, data)?, info.data_offsets)))
         .collect::<Result<Vec<_>>>()?;

@@ -101,10 +101,12 @@ impl FileReader {
         }
     }
 
-    /// Whether the file is best read in parts, in any order and at any later time.
+    /// Whether the file is best read in parts, in any order and at any later time. Another process
+    /// can tell that it is reading the same content only by a version.
     pub(crate) fn suits_ranges(&self) -> bool {
         let is_pinned = self.file.instance.capabilities.contains(Capabilities::PINNED_READS);
-        is_pinned && !self.can_map() && !self.entry().is_sequential
+        let Entry { is_sequential, version, .. } = self.entry();
+        is_pinned && !self.can_map() && !is_sequential && !version.is_empty()
     }
 
     /// Reads from `offset`. The count is short only at the end of the file.

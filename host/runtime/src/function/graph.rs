@@ -126,7 +126,7 @@ pub(super) fn finish(
     recording.names.extend(copies.into_iter().map(|(name, value)| (name.into(), value)));
     writer.opsets.entry(String::new()).or_insert(OPSET);
     let producer = concat!("plugbay ", env!("CARGO_PKG_VERSION")).into();
-    Ok(Module { graph, opsets: writer.opsets, functions: Default::default(), producer })
+    Ok(Module { graph, opsets: writer.opsets, producer, ..Module::default() })
 }
 
 fn plain(op: &str, inputs: Vec<String>, output: String) -> Node {

@@ -5,11 +5,12 @@ mod lending;
 mod opset;
 mod per_device;
 mod print;
+mod sending;
 mod trace;
 mod weights;
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use self::per_device::PerDevice;
@@ -89,6 +90,12 @@ impl Function {
     /// What it declares of its outputs.
     pub fn outputs(&self) -> &[ValueInfo] {
         &self.module().graph.outputs
+    }
+
+    /// The `metadata_props` of the model that it came from, such as labels or a sample rate. Bytes
+    /// that are not UTF-8 are shown as U+FFFD, and saved as they were.
+    pub fn metadata(&self) -> &BTreeMap<String, String> {
+        &self.module().metadata
     }
 
     /// The name of each value that it computes, in order. Those inside subgraphs are not included.
@@ -250,7 +257,16 @@ impl Function {
             planner::declare_outputs(&mut module, self.inputs(), &cpu()?)
                 .map_err(|error| error.context(&uri))?;
         }
-        onnx::save(&files.with_cancellation(cancellation()), &uri, &module)
+        onnx::save(&files.with_cancellation(cancellation()), &uri, &module)?;
+        let recording = self.0.source.recording.as_ref();
+        if recording.is_some_and(|it| it.states_gradients(self.outputs())) {
+            tracing::warn!(
+                target: "plugbay::gradient",
+                "{uri}: ONNX cannot hold the function's `detach` or custom gradient, so the saved \
+                 model has the same results but other gradients; to train it, trace it again"
+            );
+        }
+        Ok(())
     }
 
     /// Gives `body` the graph with its present weights, of which remote ones arrive as it goes.

@@ -121,6 +121,13 @@ impl Recording {
         graph::info(name, self.ty(name))
     }
 
+    /// Whether these outputs depend on a `detach` or a custom gradient.
+    pub(super) fn states_gradients(&self, outputs: &[ValueInfo]) -> bool {
+        let outputs: Vec<_> = outputs.iter().map(|output| self.names[&output.name]).collect();
+        let lines = graph::needed(&self.lines, self.values.len(), &outputs);
+        lines.iter().any(|line| matches!(line.act, Act::Link(..)))
+    }
+
     /// The lines that these outputs need, with the weights as inputs after the declared ones.
     pub(super) fn script(&self, outputs: &[ValueInfo]) -> Script {
         let outputs: Vec<_> = outputs.iter().map(|output| self.names[&output.name]).collect();
@@ -181,8 +188,9 @@ impl State {
             );
             return Err(Error::new(Code::FailedPrecondition, message));
         }
-        let array =
-            tensor.to_array().map_err(|error| error.context("a trace cannot capture it"))?;
+        let uncaptured = |error: Error| error.context("a trace cannot capture it");
+        let tensor = &tensor.kept().map_err(uncaptured)?;
+        let array = tensor.to_array().map_err(uncaptured)?;
         let value = if tensor.dtype().is_float() && !tensor.is_symbolic() {
             let facts = Facts { ty: Some(tensor.ty()), ..Facts::default() };
             self.add(Traced { facts, array: Some(array), weight: Some(tensor.clone()), name: None })

@@ -16,7 +16,7 @@ use crate::{Array, Code, Device, Error, Result, Tensor, ValueInfo, spelling};
 pub(super) struct Stored {
     /// Each weight's place among the initializers.
     pub indices: Vec<usize>,
-    remote: RemoteWeights,
+    pub remote: RemoteWeights,
     report: Box<Report>,
     /// The initializers, once something has needed all the remote ones at once.
     downloaded: OnceLock<Vec<(String, Array)>>,
@@ -116,7 +116,7 @@ impl Function {
             stored
                 .indices
                 .iter()
-                .map(|&at| lend_array(&initializers[at].1, |it| device.upload(it)))
+                .map(|&at| lend_array(&initializers[at].1, |it| device.upload(it)?.kept()))
                 .collect()
         };
         let uploaded = bound
@@ -133,7 +133,7 @@ impl Function {
     }
 
     /// The same function with new values for some of its weights or optional inputs, each of the old
-    /// one's dtype and shape. For weights, this copies nothing.
+    /// one's dtype and shape. For weights, this copies only memory that is shared by DLPack.
     pub fn with_weights<S: AsRef<str>>(&self, weights: &[(S, Tensor)]) -> Result<Self> {
         let (mut source, mut tensors) = (Arc::clone(&self.0.source), self.0.tensors.clone());
         let initializers = &self.module().graph.initializers;
@@ -151,8 +151,8 @@ impl Function {
             let (old, new) = (Type::of(&initializers[at].1), tensor.ty());
             let is_input = inputs.contains(name);
             match source.stored.indices.binary_search(&at) {
-                Ok(index) if old == new => tensors[index] = Some(tensor.clone()),
-                _ if is_input && old.dtype == new.dtype => others.push((at, tensor)),
+                Ok(index) if old == new => tensors[index] = Some(tensor.kept()?),
+                _ if is_input && old.dtype == new.dtype => others.push((at, tensor.kept()?)),
                 Err(_) if !is_input => {
                     let message = format!(
                         "{name:?} is a constant of {}, and only floating-point ones are weights",
@@ -172,7 +172,7 @@ impl Function {
             for (at, tensor) in others {
                 module.graph.initializers[at].1 = tensor.to_array()?;
                 if let Ok(index) = source.stored.indices.binary_search(&at) {
-                    tensors[index] = Some(tensor.clone());
+                    tensors[index] = Some(tensor);
                 }
             }
             // The other weights stay the tensors that a tape may be watching.

@@ -1,5 +1,6 @@
 //! A model as its file states it: named values, and nodes of any op and opset.
 
+mod annotations;
 mod arrays;
 mod attribute;
 
@@ -8,13 +9,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::sync::Arc;
 
+pub(crate) use annotations::{Annotation, Annotations, Subject};
 pub use attribute::Attribute;
 
 pub(crate) use crate::plugin::canonical_domain;
 use crate::{Array, DType, escape};
 
 /// A whole model file.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Module {
     pub graph: Graph,
     pub opsets: Opsets,
@@ -22,6 +24,8 @@ pub(crate) struct Module {
     pub functions: BTreeMap<(String, String, String), Function>,
     /// The tool that wrote it, and its version. May be empty.
     pub producer: String,
+    pub metadata: BTreeMap<String, String>,
+    pub annotations: Annotations,
 }
 
 /// The version of each domain that is used, by [`canonical_domain`].
@@ -34,6 +38,7 @@ pub(crate) struct Function {
     /// A domain that is not here has the model's version.
     pub opsets: Opsets,
     pub defaults: Vec<(String, Attribute)>,
+    pub annotations: Annotations,
 }
 
 /// Nodes and the values between them. Each value has one definition, and each node stands after
@@ -47,6 +52,7 @@ pub struct Graph {
     pub(crate) nodes: Vec<Node>,
     /// The names that it takes from the graphs around it.
     pub(crate) captures: BTreeSet<String>,
+    pub(crate) annotations: Annotations,
 }
 
 /// One use of an op. An empty input or output name stands for an optional one that is left out.
@@ -64,6 +70,7 @@ pub(crate) struct Node {
     pub attributes: Vec<(String, Attribute)>,
     /// Set by a trace for a step of a rewrite, which no name can find.
     pub definition: Option<Carried>,
+    pub annotations: Annotations,
 }
 
 /// An op's definition, whose type this layer does not know.

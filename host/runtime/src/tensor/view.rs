@@ -69,7 +69,8 @@ impl View {
         Arc::ptr_eq(&self.storage.queue.instance, &queue.instance)
     }
 
-    fn bytes(&self) -> Range<usize> {
+    /// The part of the storage that it spans.
+    pub(crate) fn bytes(&self) -> Range<usize> {
         let Range { start, end } = self.layout.span();
         start as usize * self.dtype.size()..end as usize * self.dtype.size()
     }

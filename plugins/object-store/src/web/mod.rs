@@ -68,6 +68,7 @@ impl Filesystem for Web {
         let visit = self.runtime.block(context, visit)?;
         let visit = visit.ok_or_else(|| Error::new(Code::FailedPrecondition, "is a directory"))?;
         let mut entry = visit.entry();
+        entry.version = visit.version().into();
         let (resource, opened) = visit.pin();
         entry.is_sequential = !opened.ranges;
         Ok((reader(&self.runtime, resource, opened), entry))

@@ -95,6 +95,16 @@ impl Visit {
         entry
     }
 
+    /// A token that other bytes would not have. It is empty if the server gives none.
+    pub fn version(&self) -> String {
+        match &self.marks {
+            Marks { are_strong: true, size: Some(size), etag, modified, .. } => {
+                format!("{} {size}", if etag.is_empty() { modified } else { etag })
+            }
+            _ => String::new(),
+        }
+    }
+
     /// What a reader needs to go on from a visit that asked for [`FIRST_READ`] bytes.
     pub fn pin(self) -> (Resource, Opened) {
         let Self { visitor, last, marks, body, is_partial, checksum } = self;

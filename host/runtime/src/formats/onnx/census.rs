@@ -43,7 +43,7 @@ impl Part {
             (ValueInfo, 2) => Type,
             (Type, 1) => TensorType,
             (TensorType, 2) => Shape,
-            (Model, 8) | (Function, 9) | (Tensor, 13) | (Shape, 1) => Plain,
+            (Model, 8 | 14) | (Function, 9) | (Tensor, 13) | (Shape, 1) => Plain,
             (Function, 4..=6) | (Node, 1 | 2) | (Attribute, 9) => Name,
             _ => return None,
         })

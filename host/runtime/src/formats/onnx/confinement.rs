@@ -11,8 +11,8 @@ use crate::{Code, Error, Result};
 /// How the folder of each repository in a Hugging Face cache starts.
 const REPOSITORY_KINDS: [&str; 4] = ["models--", "datasets--", "spaces--", "kernels--"];
 
-/// The surroundings of one model, or of one tensor's file.
-pub(super) struct Confinement<'a> {
+/// The surroundings of one model, or of one tensor's file, or of one index of shards.
+pub(in crate::formats) struct Confinement<'a> {
     pub files: &'a Files,
     pub model: &'a Uri,
     /// That of the file which was read as the model.
@@ -22,12 +22,12 @@ pub(super) struct Confinement<'a> {
 }
 
 impl<'a> Confinement<'a> {
-    pub(super) fn new(files: &'a Files, model: &'a Uri, identity: &'a [u8]) -> Self {
+    pub(in crate::formats) fn new(files: &'a Files, model: &'a Uri, identity: &'a [u8]) -> Self {
         Self { files, model, identity, roots: OnceLock::new() }
     }
 
     /// Opens what `location` names in the model's folder, by `open`, unless a link leads outside.
-    pub(super) fn open(
+    pub(in crate::formats) fn open(
         &self,
         location: &[u8],
         open: impl FnOnce(&Uri) -> Result<FileReader>,

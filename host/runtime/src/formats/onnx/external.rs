@@ -21,7 +21,8 @@ const WANTED: &str = "the model's weights";
 
 /// The weight files of one model. Each is opened once, however many tensors it holds.
 pub(super) struct WeightFiles<'a> {
-    home: Confinement<'a>,
+    /// A model that came as bytes has none.
+    home: Option<Confinement<'a>>,
     /// By location.
     opened: HashMap<Vec<u8>, Result<WeightFile>>,
     /// The tensors of remote files, which have not been read.
@@ -41,14 +42,15 @@ struct WeightFile {
 }
 
 impl<'a> WeightFiles<'a> {
-    pub(super) fn new(home: Confinement<'a>) -> Self {
+    pub(super) fn new(home: Option<Confinement<'a>>) -> Self {
         let (opened, origins, snapshot) = Default::default();
         Self { home, opened, batch: Batch::new(false), origins, snapshot }
     }
 
     /// The files that have been opened, in order of name.
     pub(super) fn uris(&self) -> Vec<Uri> {
-        let mut uris: Vec<_> = self.opened.keys().map(|it| self.home.model.sibling(it)).collect();
+        let Some(home) = &self.home else { return Vec::new() };
+        let mut uris: Vec<_> = self.opened.keys().map(|it| home.model.sibling(it)).collect();
         uris.sort_unstable();
         uris
     }
@@ -56,14 +58,14 @@ impl<'a> WeightFiles<'a> {
     /// Opens the files of `tensors` all at once, if each costs a round trip. Any error is kept for
     /// the tensor that meets it.
     pub(super) fn open_ahead(&mut self, tensors: &[proto::Tensor]) {
-        let Confinement { files, model, .. } = self.home;
+        let Some(home @ &Confinement { files, model, .. }) = self.home.as_ref() else { return };
         if files.capabilities(model).is_ok_and(|can| can.contains(Capabilities::MAP)) {
             return;
         }
         let external = tensors.iter().filter(|it| it.fields.data_location == proto::EXTERNAL);
         let locations = BTreeSet::from_iter(external.flat_map(|tensor| locate(&tensor.fields)));
         let locations = Vec::from_iter(locations);
-        let opened = files.at_once(REMOTE_WIDTH, &locations, |it| open(&self.home, it));
+        let opened = files.at_once(REMOTE_WIDTH, &locations, |it| open(home, it));
         self.opened.extend(locations.into_iter().zip(opened));
     }
 
@@ -75,13 +77,14 @@ impl<'a> WeightFiles<'a> {
 
     /// Reads the remote tensors that are still in use.
     pub(super) fn fetch_the_rest(&self) -> Result<()> {
-        self.home.files.at_once(REMOTE_WIDTH, &self.batch.survivors(), |tensor| _ = tensor.wait());
+        let Some(home) = &self.home else { return Ok(()) };
+        home.files.at_once(REMOTE_WIDTH, &self.batch.survivors(), |tensor| _ = tensor.wait());
         self.check()
     }
 
     /// A tensor whose bytes came in the model's own file.
     pub(super) fn inline(&mut self, dtype: DType, shape: &[i64], bytes: Bytes) -> Result<Array> {
-        let maps = self.home.files.wants_mapping();
+        let maps = self.home.as_ref().is_some_and(|home| home.files.wants_mapping());
         let bytes = if maps { bytes } else { self.snapshot.isolate(bytes)? };
         self.snapshot.array(dtype, shape, bytes)
     }
@@ -93,6 +96,12 @@ impl<'a> WeightFiles<'a> {
         dtype: DType,
         size: usize,
     ) -> Result<Array> {
+        let home = self.home.as_ref().ok_or_else(|| {
+            Error::invalid(
+                "it is in an external file, which a model from bytes cannot name; load the model \
+                 by its path or URI, or save it with its weights inside",
+            )
+        })?;
         let number = |key| {
             let parse = |text: &Bytes| {
                 let text = String::from_utf8_lossy(text);
@@ -110,8 +119,8 @@ impl<'a> WeightFiles<'a> {
             )));
         }
         let location = locate(tensor)?;
-        let uri = self.home.model.sibling(&location);
-        let file = self.opened.entry(location).or_insert_with_key(|it| open(&self.home, it));
+        let uri = home.model.sibling(&location);
+        let file = self.opened.entry(location).or_insert_with_key(|it| open(home, it));
         let file = file.as_mut().map_err(|error| error.clone())?;
         let end = offset.saturating_add(size as u64);
         if end > file.source.size() as u64 {
@@ -186,7 +195,7 @@ fn open(home: &Confinement<'_>, location: &[u8]) -> Result<WeightFile> {
 
 /// The names that lead from the model's folder down to `location`. A model from a stranger must not
 /// be able to read any other file into its outputs.
-fn names(location: &[u8]) -> Result<Vec<&[u8]>> {
+pub(in crate::formats) fn names(location: &[u8]) -> Result<Vec<&[u8]>> {
     let refuse = |why: &str| {
         Err(Error::invalid(format!(
             "its external location {:?} {why}; weights must be in the model's folder or below it",

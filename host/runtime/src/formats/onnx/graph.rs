@@ -8,7 +8,9 @@ use prost::Message;
 use super::order;
 use super::proto::{self, kind};
 use super::tensor::TensorReader;
-use crate::ir::{self, Attribute, Dim, Function, Graph, Node, ValueInfo};
+use crate::ir::{
+    self, Annotation, Annotations, Attribute, Dim, Function, Graph, Node, Subject, ValueInfo,
+};
 use crate::tensor::shape::MAX_RANK;
 use crate::{Array, DType, Error, Result};
 
@@ -40,6 +42,9 @@ impl<'a> GraphReader<'a> {
     }
 
     pub(super) fn function(&mut self, function: proto::Function) -> Result<Function> {
+        let proto::Function { attribute, rest, .. } = function;
+        let own = proto::Function { attribute, rest, ..Default::default() };
+        let mut notes = vec![(Subject::Itself, own.encode_to_vec())];
         let [inputs, outputs] = [function.input, function.output].map(|names| {
             names.into_iter().map(|name| ValueInfo { name, dtype: None, shape: None }).collect()
         });
@@ -47,25 +52,42 @@ impl<'a> GraphReader<'a> {
         let nodes = nodes.collect::<Result<_>>()?;
         let mut graph = Graph { inputs, outputs, nodes, ..Graph::default() };
         order::sort(&mut graph, false)?;
-        let defaults = (function.attribute_proto.into_iter())
-            .map(|default| Ok((default.name.clone(), self.attribute(default, 0)?)));
+        let defaults = function.attribute_proto.into_iter().map(|default| {
+            notes.extend(attribute_note(&default));
+            Ok((default.name.clone(), self.attribute(default, 0)?))
+        });
         let defaults = defaults.collect::<Result<_>>()?;
-        Ok(Function { graph, opsets: super::imports(function.opset_import), defaults })
+        let opsets = super::imports(function.opset_import);
+        Ok(Function { graph, opsets, defaults, annotations: Annotations::new(notes) })
     }
 
     fn graph(&mut self, graph: proto::Graph, depth: usize) -> Result<Graph> {
+        let own = proto::Graph { name: graph.name, rest: graph.rest, ..Default::default() };
+        let mut notes = vec![(Subject::Itself, own.encode_to_vec())];
+        let sparse = graph.sparse_initializer.iter().flat_map(|tensor| &tensor.values);
+        for proto::Tensor { fields, .. } in graph.initializer.iter().chain(sparse) {
+            if let rest @ Some(_) = fields.rest.clone() {
+                let own = proto::TensorFields { rest, ..Default::default() };
+                notes.push((Subject::Initializer(fields.name.clone()), own.encode_to_vec()));
+            }
+        }
         let initializers = self.initializers(graph.initializer, graph.sparse_initializer)?;
-        let values = |values: Vec<proto::ValueInfo>, role: &str| -> Result<Vec<ValueInfo>> {
-            let value = |proto::ValueInfo { name, value_type }| match declared(value_type) {
-                Ok((dtype, shape)) => Ok(ValueInfo { name, dtype, shape }),
-                // Whether a subgraph can run is for the op that holds it to say.
-                Err(_) if depth > 0 => Ok(ValueInfo { name, dtype: None, shape: None }),
-                Err(error) => Err(error.context(format!("{role} {name:?}"))),
+        let mut values = |values: Vec<Vec<u8>>, role: &str, subject: fn(String) -> Subject| {
+            let value = |encoded: Vec<u8>| {
+                let proto::ValueInfo { name, value_type, .. } = Message::decode(&encoded[..])
+                    .map_err(|error| crate::formats::damaged("graph", error))?;
+                notes.push((subject(name.clone()), encoded));
+                match declared(value_type) {
+                    Ok((dtype, shape)) => Ok(ValueInfo { name, dtype, shape }),
+                    // Whether a subgraph can run is for the op that holds it to say.
+                    Err(_) if depth > 0 => Ok(ValueInfo { name, dtype: None, shape: None }),
+                    Err(error) => Err(error.context(format!("{role} {name:?}"))),
+                }
             };
-            values.into_iter().map(value).collect()
+            values.into_iter().map(value).collect::<Result<Vec<_>>>()
         };
-        let (mut inputs, mut outputs) =
-            (values(graph.input, "input")?, values(graph.output, "output")?);
+        let mut inputs = values(graph.input, "input", Subject::Input)?;
+        let mut outputs = values(graph.output, "output", Subject::Output)?;
         let defaults: HashMap<_, _> = initializers.iter().map(|(n, a)| (n, a.dtype())).collect();
         for input in &mut inputs {
             input.dtype = input.dtype.or_else(|| defaults.get(&input.name).copied());
@@ -76,7 +98,9 @@ impl<'a> GraphReader<'a> {
 
         let nodes =
             graph.node.into_iter().map(|node| self.node(node, depth)).collect::<Result<_>>()?;
-        let mut graph = Graph { inputs, outputs, initializers, nodes, ..Graph::default() };
+        let annotations = Annotations::new(notes);
+        let mut graph =
+            Graph { inputs, outputs, initializers, nodes, annotations, ..Graph::default() };
         order::sort(&mut graph, depth > 0)?;
         Ok(graph)
     }
@@ -99,6 +123,11 @@ impl<'a> GraphReader<'a> {
             let array = array.map_err(|error| error.context(format!("sparse weight {name:?}")))?;
             initializers.push((name, array));
         }
+        // Some exporters write a shared weight once for each use. Two that differ are refused later.
+        let mut seen = HashMap::new();
+        initializers.retain(|(name, array)| {
+            seen.insert(name.clone(), array.clone()).is_none_or(|earlier| earlier != *array)
+        });
         Ok(initializers)
     }
 
@@ -106,7 +135,11 @@ impl<'a> GraphReader<'a> {
         let proto::Node { input: inputs, output: outputs, name, op_type: op, overload, .. } = node;
         let (domain, attribute) = (ir::canonical_domain(&node.domain).to_owned(), node.attribute);
         self.domains.insert(domain.clone());
-        let mut node = Node { name, domain, op, overload, inputs, outputs, ..Node::default() };
+        let own = proto::Node { rest: node.rest, ..Default::default() }.encode_to_vec();
+        let notes = attribute.iter().filter_map(attribute_note).chain([(Subject::Itself, own)]);
+        let annotations = Annotations::new(notes);
+        let mut node =
+            Node { name, domain, op, overload, inputs, outputs, annotations, ..Node::default() };
         let mut names = HashSet::new();
         for attribute in attribute {
             let name = attribute.name.clone();
@@ -162,6 +195,21 @@ impl<'a> GraphReader<'a> {
     }
 }
 
+/// What an attribute and its tensor have beside the value.
+fn attribute_note(attribute: &proto::Attribute) -> Option<Annotation> {
+    let t = attribute.t.as_ref().map(|tensor| &tensor.fields);
+    let t = t.filter(|it| it.rest.is_some() || !it.name.is_empty()).map(|it| {
+        let (name, rest) = (it.name.clone(), it.rest.clone());
+        let fields = proto::TensorFields { name, rest, ..Default::default() };
+        Box::new(proto::Tensor { fields, ..Default::default() })
+    });
+    (t.is_some() || attribute.rest.is_some()).then(|| {
+        let (kind, rest) = (attribute.kind, attribute.rest.clone());
+        let own = proto::Attribute { t, kind, rest, ..Default::default() };
+        (Subject::Attribute(attribute.name.clone()), own.encode_to_vec())
+    })
+}
+
 /// The kind that an attribute states or, as the oldest exporters state none, that it holds.
 fn kind_of(attribute: &proto::Attribute) -> i32 {
     let held = [
@@ -178,7 +226,9 @@ fn kind_of(attribute: &proto::Attribute) -> i32 {
 }
 
 /// The element type and shape that an input or output declares.
-fn declared(value_type: Option<proto::Type>) -> Result<(Option<DType>, Option<Vec<Dim>>)> {
+pub(super) fn declared(
+    value_type: Option<proto::Type>,
+) -> Result<(Option<DType>, Option<Vec<Dim>>)> {
     let value_type = value_type.unwrap_or_default();
     let others = [
         (value_type.sequence, "a sequence"),

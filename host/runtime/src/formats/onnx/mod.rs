@@ -1,8 +1,10 @@
 //! ONNX's files: models, and single tensors (`.pb`).
 
+mod annotations;
 mod census;
 mod confinement;
 mod external;
+mod fingerprint;
 mod graph;
 mod order;
 pub(super) mod outline;
@@ -23,16 +25,19 @@ use bytes::Bytes;
 use prost::Message;
 
 use self::census::{Census, Part};
+pub(super) use self::confinement::Confinement;
+pub(super) use self::external::names as location_names;
+pub(crate) use self::fingerprint::fingerprint;
 use self::graph::GraphReader;
 use self::outline::Outline;
 pub(crate) use self::remote::{RemoteWeights, Report};
-pub(crate) use self::save::save;
+pub(crate) use self::save::{encode, save};
 use self::tensor::TensorReader;
 use super::content::Content;
 use super::source::Source;
 use super::{cut_off, damaged};
 use crate::fs::{FileReader, Files, Uri};
-use crate::ir::{self, Function, Module, Opsets};
+use crate::ir::{self, Annotations, Function, Module, Opsets, Subject};
 use crate::{Array, Code, Error, Result};
 
 const WANTED: &str = "an ONNX model";
@@ -73,6 +78,11 @@ fn read(files: &Files, file: &Arc<FileReader>, report: &Report) -> Result<Loaded
     .map_err(|error| super::about(uri, error))
 }
 
+/// Reads a model that is in no file, and so has none beside it.
+pub(crate) fn decode(bytes: &Bytes) -> Result<Loaded> {
+    module(TensorReader::within(None), bytes).map_err(|error| error.context("<bytes>"))
+}
+
 fn module(tensors: TensorReader<'_>, bytes: &Bytes) -> Result<Loaded> {
     Census::new(Part::Model).count(0, bytes)?;
     match proto::Model::decode(bytes.clone()) {
@@ -101,11 +111,18 @@ fn decoded_module(mut tensors: TensorReader<'_>, mut model: proto::Model) -> Res
     let [name, version] =
         [&model.producer_name, &model.producer_version].map(|text| String::from_utf8_lossy(text));
     let producer = format!("{name} {version}").trim().into();
-    let opsets = opsets(model, reader.domains, functions.values())?;
+    let opsets = opsets(&mut model, reader.domains, functions.values())?;
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
+    let metadata = model.metadata_props.iter().map(|it| (text(&it.key), text(&it.value))).collect();
+    let annotations = Annotations::new([(Subject::Itself, model.encode_to_vec())]);
     let weights = reader.tensors.weights;
     let remote = RemoteWeights::take_from(&mut graph, &weights.origins);
     weights.fetch_the_rest()?;
-    Ok((Module { graph, opsets, functions, producer }, weights.uris(), remote))
+    Ok((
+        Module { graph, opsets, functions, producer, metadata, annotations },
+        weights.uris(),
+        remote,
+    ))
 }
 
 fn not_a_model(bytes: &[u8], cause: impl std::fmt::Display) -> Error {
@@ -133,11 +150,11 @@ fn imports(listed: Vec<proto::Opset>) -> Opsets {
 
 /// The version of each domain that the model or its functions import, or that their nodes use.
 fn opsets<'a>(
-    model: proto::Model,
+    model: &mut proto::Model,
     used: BTreeSet<String>,
     functions: impl Iterator<Item = &'a Function>,
 ) -> Result<Opsets> {
-    let mut opsets = imports(model.opset_import);
+    let mut opsets = imports(std::mem::take(&mut model.opset_import));
     for (domain, version) in functions.flat_map(|function| &function.opsets) {
         opsets.entry(domain.clone()).or_insert(*version);
     }

@@ -7,6 +7,8 @@ use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
+use super::annotations::Rest;
+
 #[derive(Message)]
 pub(super) struct Model {
     #[prost(int64, tag = "1")]
@@ -21,6 +23,20 @@ pub(super) struct Model {
     pub opset_import: Vec<Opset>,
     #[prost(message, repeated, tag = "25")]
     pub functions: Vec<Function>,
+    #[prost(message, repeated, tag = "14")]
+    pub metadata_props: Vec<Property>,
+    /// Its domain, version, doc string, training and configurations of devices.
+    #[prost(oneof = "Rest", tags = "4, 5, 6, 20, 26")]
+    pub rest: Option<Rest>,
+}
+
+/// Text that may not be UTF-8.
+#[derive(Message)]
+pub(super) struct Property {
+    #[prost(bytes = "vec", tag = "1")]
+    pub key: Vec<u8>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub value: Vec<u8>,
 }
 
 #[derive(Message)]
@@ -43,6 +59,9 @@ pub(super) struct Function {
     pub attribute_proto: Vec<Attribute>,
     #[prost(string, tag = "13")]
     pub overload: String,
+    /// Its doc string, what it declares of its values, and its metadata.
+    #[prost(oneof = "Rest", tags = "8, 12, 14")]
+    pub rest: Option<Rest>,
 }
 
 #[derive(Message)]
@@ -61,12 +80,16 @@ pub(super) struct Graph {
     pub name: Bytes,
     #[prost(message, repeated, tag = "5")]
     pub initializer: Vec<Tensor>,
-    #[prost(message, repeated, tag = "11")]
-    pub input: Vec<ValueInfo>,
-    #[prost(message, repeated, tag = "12")]
-    pub output: Vec<ValueInfo>,
+    /// Each is a [`ValueInfo`], which is saved again whole.
+    #[prost(bytes = "vec", repeated, tag = "11")]
+    pub input: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "12")]
+    pub output: Vec<Vec<u8>>,
     #[prost(message, repeated, tag = "15")]
     pub sparse_initializer: Vec<SparseTensor>,
+    /// Its doc string, what it declares of its values and their quantisation, and its metadata.
+    #[prost(oneof = "Rest", tags = "10, 13, 14, 16")]
+    pub rest: Option<Rest>,
 }
 
 #[derive(Message)]
@@ -85,6 +108,9 @@ pub(super) struct Node {
     pub domain: String,
     #[prost(string, tag = "8")]
     pub overload: String,
+    /// Its doc string, metadata and configurations of devices.
+    #[prost(oneof = "Rest", tags = "6, 9, 10")]
+    pub rest: Option<Rest>,
 }
 
 #[derive(Message)]
@@ -113,6 +139,9 @@ pub(super) struct Attribute {
     pub ref_attr_name: String,
     #[prost(message, optional, boxed, tag = "22")]
     pub sparse_tensor: Option<Box<SparseTensor>>,
+    /// Its doc string, and a value of a kind that no op reads.
+    #[prost(oneof = "Rest", tags = "10, 11, 13, 14, 15, 23")]
+    pub rest: Option<Rest>,
 }
 
 /// The values of [`Attribute::kind`].
@@ -138,6 +167,9 @@ pub(super) struct ValueInfo {
     pub name: String,
     #[prost(message, optional, tag = "2")]
     pub value_type: Option<Type>,
+    /// Its doc string and metadata.
+    #[prost(oneof = "Rest", tags = "3, 4")]
+    pub rest: Option<Rest>,
 }
 
 /// One of these is set. Only the presence of those that are not tensors matters.
@@ -220,6 +252,9 @@ pub(super) struct TensorFields {
     pub external_data: Vec<Entry>,
     #[prost(int32, tag = "14")]
     pub data_location: i32,
+    /// Its doc string and metadata.
+    #[prost(oneof = "Rest", tags = "12, 16")]
+    pub rest: Option<Rest>,
 }
 
 /// The value of [`TensorFields::data_location`] for data in another file.

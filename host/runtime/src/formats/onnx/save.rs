@@ -7,12 +7,16 @@ use bytes::Bytes;
 use prost::Message;
 
 use super::MAX_MESSAGE;
+use super::annotations::restored;
+use super::graph::declared;
 use super::proto::{self, kind};
 use super::replace::WeightsFile;
 use crate::formats::target::create_replacing;
 use crate::fs::{Files, Uri};
-use crate::ir::{self, Attribute, Dim, Function, Graph, Module, Node, Opsets, ValueInfo};
-use crate::{Array, Error, Result, escape};
+use crate::ir::{
+    self, Annotations, Attribute, Dim, Function, Graph, Module, Node, Opsets, Subject, ValueInfo,
+};
+use crate::{Array, Code, Error, Result, escape};
 
 /// Weights that take more than this go in a file beside the model.
 const MOST_INLINE: usize = 1 << 30;
@@ -25,6 +29,20 @@ const FORMATS: [(i64, i64); 4] = [(28, 14), (25, 13), (24, 12), (23, 11)];
 
 pub(crate) fn save(files: &Files, uri: &Uri, module: &Module) -> Result<()> {
     save_with(files, uri, module, MOST_INLINE)
+}
+
+/// The model, with all its weights inside.
+pub(crate) fn encode(module: &Module) -> Result<Vec<u8>> {
+    let (model, mut bytes) = (Encoder::default().model(module)?, Vec::new());
+    let size = model.encoded_len();
+    bytes.try_reserve_exact(size).map_err(|_| {
+        Error::new(
+            Code::ResourceExhausted,
+            format!("there is no memory for a model of {size} bytes"),
+        )
+    })?;
+    model.encode_raw(&mut bytes);
+    Ok(bytes)
 }
 
 pub(super) fn save_with(
@@ -87,7 +105,14 @@ pub(super) fn tensor(name: &str, array: &Array) -> proto::TensorFields {
     }
 }
 
-fn value_info(info: &ValueInfo) -> proto::ValueInfo {
+/// An input or output as it was loaded, unless more of its type is known since.
+fn value_info(info: &ValueInfo, annotations: &Annotations, subject: Subject) -> Vec<u8> {
+    let loaded = annotations.of(&subject);
+    let proto::ValueInfo { value_type, rest, .. } = restored(annotations, subject);
+    let (dtype, shape) = declared(value_type).unwrap_or_default();
+    if !loaded.is_empty() && (dtype, &shape) == (info.dtype, &info.shape) {
+        return loaded.into();
+    }
     let dimension = |dim: &Dim| match dim {
         Dim::Fixed(size) => proto::Dimension { dim_value: Some(*size), dim_param: String::new() },
         Dim::Named(name) => proto::Dimension { dim_value: None, dim_param: name.clone() },
@@ -100,7 +125,7 @@ fn value_info(info: &ValueInfo) -> proto::ValueInfo {
         .map(|dtype| proto::TensorType { elem_type: ir::dtype_to_onnx(dtype) as i32, shape });
     let value_type =
         tensor.map(|tensor| proto::Type { tensor: Some(tensor), ..Default::default() });
-    proto::ValueInfo { name: info.name.clone(), value_type }
+    proto::ValueInfo { name: info.name.clone(), value_type, rest }.encode_to_vec()
 }
 
 impl Encoder {
@@ -109,13 +134,20 @@ impl Encoder {
         let functions =
             module.functions.iter().map(|(key, function)| self.function(key, function, module));
         let functions = functions.collect::<Result<_>>()?;
+        let mut own: proto::Model = restored(&module.annotations, Subject::Itself);
+        if module.annotations.all().is_empty() {
+            own.producer_name = "plugbay".into();
+            own.producer_version = env!("CARGO_PKG_VERSION").into();
+        }
+        // A loaded model gains no feature, but before version 3 the format had no imports.
+        if own.ir_version < 3 {
+            own.ir_version = FORMATS.iter().find(|pair| opset >= pair.0).map_or(10, |pair| pair.1);
+        }
         Ok(proto::Model {
-            ir_version: FORMATS.iter().find(|pair| opset >= pair.0).map_or(10, |pair| pair.1),
-            producer_name: "plugbay".into(),
-            producer_version: env!("CARGO_PKG_VERSION").into(),
             graph: Some(self.graph(&module.graph, "main")?),
             opset_import: opsets(&module.opsets),
             functions,
+            ..own
         })
     }
 
@@ -128,9 +160,11 @@ impl Encoder {
         let (domain, name, overload) = key.clone();
         let names = |values: &[ValueInfo]| values.iter().map(|value| value.name.clone()).collect();
         let node = self.graph(&function.graph, &name)?.node;
+        let own: proto::Function = restored(&function.annotations, Subject::Itself);
         let mut attribute = std::mem::take(&mut self.references);
+        attribute.extend(own.attribute);
         attribute.retain(|name| function.defaults.iter().all(|(own, _)| own != name));
-        let defaults = function.defaults.iter().map(|(name, value)| self.attribute(name, value));
+        let defaults = function.defaults.iter().map(|it| self.attribute(it, &function.annotations));
         Ok(proto::Function {
             input: names(&function.graph.inputs),
             output: names(&function.graph.outputs),
@@ -143,26 +177,38 @@ impl Encoder {
             node,
             domain,
             overload,
+            rest: own.rest,
         })
     }
 
     fn graph(&mut self, graph: &Graph, name: &str) -> Result<proto::Graph> {
+        let annotations = &graph.annotations;
+        let own: proto::Graph = restored(annotations, Subject::Itself);
+        let values = |values: &[ValueInfo], subject: fn(String) -> Subject| {
+            values.iter().map(|it| value_info(it, annotations, subject(it.name.clone()))).collect()
+        };
         Ok(proto::Graph {
-            name: Bytes::copy_from_slice(name.as_bytes()),
+            name: if own.name.is_empty() { name.to_owned().into() } else { own.name },
             initializer: graph
                 .initializers
                 .iter()
-                .map(|(name, array)| self.initializer(name, array))
+                .map(|(name, array)| self.initializer(name, array, annotations))
                 .collect(),
             node: graph.nodes.iter().map(|node| self.node(node)).collect::<Result<_>>()?,
-            input: graph.inputs.iter().map(value_info).collect(),
-            output: graph.outputs.iter().map(value_info).collect(),
-            sparse_initializer: Vec::new(),
+            input: values(&graph.inputs, Subject::Input),
+            output: values(&graph.outputs, Subject::Output),
+            ..own
         })
     }
 
-    fn initializer(&mut self, name: &str, array: &Array) -> proto::Tensor {
-        let mut fields = tensor(name, array);
+    fn initializer(
+        &mut self,
+        name: &str,
+        array: &Array,
+        annotations: &Annotations,
+    ) -> proto::Tensor {
+        let own: proto::TensorFields = restored(annotations, Subject::Initializer(name.into()));
+        let mut fields = proto::TensorFields { rest: own.rest, ..tensor(name, array) };
         if let Some(location) = self.beside.clone().filter(|_| array.size() >= LEAST_EXTERNAL) {
             let [offset, length] =
                 [self.offset, array.size()].map(|number| number.to_string().into());
@@ -185,14 +231,20 @@ impl Encoder {
         }
         let Node { name, domain, op: op_type, overload, inputs: input, outputs: output, .. } =
             node.clone();
-        let attribute = node.attributes.iter().map(|(name, value)| self.attribute(name, value));
+        let attribute = node.attributes.iter().map(|it| self.attribute(it, &node.annotations));
         let attribute =
             attribute.collect::<Result<_>>().map_err(|error| error.context(node.qualified_op()))?;
-        Ok(proto::Node { input, output, name, op_type, attribute, domain, overload })
+        let proto::Node { rest, .. } = restored(&node.annotations, Subject::Itself);
+        Ok(proto::Node { input, output, name, op_type, attribute, domain, overload, rest })
     }
 
-    fn attribute(&mut self, name: &str, value: &Attribute) -> Result<proto::Attribute> {
-        let mut written = proto::Attribute { name: name.into(), ..Default::default() };
+    fn attribute(
+        &mut self,
+        (name, value): &(String, Attribute),
+        annotations: &Annotations,
+    ) -> Result<proto::Attribute> {
+        let own = restored(annotations, Subject::Attribute(name.clone()));
+        let mut written = proto::Attribute { name: name.clone(), ..own };
         let it = &mut written;
         (it.kind, ()) = match value {
             Attribute::Int(value) => (kind::INT, it.i = Some(*value)),
@@ -204,8 +256,9 @@ impl Encoder {
             }
             Attribute::Strings(strings) => (kind::STRINGS, it.strings.extend_from_slice(strings)),
             Attribute::Tensor(array) => {
-                let tensor = proto::Tensor { fields: tensor("", array), ..Default::default() };
-                (kind::TENSOR, it.t = Some(tensor.into()))
+                let own = it.t.take().unwrap_or_default().fields;
+                let fields = proto::TensorFields { rest: own.rest, ..tensor(&own.name, array) };
+                (kind::TENSOR, it.t = Some(proto::Tensor { fields, ..Default::default() }.into()))
             }
             Attribute::Graph(graph) => {
                 (kind::GRAPH, it.g = Some(self.graph(graph, name)?.encode_to_vec().into()))
@@ -214,6 +267,7 @@ impl Encoder {
                 self.references.insert(outer.clone());
                 (*kind, it.ref_attr_name.clone_from(outer))
             }
+            Attribute::Other(_) if it.rest.is_some() => (it.kind, ()),
             Attribute::Other(kind) => {
                 return Err(Error::unimplemented(format!(
                     "the attribute {} is {kind}, which cannot be saved; keep the original file",

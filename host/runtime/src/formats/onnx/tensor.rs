@@ -20,10 +20,12 @@ pub(super) struct TensorReader<'a> {
 impl<'a> TensorReader<'a> {
     /// `identity` is that of the file that was opened at `uri`.
     pub(super) fn new(files: &'a Files, uri: &'a Uri, identity: &'a [u8]) -> Self {
-        Self {
-            weights: WeightFiles::new(Confinement::new(files, uri, identity)),
-            sparse_room: MAX_MESSAGE,
-        }
+        Self::within(Some(Confinement::new(files, uri, identity)))
+    }
+
+    /// With no `home`, external data is refused.
+    pub(super) fn within(home: Option<Confinement<'a>>) -> Self {
+        Self { weights: WeightFiles::new(home), sparse_room: MAX_MESSAGE }
     }
 
     pub(super) fn dense(&mut self, tensor: proto::Tensor) -> Result<Array> {

@@ -235,7 +235,7 @@ impl Importer<'_> {
         given: impl Iterator<Item = (&'n str, Attribute)>,
         depth: usize,
     ) -> Result<Values> {
-        let Function { graph, opsets, defaults } = function;
+        let Function { graph, opsets, defaults, .. } = function;
         let counts = [
             ("inputs", inputs.len(), graph.inputs.len()),
             ("outputs", node.outputs.len(), graph.outputs.len()),

@@ -60,6 +60,14 @@ impl RemoteWeights {
         self.0.is_empty()
     }
 
+    /// Each one's place among the initializers, with a token that changes whenever its data does.
+    pub(super) fn versions(&self) -> impl Iterator<Item = (usize, Vec<u8>)> {
+        self.0.iter().map(|Weight { index, extent, .. }| {
+            let (file, offset) = (&extent.file, extent.offset.to_le_bytes());
+            (*index, [file.uri().file_name(), b"/", &file.entry().version, &offset].concat())
+        })
+    }
+
     /// Gives `plan` a copy of `module` whose weights arrive as it goes, in the order of their use.
     /// If `is_dry`, only those that it looks into are fetched, and its result must never be run.
     pub(crate) fn supply<T>(
