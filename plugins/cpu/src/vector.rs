@@ -41,6 +41,9 @@ pub trait Floats: Vector<Element = f32> {
     fn mul(self, other: Self) -> Self;
     /// NaN where either is.
     fn maximum(self, other: Self) -> Self;
+    fn abs(self) -> Self;
+    /// Whether every lane is at least the other's, which a NaN is not.
+    fn is_at_least(self, other: Self) -> bool;
 
     /// A vector of the same type as this, with `value` in each lane.
     #[inline(always)]
@@ -138,6 +141,16 @@ impl<const LANES: usize> Floats for [f32; LANES] {
     #[inline(always)]
     fn maximum(self, other: Self) -> Self {
         from_fn(|lane| crate::number::Number::maximum(self[lane], other[lane]))
+    }
+
+    #[inline(always)]
+    fn abs(self) -> Self {
+        from_fn(|lane| self[lane].abs())
+    }
+
+    #[inline(always)]
+    fn is_at_least(self, other: Self) -> bool {
+        (0..LANES).fold(true, |all, lane| all & (self[lane] >= other[lane]))
     }
 }
 
@@ -251,6 +264,13 @@ pub mod x86 {
             [] mul(self, other: Self) = _mm256_mul_ps(self, other);
             [] maximum(self, other: Self) =
                 _mm256_or_ps(_mm256_max_ps(self, other), _mm256_cmp_ps::<_CMP_UNORD_Q>(self, other));
+            [] abs(self) = _mm256_andnot_ps(_mm256_set1_ps(-0.0), self);
+        }
+
+        #[inline(always)]
+        fn is_at_least(self, other: Self) -> bool {
+            // SAFETY: a vector exists only if the CPU has its level.
+            unsafe { _mm256_movemask_ps(_mm256_cmp_ps::<_CMP_GE_OQ>(self, other)) == 0xff }
         }
     }
 
@@ -266,6 +286,13 @@ pub mod x86 {
             // The instruction gives its second operand if either is NaN.
             [] maximum(self, other: Self) =
                 _mm512_mask_max_ps(self, _mm512_cmp_ps_mask::<_CMP_ORD_Q>(self, self), self, other);
+            [] abs(self) = _mm512_abs_ps(self);
+        }
+
+        #[inline(always)]
+        fn is_at_least(self, other: Self) -> bool {
+            // SAFETY: a vector exists only if the CPU has its level.
+            unsafe { _mm512_cmp_ps_mask::<_CMP_GE_OQ>(self, other) == u16::MAX }
         }
     }
 }

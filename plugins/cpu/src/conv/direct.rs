@@ -122,7 +122,7 @@ impl Work<'_> {
             let terms = share(depth, self.passes, pass);
             with_floats!(self.simd, V => self.pack::<V>(source, terms.clone(), &pieces, buffer));
             let a = own.block(rows.clone(), terms);
-            let b = Panels { elements: buffer, stride, columns: columns.len(), next: 0 };
+            let b = Panels { elements: buffer, stride, columns: columns.len(), ahead: &[] };
             let finish = |done: Range<usize>| {
                 for row in done.filter(|_| pass + 1 == self.passes) {
                     // SAFETY: the row lies in this tile.

@@ -4,12 +4,11 @@ mod depthwise;
 mod direct;
 #[cfg(test)]
 mod tests;
-mod transforms;
 mod winograd;
 
 use plugbay_api::{DType, Error, Result};
 
-use self::winograd::Winograd;
+use self::winograd::{Winograd, has_exact_sums};
 use crate::activation::Activation;
 use crate::kernels::{Call, Kernels, Setup, Spec, input, output};
 use crate::machine::Machine;
@@ -41,7 +40,7 @@ struct Prepared {
     simd: Simd,
     /// That of a `FusedConv`.
     activation: Option<Activation>,
-    /// How the filters in the retained memory were transformed, if they were.
+    /// The plan for which W was consumed, and lies packed in the retained memory.
     winograd: Option<Winograd>,
 }
 
@@ -55,17 +54,16 @@ impl Prepared {
             (&[filters, channels, 3, 3], &[batch, _, height, width])
                 if is_plain && w.has_data() =>
             {
-                Winograd::choose(filters as usize, channels as usize, [batch, height, width])
+                let (taps, channels) = (w.values::<f32>()?, channels as usize);
+                Winograd::choose(simd, filters as usize, channels, [batch, height, width])
+                    .filter(|_| !taps.chunks(9 * channels).any(has_exact_sums))
             }
             _ => None,
         };
         if let Some(winograd) = winograd {
-            let transformed = weights::retain(setup, winograd.filters_len())?;
-            winograd.transform_filters(
-                &Machine { simd, pool: setup.host() },
-                w.values()?,
-                transformed,
-            );
+            let packed = weights::retain(setup, winograd.packed_len())?;
+            winograd.pack(&Machine { simd, pool: setup.host() }, w.values()?, packed);
+            setup.consume(1);
         }
         Ok(Self { simd, activation, winograd })
     }
@@ -88,18 +86,16 @@ impl Prepared {
             filters: filters as usize / groups,
             axes: Axis::all(call, window)?,
             x: input(call, 0)?,
-            w: input(call, 1)?,
+            w: if self.winograd.is_some() { weights::retained(call)? } else { input(call, 1)? },
             bias: optional(2)?,
             residual: if self.activation.is_some() { optional(3)? } else { None },
             activation: self.activation.unwrap_or(Activation::None),
         };
         let (y, scratch) = (output(call)?, &mut |count| call.scratch(DType::F32, count)?.values());
-        if let Some(winograd) = self.winograd
-            && winograd.convolve(machine, &convolution, weights::retained(call)?, scratch, y)?
-        {
-            return Ok(());
+        match self.winograd {
+            Some(winograd) => winograd.convolve(machine, &convolution, scratch, y).map(drop),
+            None => convolution.compute(machine, scratch, y),
         }
-        convolution.compute(machine, scratch, y)
     }
 }
 
@@ -116,6 +112,7 @@ struct Convolution<'a> {
     filters: usize,
     axes: Vec<Axis>,
     x: &'a [f32],
+    /// For Winograd's method, as it packed them.
     w: &'a [f32],
     bias: Option<&'a [f32]>,
     residual: Option<&'a [f32]>,

@@ -1,13 +1,13 @@
-//! Compares each way to convolve with plain loops in `f64`.
+//! Compares the direct and depthwise methods with plain loops in `f64`.
 
 use super::*;
 use crate::testing::{assert_close, machines, noise};
 use crate::window::{axis, plain_windows};
 
-const SAME: [usize; 6] = [13, 3, 1, 1, 1, 1];
+pub const SAME: [usize; 6] = [13, 3, 1, 1, 1, 1];
 
 /// A convolution of noise, with a bias, a residual and ReLU.
-fn convolution(
+pub(super) fn convolution(
     [batch, groups, channels, filters]: [usize; 4],
     axes: &[[usize; 6]],
 ) -> Convolution<'static> {
@@ -30,7 +30,7 @@ fn convolution(
     }
 }
 
-fn plain(c: &Convolution) -> Vec<f64> {
+pub(super) fn plain(c: &Convolution) -> Vec<f64> {
     let (windows, input) = (plain_windows(&c.axes), product(&c.axes, |axis| axis.input));
     let mut y = Vec::new();
     for plane in 0..c.batch * c.groups * c.filters {
@@ -42,23 +42,25 @@ fn plain(c: &Convolution) -> Vec<f64> {
                 let x = &c.x[(plane / c.filters * c.channels + channel) * input..];
                 let w = &c.w[(filter * c.channels + channel) * window.len()..];
                 for (at, &w) in window.iter().zip(w) {
-                    sum += at.map_or(0.0, |at| f64::from(x[at]) * f64::from(w));
+                    sum += at.map_or(0.0, |at| f64::from(x[at])) * f64::from(w);
                 }
             }
-            y.push(sum.max(0.0));
+            y.push(if c.activation == Activation::Relu { sum.max(0.0) } else { sum });
         }
     }
     y
 }
 
-fn scratch(count: usize) -> Result<&'static mut [f32]> {
+pub fn scratch(count: usize) -> Result<&'static mut [f32]> {
     Ok(vec![f32::NAN; count].leak())
 }
 
 #[test]
 fn direct_and_depthwise_convolutions_match_the_definition() {
     let (point, halving) = ([7, 1, 1, 1, 0, 0], [37, 3, 2, 1, 1, 1]);
-    let cases: [([usize; 4], &[[usize; 6]]); 11] = [
+    let cases: [([usize; 4], &[[usize; 6]]); 13] = [
+        ([3, 7, 1, 1], &[[7, 7, 1, 1, 3, 3]; 2]),
+        ([1, 37, 1, 1], &[SAME, [70, 4, 3, 2, 1, 0]]),
         ([2, 1, 700, 61], &[point, point]),
         ([1, 1, 5, 13], &[[1201, 1, 1, 1, 0, 0]]),
         ([1, 1, 90, 20], &[halving, SAME]),
@@ -79,44 +81,5 @@ fn direct_and_depthwise_convolutions_match_the_definition() {
             convolution.compute(machine, &mut scratch, &mut y).unwrap();
             assert_close(&y, &want, 5e-6);
         }
-    }
-}
-
-/// The result at each level and size of tile, unless it is declined.
-fn by_winograd(c: &Convolution) -> Vec<Option<Vec<f32>>> {
-    let run = |(machine, side)| {
-        let winograd = Winograd { side, filters: c.filters, channels: c.channels };
-        let transformed = scratch(winograd.filters_len()).unwrap();
-        winograd.transform_filters(machine, c.w, transformed);
-        let mut y = vec![f32::NAN; c.residual.unwrap().len()];
-        winograd.convolve(machine, c, transformed, &mut scratch, &mut y).unwrap().then_some(y)
-    };
-    machines().flat_map(|machine| [(machine, 4), (machine, 6)]).map(run).collect()
-}
-
-#[test]
-fn both_sizes_of_winograd_tile_match_the_definition() {
-    let cases = [
-        ([1, 1, 16, 16], [SAME, SAME]),
-        ([2, 1, 19, 35], [[23, 3, 1, 1, 0, 0], [30, 3, 1, 1, 7, 0]]),
-        ([1, 1, 70, 150], [[7, 3, 1, 1, 1, 1]; 2]),
-        ([3, 1, 17, 65], [[1, 3, 1, 1, 1, 1], [0, 3, 1, 1, 2, 2]]),
-    ];
-    for (sizes, axes) in cases {
-        let convolution = convolution(sizes, &axes);
-        let want = plain(&convolution);
-        by_winograd(&convolution).into_iter().for_each(|y| assert_close(&y.unwrap(), &want, 5e-6));
-    }
-}
-
-#[test]
-fn winograd_declines_an_input_that_is_not_finite() {
-    let mut convolution = convolution([1, 1, 17, 16], &[SAME, SAME]);
-    let sound = convolution.x;
-    for (at, special) in [(0, f32::NAN), (100, f32::INFINITY), (17 * 169 - 1, f32::NEG_INFINITY)] {
-        let x = sound.to_vec().leak();
-        x[at] = special;
-        convolution.x = x;
-        assert!(by_winograd(&convolution).iter().all(Option::is_none));
     }
 }

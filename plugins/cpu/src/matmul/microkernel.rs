@@ -170,8 +170,9 @@ pub struct Panels<'a, T> {
     /// The distance from one panel to the next.
     pub stride: usize,
     pub columns: usize,
-    /// The distance from each panel to one that is needed next and is not in cache, or 0.
-    pub next: usize,
+    /// Memory that is needed next and is not in cache, or none. It is fetched in equal parts, one
+    /// for each panel, which are no longer and no further apart than the panels.
+    pub ahead: &'a [T],
 }
 
 impl<T: Tiled> Microkernel<T> {
@@ -196,7 +197,14 @@ impl<T: Tiled> Microkernel<T> {
         assert!(a.is_in_bounds());
         let y = y.address(start, (a.rows - 1) * row_stride + b.columns);
         let (strips, depth) = (a.rows.div_ceil(HEIGHT), a.columns);
-        let step = if b.next == 0 { 0 } else { (2 * self.width * size_of::<T>()).div_ceil(strips) };
+        let (next, next_stride, step) = match b.ahead {
+            ahead @ [_, ..] if depth > 1 => {
+                let stride = b.stride.min(ahead.len() / b.columns.div_ceil(self.width));
+                let bytes = stride.min(depth * self.width) * size_of::<T>();
+                (ahead, stride, bytes.div_ceil(strips * (depth / 2)))
+            }
+            _ => (b.elements, 0, 0),
+        };
         let mut top = 0;
         for strip in 0..strips {
             // The last strips share their rows evenly, because one of a few rows has too few
@@ -205,10 +213,10 @@ impl<T: Tiled> Microkernel<T> {
                 left @ ..=3 => (a.rows - top).div_ceil(left),
                 _ => HEIGHT,
             };
-            let (mut left, mut offset) = (0, 0);
+            let (mut left, mut index) = (0, 0);
             while left < b.columns {
-                let panel = b.elements[offset..][..depth * self.width].as_ptr();
-                let ahead = panel.wrapping_add(b.next).cast::<u8>();
+                let panel = b.elements[index * b.stride..][..depth * self.width].as_ptr();
+                let ahead = next.as_ptr().wrapping_add(index * next_stride).cast::<u8>();
                 let tile = Tile {
                     a: a.span.as_ptr().wrapping_add(a.position(top, 0)),
                     a_strides: [a.row_stride, a.column_stride],
@@ -222,7 +230,7 @@ impl<T: Tiled> Microkernel<T> {
                 // SAFETY: A, the panel and `y` were checked above, and the caller promises that
                 // `y` is ours.
                 unsafe { self.run(tile, rows, self.width.min(b.columns - left)) };
-                (left, offset) = (left + self.width, offset + b.stride);
+                (left, index) = (left + self.width, index + 1);
             }
             finish(top..top + rows);
             top += rows;

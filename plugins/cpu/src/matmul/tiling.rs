@@ -141,22 +141,23 @@ impl<T: Tiled> Product<'_, T> {
             let (depth, is_last) =
                 (share(a.columns, grid.depth_parts, pass), pass + 1 == grid.depth_parts);
             let panels = match self.b {
-                Right::Packed(packed) => Panels {
-                    elements: &packed[columns.start * a.columns + depth.start * kernel.width..],
-                    stride: a.columns * kernel.width,
-                    columns: columns.len(),
-                    next: match is_last {
-                        true => {
-                            (columns.len() * a.columns).saturating_sub(depth.start * kernel.width)
-                        }
-                        false => depth.len() * kernel.width,
-                    },
-                },
+                Right::Packed(packed) => {
+                    let from =
+                        |column: usize, term: usize| column * a.columns + term * kernel.width;
+                    let next =
+                        if is_last { from(columns.end, 0) } else { from(columns.start, depth.end) };
+                    Panels {
+                        elements: &packed[from(columns.start, depth.start)..],
+                        stride: a.columns * kernel.width,
+                        columns: columns.len(),
+                        ahead: packed.get(next..).unwrap_or_default(),
+                    }
+                }
                 Right::Plain(b) => {
                     let block = b.matrix(index).block(depth.clone(), columns.clone());
                     pack(self.simd, block, kernel.width, buffer);
                     let stride = depth.len() * kernel.width;
-                    Panels { elements: buffer, stride, columns: columns.len(), next: 0 }
+                    Panels { elements: buffer, stride, columns: columns.len(), ahead: &[] }
                 }
             };
             let finish = |done: Range<usize>| {

@@ -80,3 +80,11 @@ pub fn output<V: Floats, const N: usize>(m: [V; N]) -> [V; N] {
         scaled(near_odd, A * A * A, scaled(far_odd, B * B * B, m[5])),
     ])
 }
+
+/// The sum of the points' sizes, each times the largest factor that [`output`] gives it.
+#[inline(always)]
+pub fn output_size<V: Floats, const N: usize>(m: [V; N]) -> V {
+    let m = &m[..];
+    let plain = m[0].abs().add(m[1].abs()).add(m[2].abs().add(m[N - 1].abs()));
+    if N == 4 { plain } else { scaled(m[3].abs().add(m[4].abs()), B * B * B, plain) }
+}
