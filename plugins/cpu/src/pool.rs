@@ -4,8 +4,10 @@ use plugbay_api::{DType, Result};
 
 use crate::kernels::{Call, Kernels, Spec, input, output};
 use crate::machine::Machine;
-use crate::window::{Axis, Staging, Sweep, within};
-use crate::workspace::with_workspace;
+use crate::window::{Axis, Fold, Planes, product, within};
+
+/// About how many bytes of the input are widened at a time.
+const WIDENED: usize = 1 << 18;
 
 #[derive(Clone, Copy)]
 enum Pool {
@@ -14,8 +16,8 @@ enum Pool {
 }
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    kernels
-        .add(Spec::new("MaxPool", &[DType::F32]), |machine, call| run(machine, call, Pool::Max))?;
+    let dtypes = [DType::F32, DType::U8, DType::I8];
+    kernels.add(Spec::new("MaxPool", &dtypes), |machine, call| run(machine, call, Pool::Max))?;
     kernels.add(Spec::new("AveragePool", &[DType::F32]), |machine, call| {
         let counts_pads = call.attribute("count_include_pad").int()? != 0;
         run(machine, call, Pool::Average { counts_pads })
@@ -24,7 +26,34 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
 
 fn run(machine: &Machine, call: &Call, kind: Pool) -> Result<()> {
     let axes = Axis::all(call, call.attribute("kernel_shape").ints()?)?;
-    pool(machine, kind, &axes, input(call, 0)?, output(call)?)
+    match call.input(0)?.dtype() {
+        DType::F32 => pool(machine, kind, &axes, input(call, 0)?, output(call)?),
+        dtype => greatest_bytes(machine, call, &axes, if dtype == DType::I8 { 0x80 } else { 0 }),
+    }
+}
+
+/// Pools a few planes at a time as floats. `flip` turns a byte into an unsigned one of the same rank.
+fn greatest_bytes(machine: &Machine, call: &Call, axes: &[Axis], flip: u8) -> Result<()> {
+    // The low byte of the sum of this and a whole number is that number.
+    const SHIFT: f32 = (1 << 23) as f32;
+    let (x, y) = (input::<u8>(call, 0)?, output::<u8>(call)?);
+    let (input, output) = (product(axes, |axis| axis.input), product(axes, |axis| axis.output));
+    let count = (WIDENED / input.max(output)).max(machine.pool.threads()).min(y.len() / output);
+    let planes = Planes::new(machine, axes, [count, 1])?;
+    let wide_x = call.scratch(DType::F32, count * input)?.values::<f32>()?;
+    let wide_y = call.scratch(DType::F32, count * output)?.values::<f32>()?;
+    for (index, y) in y.chunks_mut(count * output).enumerate() {
+        let x = &x[index * count * input..][..y.len() / output * input];
+        machine.for_rows(&mut wide_x[..x.len()], 1, x.len(), &|first, wide| {
+            wide.iter_mut().zip(&x[first..]).for_each(|(wide, x)| *wide = f32::from(x ^ flip));
+        });
+        planes.fold(machine, Fold::Greatest, wide_x, &|_, _| {}, &mut wide_y[..y.len()]);
+        // A window of nothing but padding gives the lowest value.
+        for (y, wide) in y.iter_mut().zip(&*wide_y) {
+            *y = (wide.max(0.0) + SHIFT).to_bits() as u8 ^ flip;
+        }
+    }
+    Ok(())
 }
 
 /// How many elements each output of a plane is the mean of.
@@ -39,31 +68,17 @@ fn divisors(axes: &[Axis], counts_pads: bool) -> Vec<f32> {
 }
 
 fn pool(machine: &Machine, kind: Pool, axes: &[Axis], x: &[f32], y: &mut [f32]) -> Result<()> {
-    let staging = Staging::new(axes)?;
-    let (taps, cost) = (staging.taps.len(), y.len().saturating_mul(staging.taps.len()));
-    staging.ensure_room(machine.tasks_at_once(y.len() / staging.output, cost))?;
-    let sweep = Sweep::new(machine.simd, &staging);
-    let (fill, mean) = match kind {
-        Pool::Max => (f32::NEG_INFINITY, None),
+    let planes = Planes::new(machine, axes, [y.len() / product(axes, |axis| axis.output), 1])?;
+    match kind {
+        Pool::Max => planes.fold(machine, Fold::Greatest, x, &|_, _| {}, y),
         Pool::Average { counts_pads } => {
-            (0.0, Some((vec![1.0; taps], divisors(axes, counts_pads))))
+            let divisors = divisors(axes, counts_pads);
+            let divide = |_, y: &mut [f32]| {
+                y.iter_mut().zip(&divisors).for_each(|(y, divisor)| *y /= divisor)
+            };
+            planes.fold(machine, Fold::Sum, x, &divide, y);
         }
-    };
-    machine.for_rows(y, staging.output, cost, &|first, y| {
-        with_workspace(staging.staged, |staged| {
-            staged.fill(fill);
-            for plane in 0..y.len() / staging.output {
-                staging.stage(machine.simd, &x[(first + plane) * staging.input..], fill, staged);
-                let y = &mut y[plane * staging.output..];
-                let Some((ones, divisors)) = &mean else {
-                    sweep.greatest(staged, y);
-                    continue;
-                };
-                sweep.weighted_sum(staged, ones, y);
-                y.iter_mut().zip(divisors).for_each(|(y, divisor)| *y /= divisor);
-            }
-        });
-    });
+    }
     Ok(())
 }
 
@@ -88,10 +103,11 @@ mod tests {
             &[dilated, overhanging],
             &[wide, dilated, overhanging, wide],
         ];
-        for axes in cases {
+        // Sixteen planes or more are interleaved, if their rows are short.
+        for (axes, count) in cases.into_iter().flat_map(|axes| [(axes, 11), (axes, 37)]) {
             let (plane, windows) =
                 (axes.iter().map(|axis| axis.input).product(), plain_windows(axes));
-            let x = noise(11 * plane, 12);
+            let x = noise(count * plane, 12);
             let (mut greatest, mut means) = (Vec::new(), Vec::new());
             for (x, window) in x.chunks(plane).flat_map(|x| windows.iter().map(move |w| (x, w))) {
                 let values = || window.iter().flatten().map(|&at| f64::from(x[at]));

@@ -1,6 +1,5 @@
 //! `Conv` and `plugbay.FusedConv` on `f32`. The host writes the other float types as products.
 
-mod depthwise;
 mod direct;
 #[cfg(test)]
 mod tests;
@@ -14,7 +13,7 @@ use crate::kernels::{Call, Kernels, Setup, Spec, input, output};
 use crate::machine::Machine;
 use crate::simd::Simd;
 use crate::weights;
-use crate::window::{Axis, product};
+use crate::window::{Axis, Fold, Planes, product};
 
 /// A group of one channel with more filters than this is worth a matrix product.
 const MOST_DEPTHWISE_FILTERS: usize = 3;
@@ -131,7 +130,15 @@ impl Convolution<'_> {
                 }
                 Ok(())
             }
-            1 if self.filters <= MOST_DEPTHWISE_FILTERS => depthwise::convolve(machine, self, y),
+            1 if self.filters <= MOST_DEPTHWISE_FILTERS => {
+                let planes =
+                    Planes::new(machine, &self.axes, [self.batch * self.groups, self.filters])?;
+                let finish =
+                    |plane, y: &mut [f32]| self.finish(machine.simd, plane, plane * y.len(), y);
+                let fold = Fold::Weighted { filters: self.w, each: self.filters };
+                planes.fold(machine, fold, self.x, &finish, y);
+                Ok(())
+            }
             _ => direct::convolve(machine, self, scratch, y),
         }
     }

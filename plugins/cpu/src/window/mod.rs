@@ -4,6 +4,7 @@
 //! In that *staged* plane the padding is written out, and each strided axis is split by phase. One
 //! tap of a row of outputs is then a contiguous run, whatever the rank, strides and dilations.
 
+mod planes;
 mod staging;
 mod sweep;
 
@@ -11,8 +12,9 @@ use std::ops::Range;
 
 use plugbay_api::{Error, Result};
 
+pub use self::planes::{Fold, Planes};
 pub use self::staging::Staging;
-pub use self::sweep::Sweep;
+use self::sweep::Sweep;
 use crate::kernels::{Call, input};
 
 /// Tap `t` of output `o` reads input `o * stride + t * dilation - pads[0]`.

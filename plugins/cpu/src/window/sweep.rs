@@ -26,7 +26,26 @@ impl<'a> Sweep<'a> {
     /// folds, it may overwrite what follows that plane.
     pub fn greatest(&self, staged: &[f32], y: &mut [f32]) {
         with_floats!(self.simd, V => {
-            self.fold::<V>(staged, f32::NEG_INFINITY, y, #[inline(always)] |most, x, _| x.maximum(most))
+            self.fold::<V>(staged, f32::NEG_INFINITY, y, #[inline(always)] |most, x, _, _| x.maximum(most))
+        });
+    }
+
+    pub fn sum(&self, staged: &[f32], y: &mut [f32]) {
+        with_floats!(self.simd, V => {
+            self.fold::<V>(staged, 0.0, y, #[inline(always)] |sum, x, _, _| sum.add(x))
+        });
+    }
+
+    /// [`Self::weighted_sum`] where the last axis holds `MOST_LANES` planes, which each have their own
+    /// weights, interleaved in the same way.
+    pub fn interleaved_sums(&self, staged: &[f32], weights: &[f32], y: &mut [f32]) {
+        let weights = weights[..self.staging.taps.len() * MOST_LANES].as_ptr();
+        with_floats!(self.simd, V => {
+            // The position of a whole vector within a tap's weights.
+            let lanes = MOST_LANES - V::LANES;
+            self.fold::<V>(staged, 0.0, y, #[inline(always)] |sum, x, tap, at| {
+                x.mul_add(V::load(weights.add(tap * MOST_LANES + (at & lanes))), sum)
+            })
         });
     }
 
@@ -34,10 +53,12 @@ impl<'a> Sweep<'a> {
     pub fn weighted_sum(&self, staged: &[f32], weights: &[f32], y: &mut [f32]) {
         let weights = &weights[..self.staging.taps.len()];
         with_floats!(self.simd, V => {
-            self.fold::<V>(staged, 0.0, y, #[inline(always)] |sum, x, tap| x.mul_add(x.filled(weights[tap]), sum))
+            self.fold::<V>(staged, 0.0, y, #[inline(always)] |sum, x, tap, _| x.mul_add(x.filled(weights[tap]), sum))
         });
     }
 
+    /// `combine` gets a total, a tap's inputs, that tap, and the position of the outputs.
+    ///
     /// # Safety
     /// The CPU has `V`'s level.
     #[inline(always)]
@@ -46,7 +67,7 @@ impl<'a> Sweep<'a> {
         staged: &[f32],
         start: f32,
         y: &mut [f32],
-        combine: impl Fn(V, V, usize) -> V,
+        combine: impl Fn(V, V, usize, usize) -> V,
     ) {
         let staged = staged[..self.staging.staged].as_ptr();
         for pieces in self.pieces.as_chunks::<ABREAST>().0 {
@@ -56,7 +77,8 @@ impl<'a> Sweep<'a> {
                 let mut totals = [V::splat(start); ABREAST];
                 for (tap, &offset) in self.staging.taps.iter().enumerate() {
                     for (total, piece) in totals.iter_mut().zip(pieces) {
-                        *total = combine(*total, V::load(staged.add(piece.0).add(offset)), tap);
+                        *total =
+                            combine(*total, V::load(staged.add(piece.0).add(offset)), tap, piece.1);
                     }
                 }
                 // What a vector holds past the end of its row is overwritten by the next.
