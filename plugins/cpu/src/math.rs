@@ -83,10 +83,10 @@ pub fn log1p(fma: Fma, x: f32) -> f32 {
     if x > -1.0 { y } else { outside }
 }
 
-/// eˣ for x ≤ 0, or zero where that would be nearly denormal: denormals are slow to compute with.
+/// eˣ for x ≤ 0, or zero where that would be denormal: denormals are slow to compute with.
 #[inline(always)]
 pub fn exp_flushed(fma: Fma, x: f32) -> f32 {
-    const LOWEST: f32 = -80.0;
+    const LOWEST: f32 = -87.336;
     let (m, rounded) = split_exp(fma, at_least(x, LOWEST));
     let y = m * power_of_two(rounded.to_bits() as i32);
     if x < LOWEST { 0.0 } else { y }
@@ -258,7 +258,7 @@ mod tests {
     #[test]
     fn exp_is_within_two_ulp() {
         check(exp, f64::exp, 2.0, 0.0);
-        check(|fma, x| exp_flushed(fma, -x.abs()), |x| (-x.abs()).exp(), 2.0, 2e-35);
+        check(|fma, x| exp_flushed(fma, -x.abs()), |x| (-x.abs()).exp(), 2.0, 1.18e-38);
     }
 
     #[test]

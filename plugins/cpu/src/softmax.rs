@@ -8,10 +8,14 @@ use crate::machine::Machine;
 use crate::math;
 use crate::number::{FLOATS, Number};
 use crate::room::ensure_room;
-use crate::simd::Fma;
+use crate::simd::{Fma, Simd};
 
 /// How many terms of a row are summed in their own precision before they join a 64-bit total.
 const BLOCK: usize = 256;
+/// Fewer neighbours than this do not fill the vectors of a loop.
+const FEW: usize = 32;
+/// How many lines with few neighbours are copied side by side, and the longest that are.
+const GATHERED: [usize; 2] = [64, 256];
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("Softmax", FLOATS), |machine, call| run(machine, call, false))?;
@@ -21,7 +25,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
 fn run(machine: &Machine, call: &Call, log: bool) -> Result<()> {
     let [outer, n, inner] = sizes(call, 0)?;
     if inner > 1 {
-        ensure_room(inner, 16 * machine.tasks_at_once(outer, 6 * outer * n * inner))?;
+        ensure_room(inner, 32 * machine.tasks_at_once(outer, 6 * outer * n * inner))?;
     }
     with_type!(call.input(0)?.dtype(), floats, T => {
         softmax::<T>(machine, input(call, 0)?, n, inner, log, output(call)?);
@@ -30,11 +34,16 @@ fn run(machine: &Machine, call: &Call, log: bool) -> Result<()> {
 }
 
 trait Float: Number<Wide = f64> {
-    /// eˣ for x ≤ 0. It may be zero where it is negligible beside 1.
+    /// Results below this become zero, since denormals are slow to compute with.
+    const FLUSHED: f64;
+
+    /// eˣ for x ≤ 0.
     fn decay(self, fma: Fma) -> Self;
 }
 
 impl Float for f32 {
+    const FLUSHED: f64 = f32::MIN_POSITIVE as f64;
+
     #[inline(always)]
     fn decay(self, fma: Fma) -> Self {
         math::exp_flushed(fma, self)
@@ -42,6 +51,8 @@ impl Float for f32 {
 }
 
 impl Float for f64 {
+    const FLUSHED: f64 = 0.0;
+
     #[inline(always)]
     fn decay(self, _: Fma) -> Self {
         self.exp()
@@ -67,26 +78,51 @@ fn log_of_sum(rest: f64, peaks: usize) -> f64 {
     (rest + (peaks as f64 - 1.0)).ln_1p()
 }
 
+/// `power × scale`, where `least` is `FLUSHED / scale`.
+#[inline(always)]
+fn weight<T: Float>(power: T, scale: T, least: T) -> T {
+    (if power < least { T::ZERO } else { power }).mul(scale)
+}
+
 fn softmax<T: Float>(machine: &Machine, x: &[T], n: usize, inner: usize, log: bool, y: &mut [T]) {
-    let slab = n * inner;
+    let (slab, simd) = (n * inner, machine.simd);
+    // A few short rows are not worth setting up the columns for.
+    let by_rows = inner == 1 && (n >= FEW || x.len() < FEW * n);
     machine.for_rows(y, slab, 6 * x.len(), &|first, y| {
-        let slabs = x[first * slab..].chunks(slab).zip(y.chunks_mut(slab));
-        machine.simd.run(
-            #[inline(always)]
-            |fma| {
-                if inner == 1 {
-                    for (x, y) in slabs {
+        let x = &x[first * slab..][..y.len()];
+        if by_rows {
+            simd.run(
+                #[inline(always)]
+                |fma| {
+                    for (x, y) in x.chunks(n).zip(y.chunks_mut(n)) {
                         along_row(fma, x, log, y);
                     }
-                } else {
-                    let (mut peaks, mut sums) = (vec![T::ZERO; inner], vec![0.0; inner]);
-                    for (x, y) in slabs {
-                        down_columns(fma, x, log, &mut peaks, &mut sums, y);
-                    }
-                }
-            },
-        );
+                },
+            );
+        } else if inner < FEW && n <= GATHERED[1] && y.len() > slab {
+            by_gathering(simd, x, [n, inner], log, y);
+        } else {
+            let mut columns = Columns::new(inner);
+            for (x, y) in x.chunks(slab).zip(y.chunks_mut(slab)) {
+                columns.normalize(simd, x, log, y);
+            }
+        }
     });
+}
+
+/// Copies the lines of several slabs side by side, so that they fill the vectors.
+fn by_gathering<T: Float>(simd: Simd, x: &[T], [n, inner]: [usize; 2], log: bool, y: &mut [T]) {
+    let slabs = (GATHERED[0] / inner).min(x.len() / (n * inner));
+    let (width, len) = (slabs * inner, slabs * n * inner);
+    let place = |at: usize| at / inner % n * width + at / (n * inner) * inner + at % inner;
+    let places: Vec<_> = (0..len).map(place).collect();
+    let (mut lines, mut results) = (vec![T::ZERO; len], vec![T::ZERO; len]);
+    let mut columns = Columns::new(width);
+    for (x, y) in x.chunks(len).zip(y.chunks_mut(len)) {
+        x.iter().zip(&places).for_each(|(&x, &place)| lines[place] = x);
+        columns.normalize(simd, &lines, log, &mut results);
+        y.iter_mut().zip(&places).for_each(|(y, &place)| *y = results[place]);
+    }
 }
 
 #[inline(always)]
@@ -105,44 +141,89 @@ fn along_row<T: Float>(fma: Fma, x: &[T], log: bool, y: &mut [T]) {
             *y = x.sub(peak).sub(shift);
         }
     } else {
-        let scale = T::narrow(sum.recip());
+        let (scale, least) = (T::narrow(sum.recip()), T::narrow(sum * T::FLUSHED));
         for y in y {
-            *y = y.mul(scale);
+            *y = weight(*y, scale, least);
         }
     }
 }
 
-/// `peaks` and `sums` are working space, with an element for each column.
-#[inline(always)]
-fn down_columns<T: Float>(
-    fma: Fma,
-    x: &[T],
-    log: bool,
-    peaks: &mut [T],
-    sums: &mut [f64],
-    y: &mut [T],
-) {
-    let inner = peaks.len();
-    peaks.fill(T::LOWEST);
-    sums.fill(0.0);
-    for x in x.chunks(inner) {
-        for (peak, &x) in peaks.iter_mut().zip(x) {
-            *peak = greater(*peak, x);
+/// Working space, with an element for each column of a slab.
+struct Columns<T> {
+    peaks: Vec<T>,
+    sums: Vec<f64>,
+    /// How many values equal the peak.
+    ties: Vec<usize>,
+    /// What a logarithm is lowered by, or a power is scaled by.
+    norms: Vec<T>,
+}
+
+impl<T: Float> Columns<T> {
+    fn new(count: usize) -> Self {
+        let zeros = || vec![T::ZERO; count];
+        Self { peaks: zeros(), sums: vec![0.0; count], ties: vec![0; count], norms: zeros() }
+    }
+
+    fn normalize(&mut self, simd: Simd, x: &[T], log: bool, y: &mut [T]) {
+        simd.run(
+            #[inline(always)]
+            |fma| {
+                self.add_up(fma, x, log, y);
+                self.finish(x, log, y);
+            },
+        );
+    }
+
+    /// Finds the peaks, and leaves each term of the sums in `y`.
+    #[inline(always)]
+    fn add_up(&mut self, fma: Fma, x: &[T], log: bool, y: &mut [T]) {
+        let Self { peaks, sums, .. } = self;
+        let inner = peaks.len();
+        peaks.fill(T::LOWEST);
+        sums.fill(0.0);
+        for x in x.chunks(inner) {
+            for (peak, &x) in peaks.iter_mut().zip(x) {
+                *peak = greater(*peak, x);
+            }
+        }
+        for (x, y) in x.chunks(inner).zip(y.chunks_mut(inner)) {
+            for (((y, &x), &peak), sum) in y.iter_mut().zip(x).zip(&*peaks).zip(&mut *sums) {
+                *y = term(fma, x, peak, log);
+                *sum += y.widen();
+            }
         }
     }
-    for (x, y) in x.chunks(inner).zip(y.chunks_mut(inner)) {
-        for (((y, &x), &peak), sum) in y.iter_mut().zip(x).zip(&*peaks).zip(&mut *sums) {
-            *y = term(fma, x, peak, log);
-            *sum += y.widen();
+
+    #[inline(always)]
+    fn finish(&mut self, x: &[T], log: bool, y: &mut [T]) {
+        let Self { peaks, sums, ties, norms } = self;
+        let inner = peaks.len();
+        if log {
+            ties.fill(0);
+            for x in x.chunks(inner) {
+                for ((ties, x), peak) in ties.iter_mut().zip(x).zip(&*peaks) {
+                    *ties += usize::from(x == peak);
+                }
+            }
+            for ((norm, &sum), &ties) in norms.iter_mut().zip(&*sums).zip(&*ties) {
+                *norm = T::narrow(log_of_sum(sum, ties));
+            }
+            for (x, y) in x.chunks(inner).zip(y.chunks_mut(inner)) {
+                for (((y, x), &peak), &norm) in y.iter_mut().zip(x).zip(&*peaks).zip(&*norms) {
+                    *y = x.sub(peak).sub(norm);
+                }
+            }
+            return;
         }
-    }
-    for (column, (sum, &peak)) in sums.iter_mut().zip(&*peaks).enumerate() {
-        let ties = || x[column..].iter().step_by(inner).filter(|&&x| x == peak).count();
-        *sum = if log { log_of_sum(*sum, ties()) } else { sum.recip() };
-    }
-    for (x, y) in x.chunks(inner).zip(y.chunks_mut(inner)) {
-        for (((y, x), &peak), &norm) in y.iter_mut().zip(x).zip(&*peaks).zip(&*sums) {
-            *y = if log { x.sub(peak).sub(T::narrow(norm)) } else { y.mul(T::narrow(norm)) };
+        // The peaks are no longer needed.
+        let leasts = peaks;
+        for ((norm, least), &sum) in norms.iter_mut().zip(&mut *leasts).zip(&*sums) {
+            (*norm, *least) = (T::narrow(sum.recip()), T::narrow(sum * T::FLUSHED));
+        }
+        for y in y.chunks_mut(inner) {
+            for ((y, &norm), &least) in y.iter_mut().zip(&*norms).zip(&*leasts) {
+                *y = weight(*y, norm, least);
+            }
         }
     }
 }
@@ -176,7 +257,10 @@ mod tests {
 
     #[test]
     fn every_shape_matches_the_definition() {
-        for [outer, n, inner] in [[1, 1, 1], [130, 131, 1], [2, 9001, 1], [7, 50, 37], [3, 1, 2]] {
+        let long = [[130, 131, 1], [2, 9001, 1], [7, 50, 37], [2, 300, 3]];
+        for [outer, n, inner] in
+            long.into_iter().chain([[1, 1, 1], [3, 1, 2], [201, 10, 1], [45, 16, 3]])
+        {
             let x: Vec<f32> =
                 noise(outer * n * inner, 6).iter().map(|x| 900.0 + 60.0 * x).collect();
             check(&x, n, inner);
@@ -190,6 +274,23 @@ mod tests {
             x[20..80].fill(mask);
             check(&x, 40, 1);
             check(&x, 40, 3);
+        }
+    }
+
+    #[test]
+    fn every_weight_that_is_a_normal_number_is_kept() {
+        let x: Vec<f32> = (0..400).map(|step| step as f32 / -4.0).collect();
+        let sum: f64 = x.iter().map(|&x| f64::from(x).exp()).sum();
+        for machine in machines() {
+            let mut y = vec![0.0; x.len()];
+            softmax(machine, &x, x.len(), 1, false, &mut y);
+            for (&x, &y) in x.iter().zip(&y) {
+                let want = Some(f64::from(x).exp() / sum).filter(|&y| (y as f32).is_normal());
+                assert!(
+                    want.map_or(y == 0.0, |want| (f64::from(y) / want - 1.0).abs() < 4e-7),
+                    "{x}"
+                );
+            }
         }
     }
 
