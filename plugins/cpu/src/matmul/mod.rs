@@ -9,6 +9,7 @@ mod pack;
 mod quantized;
 #[cfg(test)]
 mod tests;
+mod thin;
 mod tiling;
 
 use plugbay_api::{DType, Element, Result};
@@ -18,6 +19,7 @@ use self::matrix::Batch;
 pub use self::matrix::Matrix;
 pub use self::microkernel::{HEIGHT, Microkernel, Panels, Tiled};
 pub use self::pack::pack;
+use self::thin::Thin;
 pub use self::tiling::PRODUCTS_PER_COST;
 use self::tiling::{Finish, Right};
 use crate::activation::Activation;
@@ -79,12 +81,26 @@ impl Prepared {
         tiling::multiply(machine, Batch::of(call.input(0)?)?, b, n, finish, output(call)?);
         Ok(())
     }
+
+    fn multiply_singles(&self, call: &Call, finish: Option<Finish<f32>>) -> Result<()> {
+        if !self.packed {
+            let [a, b] = [Batch::of(call.input(0)?)?, Batch::of(call.input(1)?)?];
+            if let Some(thin) = Thin::of(a.first, b.first) {
+                let machine = &Machine { simd: self.simd, pool: call.host() };
+                thin.multiply(machine, [a, b], finish, output(call)?);
+                return Ok(());
+            }
+        }
+        self.multiply(call, finish)
+    }
 }
 
 fn mat_mul(prepared: &Prepared, call: &Call) -> Result<()> {
     let a = call.input(0)?;
-    if a.dtype().is_float() {
-        return with_type!(a.dtype(), floats, T => prepared.multiply::<T>(call, None));
+    match a.dtype() {
+        DType::F32 => return prepared.multiply_singles(call, None),
+        DType::F64 => return prepared.multiply::<f64>(call, None),
+        _ => {}
     }
     // Wrapping sums and products have the same bits whether or not they are signed.
     with_type!(crate::number::unsigned_like(a.dtype()), [u32, u64], T => {
@@ -98,7 +114,10 @@ fn fused_mat_mul((activation, prepared): &(Activation, Prepared), call: &Call) -
     let bias = call.optional_input(2).map(repeated_row).transpose()?;
     let residual = call.optional_input(3).map(Batch::of).transpose()?.map(|batch| batch.first);
     let epilogue = Epilogue { addends: [bias, residual], activation: *activation };
-    prepared.multiply(call, Some(&|row, columns, y| epilogue.apply(prepared.simd, row, columns, y)))
+    prepared.multiply_singles(
+        call,
+        Some(&|row, columns, y| epilogue.apply(prepared.simd, row, columns, y)),
+    )
 }
 
 /// A vector as a matrix that has it in every row.
