@@ -71,13 +71,23 @@ fn einsum(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
         return Err(Error::invalid(format!("has {count} inputs; the most is {MOST_OPERANDS}")));
     }
     let dtype = b.takes(op, inputs, Takes::Numbers)?;
-    // MatMul takes no narrower integers, and these give the same low bits.
-    let wide = if dtype.is_integer() && dtype.size() < 4 { DType::I32 } else { dtype };
     let Some(Attribute::String(equation)) = op.get("equation") else { return Ok(None) };
     let equation = String::from_utf8_lossy(equation);
     let ranks = inputs.iter().flatten().map(|&x| b.rank_of(x)).collect::<Result<Vec<_>>>()?;
     let (terms, output) = parse(&equation, &ranks)
         .map_err(|flaw| Error::invalid(format!("the equation {equation:?} {flaw}")))?;
+    let is_summed_alone = |label: &Label| {
+        !output.contains(label) && terms.iter().filter(|term| term.contains(label)).count() == 1
+    };
+    let has_partial_results =
+        terms.len() > 2 || terms.len() == 2 && terms.iter().flatten().any(is_summed_alone);
+    let wide = match dtype.size() {
+        // MatMul takes no narrower integers, and these give the same low bits.
+        ..4 if dtype.is_integer() => DType::I32,
+        // A partial result may be beyond the range of a 16-bit float though the whole is not.
+        ..4 if has_partial_results => DType::F32,
+        _ => dtype,
+    };
     let operands =
         inputs.iter().flatten().zip(terms).map(|(&value, labels)| {
             Operand { value: b.cast(value, wide)?, labels }.diagonal(b, op)

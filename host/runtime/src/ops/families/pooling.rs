@@ -1,6 +1,6 @@
 //! Ops that reduce each window over the spatial axes of [N, C, spatial..] to one value.
 
-use super::windows::{Sliding, pooling, unfold};
+use super::windows::{Sliding, geometry, pooling, unfold};
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
@@ -37,9 +37,7 @@ pub(super) fn ops() -> Vec<Definition> {
             gives(global(b, "ReduceMean", required::<1>(inputs)[0]))
         }),
         pooling(Definition::composite("LpPool", [data("X")], |b, op, inputs| {
-            gives(norm(b, op, inputs, |b, powers| {
-                reduce_windows(b, op, "ReduceSum", powers, [0.0; 2])
-            }))
+            gives(norm(b, op, inputs, |b, powers| window_sums(b, op, powers)))
         }))
         .attribute("p", 2),
         Definition::composite("GlobalLpPool", [data("X")], |b, op, inputs| {
@@ -79,6 +77,20 @@ fn reduce_windows(
     let axes = b.ints((2..b.ty(x)?.shape.len() as i64).collect::<Vec<_>>());
     let windows = unfold(b, op, (x, None), fill)?;
     b.call_with(reduction, &[windows, axes], &[("keepdims", 0.into())])
+}
+
+/// As a convolution of each plane with ones where that will do, since it copies out no windows.
+fn window_sums(b: &mut Builder<'_>, op: &Op, x: Value) -> Result<Value> {
+    let window = Sliding::of(op, &b.ty(x)?.shape, None)?.window;
+    if op.int("ceil_mode") != 0 {
+        return reduce_windows(b, op, "ReduceSum", x, [0.0; 2]);
+    }
+    let planes = b.merge(x, &[&[2, 0][..], &vec![1; window.len()]].concat())?;
+    let filter = [b.number(x, 1.0)?, b.ints([&[1, 1][..], &window[..]].concat())];
+    let ones = b.call("Expand", &filter)?;
+    let sums = b.call_with("Conv", &[planes, ones], &geometry(op))?;
+    let axis = |axis| vec![(if axis < 2 { x } else { sums }, axis)];
+    b.regroup(sums, &(0..window.len() + 2).map(axis).collect::<Vec<_>>())
 }
 
 /// The divisors are the same sums over one plane of ones, which the host works out from the shape.
