@@ -24,6 +24,7 @@ mod normalization;
 mod overlapping;
 mod packing;
 mod padding;
+mod phases;
 mod pooling;
 mod quantization;
 mod random;

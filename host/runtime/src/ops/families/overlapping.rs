@@ -2,6 +2,7 @@
 //! so no device needs a scatter.
 
 use super::convolution::per_channel;
+use super::phases::{self, Spread};
 use super::windows::{completed, filtering};
 use super::*;
 
@@ -191,13 +192,45 @@ fn transposed_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
     (0..rank).map(axis).collect()
 }
 
-/// Each input element makes a block of each output channel: one product for each group.
+/// The axes of a checked op, if it can be taken phase by phase whatever the size of its input.
+fn spreads(op: &Op, x: &[i64], w: &[i64]) -> Result<Option<Vec<Spread>>> {
+    let (op, rank) = (completed(op, x)?, x.len() - 2);
+    let [strides, dilations, pads, extra] = ["strides", "dilations", "pads", "output_padding"]
+        .map(|name| op.ints(name).unwrap_or_default());
+    if !shape::is_known(w) || w.contains(&0) || op.ints("output_shape").is_some() {
+        return Ok(None);
+    }
+    let padding = op.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])?;
+    let axis = |at: usize| {
+        let (kernel, stride) = (w[2 + at], strides[at]);
+        let extra = extra.len().checked_sub(rank - at).map_or(0, |at| extra[at]);
+        let total = kernel + extra - stride;
+        let [before, after] = match padding {
+            "NOTSET" => [pads[at], pads[rank + at]],
+            "VALID" => [0; 2],
+            "SAME_UPPER" => [total / 2, total - total / 2],
+            _ => [total - total / 2, total / 2],
+        };
+        let suits = dilations[at] == 1 && stride <= kernel;
+        suits.then_some(Spread { kernel, stride, cut: [before, after - extra] })
+    };
+    // Each axis may double the number of convolutions.
+    Ok((0..rank).map(axis).collect::<Option<_>>().filter(|_| rank <= 3))
+}
+
+/// Where phases will not do, each input element makes a block of each output channel: one product for each group.
 fn conv_transpose(
     b: &mut Builder<'_>,
     op: &Op,
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
-    let ([x, w], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
+    let ([_, w], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
+    let x = (b.step(op, "checked", inputs))
+        .reshape(|site| transposed_axes(site).and_then(|_| site.unchanged()))?;
+    if let Some(axes) = spreads(op, &b.ty(x)?.shape, &b.ty(w)?.shape)? {
+        return gives(phases::convolve(b, op, &[Some(x), Some(w), optional(inputs, 2)], &axes));
+    }
+    let (x, w) = (b.single(x)?, b.single(w)?);
     let places = b
         .step(op, "places", inputs)
         .table(|site| table_type(&transposed_axes(site)?), |site| table(&transposed_axes(site)?))?;
@@ -217,7 +250,6 @@ fn conv_transpose(
     let blocks = formula!(b, MatMul(filters, rows))?;
     let within = (2..rank).map(|axis| (w, axis)).chain([(blocks, 3)]).collect();
     let columns = b.regroup(blocks, &[vec![(blocks, 0)], vec![(blocks, 1), (w, 1)], within])?;
-    let columns = b.single(columns)?;
     let mut y = add_up(b, columns, places)?;
     if let Some(bias) = optional(inputs, 2) {
         let bias = b.single(bias).and_then(|bias| per_channel(b, bias, rank))?;
