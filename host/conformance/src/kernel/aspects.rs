@@ -24,6 +24,7 @@ pub(super) const ASPECTS: &[Aspect] = &[
     ),
     ("empty-inputs", |target| target.has(Set::Empty), |session| session.run(&[Set::Empty], &plain)),
     ("edge-values", |target| target.has(Set::Edges), |session| session.run(&[Set::Edges], &plain)),
+    ("uneven-values", |target| target.has(Set::Uneven), uneven_values),
     ("bad-data", |target| target.has(Set::Bad), bad_data),
     ("in-place", |target| target.kernel.table().in_place_inputs != 0, in_place),
     ("constants", |target| target.kernel.table().create.is_some(), constants),
@@ -138,6 +139,16 @@ fn strides(session: &Session, choices: &[Order]) -> Verdict {
         Err(Stop::Skip(_)) => Ok(()),
         verdict => verdict,
     }
+}
+
+/// A kernel may choose another algorithm once its weights are constants.
+fn uneven_values(session: &Session) -> Verdict {
+    let prepares = session.target.kernel.table().create.is_some();
+    session.run(&[Set::Uneven], &|_, problem| {
+        let constants = on_device(problem).skip(1).map(|input| 1 << input).sum();
+        let prepared = (prepares && constants != 0).then(|| Plan { constants, ..Plan::default() });
+        prepared.into_iter().chain([Plan::default()]).collect()
+    })
 }
 
 /// Sound problems follow, to show that the node and the stream still work.

@@ -17,6 +17,8 @@ pub(super) struct Problem {
     /// The output's dtype, if an attribute chooses it.
     pub result: Option<DType>,
     pub spoiler: Option<Spoiler>,
+    /// Whether it adds up small integers, which round in no order and no float type.
+    pub is_exact: bool,
 }
 
 /// Values that take an input's place once the outputs' shapes are known, and have no right answer.
@@ -38,7 +40,14 @@ impl Problem {
     pub fn with_optional(inputs: impl IntoIterator<Item = Option<Array>>) -> Self {
         let mut inputs: Vec<_> = inputs.into_iter().collect();
         while inputs.pop_if(|last| last.is_none()).is_some() {}
-        Self { inputs, host_valued: 0, attributes: Vec::new(), result: None, spoiler: None }
+        Self {
+            inputs,
+            host_valued: 0,
+            attributes: Vec::new(),
+            result: None,
+            spoiler: None,
+            is_exact: false,
+        }
     }
 
     pub fn attribute(mut self, name: &str, value: impl Into<Attribute>) -> Self {
@@ -79,6 +88,8 @@ pub(super) enum Set {
     Empty,
     /// NaN, infinities, ties, and the ends of each type's range.
     Edges,
+    /// Exact zeros, small integers and lone huge values, which expose a faster algorithm.
+    Uneven,
     /// Data that the kernel must report.
     Bad,
 }

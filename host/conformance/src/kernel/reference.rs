@@ -145,7 +145,8 @@ mod tests {
         let reference = Reference::new().unwrap();
         for family in Family::all() {
             for &dtype in DType::ALL.iter().filter(|&&dtype| (family.takes)(dtype)) {
-                let sets = [Set::Ordinary, Set::Large, Set::Empty, Set::Edges, Set::Bad];
+                let sets =
+                    [Set::Ordinary, Set::Large, Set::Empty, Set::Edges, Set::Uneven, Set::Bad];
                 let problems = |set| family.problems(set, &Maker::new(dtype, 0), DType::ALL);
                 for problem in sets.into_iter().flat_map(problems) {
                     let what = format!("{} of {:?}", family.op, problem.inputs);

@@ -1,8 +1,8 @@
 //! How far a float result may lie from the true value.
 //!
 //! Bounds are in units of ε, the epsilon of the type that the arithmetic is done in, which for the
-//! 16-bit floats is `float32`. Those for single functions admit OpenCL's full profile and the usual
-//! polynomial approximations. Those for sums admit any order of adding. `docs/checking.md` has the
+//! 16-bit floats is `float32`. Those for single functions admit OpenCL's full profile, and polynomials
+//! that are as good as the plain formula, near zero and in the tails too. Those for sums admit any order of adding. `docs/checking.md` has the
 //! table.
 
 use plugbay::{Array, Attribute, DType, Result};
@@ -55,6 +55,9 @@ pub(super) fn of(
     sizes: &dyn Fn() -> Result<Vec<f64>>,
 ) -> Result<Tolerance> {
     let (x, y, shape) = (problem.input(0).to_f64(), answer.to_f64(), problem.input(0).shape());
+    if problem.is_exact {
+        return Ok(Tolerance::Within(vec![0.0; y.len()]));
+    }
     let arithmetic = Precision::of(if dtype.size() < 4 { DType::F32 } else { dtype });
     let each = |units: &dyn Fn(f64, f64) -> f64| {
         x.iter().zip(&y).map(|(x, y)| units(x.abs(), y.abs())).collect::<Vec<_>>()
@@ -66,16 +69,18 @@ pub(super) fn of(
         // A function that scales its argument first passes on that rounding.
         "Exp" => each(&|x, y| (4.0 + 2.0 * x) * y),
         "Pow" => each(&|_, y| (16.0 + 2.0 * y.ln().abs()) * y),
-        "Sin" | "Cos" => each(&|x, _| 4.0 + x),
+        "Sin" => each(&|x, _| (4.0 + x).min(8.0).min(8.0 * x)),
+        "Cos" => each(&|x, _| (4.0 + x).min(8.0)),
         "Log" => each(&|_, y| 2.0 + 4.0 * y),
-        "Tanh" | "Sigmoid" => each(&|_, y| 4.0 + 8.0 * y),
+        "Tanh" => each(&|_, y| 12.0 * y),
+        "Sigmoid" => each(&|x, y| (4.0 + 8.0 * y).min((16.0 + 2.0 * x) * y)),
         "Log1p" | "Atan" => each(&|_, y| 8.0 * y),
         "Expm1" => each(&|x, y| (8.0 + 2.0 * x.min(1e3)) * y),
         "LeakyRelu" => each(&|_, y| 2.0 * y),
         "HardSigmoid" => each(&|_, _| 4.0),
         "HardSwish" => each(&|x, _| 4.0 * x),
         "LogCumSumExp" => each(&|_, y| (16.0 + summing(shape[1])) * (1.0 + y)),
-        "Erf" => each(&|_, y| 8.0 + 16.0 * y),
+        "Erf" => each(&|_, y| 24.0 * y),
         "Gelu" => each(&|x, _| 16.0 * x),
         "Range" => y.iter().map(|y| 2.0 * (x[0].abs() + (y - x[0]).abs())).collect(),
         "ReduceSum" | "ReduceMean" | "CumSum" => scaled(summing(shape[1]))?,

@@ -35,6 +35,7 @@ pub(super) fn gather(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
             let every = from_integers(DType::I64, &[2 * n], (-n).into()..);
             vec![problem(pick(&values, &[2, n, 3], 0..), every)]
         }
+        Set::Uneven => Vec::new(),
         Set::Bad => {
             let fault = Some(PLUGBAY_FAULT_INDEX);
             // 2^32 + 1 is in range once it is cut to 32 bits.
@@ -64,7 +65,7 @@ pub(super) fn non_zero(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Pro
                 [edges(maker.dtype), maker.cycle(&[4, 5], &[0.0]), maker.cycle(&[70], &[1.0])];
             return inputs.map(|x| Problem::new([x])).into();
         }
-        Set::Bad => &[],
+        Set::Uneven | Set::Bad => &[],
     };
     shapes.iter().map(|shape| Problem::new([maker.among(shape, &[0.0, 0.0, 1.0, -2.0])])).collect()
 }

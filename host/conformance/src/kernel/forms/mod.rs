@@ -7,6 +7,7 @@ mod ordering;
 mod products;
 mod reductions;
 mod scattering;
+mod uneven;
 mod windows;
 
 use plugbay::{Array, DType};
@@ -96,7 +97,10 @@ impl Family {
     }
 
     pub fn problems(&self, set: Set, maker: &Maker, listed: &[DType]) -> Vec<Problem> {
-        (self.generator)(self.op, set, maker, listed)
+        match set {
+            Set::Uneven => uneven::problems(self.op, maker),
+            _ => (self.generator)(self.op, set, maker, listed),
+        }
     }
 }
 

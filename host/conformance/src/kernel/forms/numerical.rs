@@ -65,7 +65,7 @@ pub(super) fn grouped(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Prob
         ],
         Set::Large => &[[130, 2, 3, 70, 131]],
         Set::Empty => &[[3, 2, 2, 0, 5]],
-        Set::Edges => &[],
+        Set::Edges | Set::Uneven => &[],
         Set::Bad => {
             let spoilt = |group: i64| {
                 let groups = Array::new(&[2, 1], [0, group]).expect("there are two");

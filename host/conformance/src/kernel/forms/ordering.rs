@@ -54,7 +54,7 @@ pub(super) fn dense_rank(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<P
         Set::Large => &[[47_017, 3]],
         Set::Empty => &[[5, 0]],
         Set::Edges => return vec![Problem::new([pick(&edges(maker.dtype), &[70, 1], 0..)])],
-        Set::Bad => &[],
+        Set::Uneven | Set::Bad => &[],
     };
     shapes
         .iter()

@@ -102,6 +102,7 @@ pub(super) fn ravel(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Proble
         Set::Large => &[(70_001, &[300, 41])],
         Set::Empty => &[(4, &[])],
         Set::Edges => &[(33, &[1 << 20, (1 << 33) + 1])],
+        Set::Uneven => &[],
         Set::Bad => {
             let minus_one = maker.cycle(&[3, 1], &[0.0, -1.0]);
             let negative = problem(3, &[5], 0).spoilt(

@@ -19,13 +19,16 @@ const POOLINGS: &[Pooling] = &[
     (&[1, 2, 7, 10], [&[2, 3], &[1, 2], &[1, 1]], &[0, 2, 1, 0], false),
     (&[1, 2, 6, 8], [&[3, 3], &[2, 2], &[1, 1]], &[0, 0, 0, 0], true),
     (&[1, 2, 9, 8], [&[2, 2], &[1, 3], &[3, 2]], &[1, 0, 0, 1], false),
-    (&[3, 5, 6, 7], [&[6, 7], &[1, 1], &[1, 1]], &[0, 0, 0, 0], false),
+    (&[3, 7, 6, 7], [&[6, 7], &[1, 1], &[1, 1]], &[0, 0, 0, 0], false),
     (&[1, 2, 6, 11], [&[3, 4], &[2, 3], &[1, 1]], &[1, 1, 1, 1], true),
     (&[1, 2, 4, 5, 6], [&[2, 3, 2], &[2, 1, 3], &[1, 1, 1]], &[1, 0, 1, 0, 1, 1], true),
 ];
 
 /// A problem whose last input is the pads.
-fn padded(inputs: Vec<Option<Array>>, [strides, dilations, pads]: [&[i64]; 3]) -> Problem {
+pub(super) fn padded(
+    inputs: Vec<Option<Array>>,
+    [strides, dilations, pads]: [&[i64]; 3],
+) -> Problem {
     let host_valued = 1 << inputs.len();
     Problem::with_optional(inputs.into_iter().chain([Some(Array::vector(pads))]))
         .host_valued(host_valued)
@@ -73,7 +76,7 @@ fn spoilt(maker: &Maker, shape: &[i64]) -> [Array; 2] {
 /// The shapes of X and W; the strides, dilations and pads; and the number of groups.
 type Convolution = (&'static [i64], &'static [i64], [&'static [i64]; 3], i64);
 
-const SAME: [&[i64]; 3] = [&[1, 1], &[1, 1], &[1, 1, 1, 1]];
+pub(super) const SAME: [&[i64]; 3] = [&[1, 1], &[1, 1], &[1, 1, 1, 1]];
 const VALID: [&[i64]; 3] = [&[1, 1], &[1, 1], &[0, 0, 0, 0]];
 const HALVING: [&[i64]; 3] = [&[2, 2], &[1, 1], &[1, 1, 1, 1]];
 
@@ -93,8 +96,10 @@ fn convolutions(set: Set) -> &'static [Convolution] {
             (&[1, 3, 9, 18], &[6, 1, 3, 3], HALVING, 3),
             (&[1, 6, 4, 5], &[4, 3, 4, 5], VALID, 2),
             // Enough channels for a kernel to choose Winograd's method, with small tiles and large.
-            (&[1, 16, 5, 6], &[17, 16, 3, 3], SAME, 1),
-            (&[1, 16, 13, 15], &[16, 16, 3, 3], SAME, 1),
+            (&[1, 32, 4, 5], &[17, 32, 3, 3], SAME, 1),
+            (&[1, 32, 8, 11], &[16, 32, 3, 3], SAME, 1),
+            // Many small planes, which a kernel may take side by side.
+            (&[2, 11, 5, 4], &[11, 1, 3, 3], SAME, 11),
             (&[1, 4, 3, 5, 6], &[2, 2, 2, 3, 2], [&[2, 1, 3], &[1, 1, 2], &[1, 0, 1, 0, 1, 1]], 2),
         ],
         Set::Large => &[
@@ -109,7 +114,7 @@ fn convolutions(set: Set) -> &'static [Convolution] {
         Set::Edges => {
             &[(&[1, 3, 6, 9], &[5, 3, 3, 3], SAME, 1), (&[1, 4, 6, 9], &[4, 1, 3, 3], SAME, 4)]
         }
-        Set::Bad => &[],
+        Set::Uneven | Set::Bad => &[],
     }
 }
 
