@@ -38,6 +38,15 @@ fn weights_beside_a_model_are_fetched_once_and_no_others() {
     }
 }
 
+#[test]
+fn a_model_from_bytes_runs_and_may_name_no_weights() {
+    let cpu = plugbay_tests::isolated().build().unwrap().device("cpu").unwrap();
+    let bytes = encode::model(&[encode::inline("a", &[], &[7, 0, 0, 0]), output("a")]);
+    let outputs = Model::from_bytes(bytes).unwrap().call(&cpu, &[]).unwrap();
+    assert_eq!(outputs[0].to_array().unwrap(), Array::scalar(7));
+    refused(Model::from_bytes(model("w")).map(drop), Code::InvalidArgument, "external file");
+}
+
 fn tensors() -> Vec<(String, Array)> {
     vec![("a".into(), Array::vector([1_i64, -2])), ("b".into(), Array::scalar(0.5_f32))]
 }
