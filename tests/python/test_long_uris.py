@@ -7,6 +7,7 @@ import pytest
 
 import plugbay as pb
 from command import ROOT
+from plugbay.fsspec import FileSystem
 
 UNITS = ["x?#@/", "?", "?a=", "http:", "a://", "://:", "/"]
 
@@ -36,6 +37,12 @@ def test_very_many_delimiters_do_not_uncover_a_secret():
     with pytest.raises(NotImplementedError) as caught:
         pb.Files().stat("a://b/" + "?" * 30_000 + "a://user:hunter2@host")
     assert "hunter2" not in str(caught.value)
+
+
+def test_fsspec_refuses_a_pattern_that_it_would_take_long_over(tmp_path):
+    for count, limit in [(30_000, "256 brackets"), (1_000_000, "32768")]:
+        with pytest.raises(ValueError, match=f"at most {limit}"):
+            FileSystem().glob(f"{tmp_path}/{'[' * count}")
 
 
 def test_the_command_refuses_one_that_is_too_long(plugbay):

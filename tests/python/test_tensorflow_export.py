@@ -143,6 +143,7 @@ def test_files_are_written_read_and_appended_to(run, root):
 NAMES = ["a.txt", "b.txt", "c.bin", "{a,b}", "[x", "]", "-", "!", "é", "d/a.txt", "d/e/a.txt"]
 PATTERNS = ["*", "*.txt", "?.*", "[a-b].txt", "[^a].*", "[!a].*", "*/a.txt", "**/a.txt", "d/**"]
 PATTERNS += ["{a,b}", "{*", "[[]x", "[x*", r"[\]a]", r"[a\-c]", r"[\!]", r"\[*", "d", "no/*", "no"]
+PATTERNS += ["[[[*", "*/[a].txt"]
 
 
 def test_glob_walk_and_stat_see_what_they_see_in_a_local_folder(run, root, tmp_path):

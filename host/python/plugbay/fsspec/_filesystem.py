@@ -23,6 +23,7 @@ from fsspec.utils import isfilelike
 import plugbay
 from plugbay._file_objects import FileReader, FileWriter, TextWriter
 from plugbay._files import Entry, Files, Progress, option_key, parse_mode
+from plugbay._native import LONGEST_URI
 from plugbay._runtime import as_text
 from plugbay._secrets import PLACEHOLDER, SecretOption, guard_option, guard_uri
 from plugbay.fsspec._open_files import CachedReader, CompressedWriter, DeferredWriter, Writer
@@ -40,6 +41,7 @@ from plugbay.fsspec._operands import (
 
 # fsspec and Dask give these to any filesystem. There is no cache of listings for them to tune.
 _GENERAL = ("asynchronous", "loop", "listings_expiry_time", "max_paths", "use_listings_cache")
+_MOST_BRACKETS = 256
 
 
 class _Info(dict[str, Any]):
@@ -103,6 +105,10 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
         if isinstance(path, list):
             return [cls._strip_protocol(one) for one in path]
         text = os.fsdecode(path).removeprefix(f"{cls.protocol}://")
+        if len(text) > LONGEST_URI:
+            raise ValueError(
+                f"a path is {len(text)} characters long, and may have at most {LONGEST_URI}"
+            )
         if not cls._prefix:
             if text.startswith("file:///"):
                 text = unquote(text.removeprefix("file://"), errors="surrogateescape")
@@ -184,6 +190,12 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
 
     def info(self, path: Any, **kwargs: Any) -> dict[str, Any]:
         return _Info(self._describe(self._stat(path), self._strip_protocol(path)))
+
+    def glob(self, path: Any, maxdepth: int | None = None, **kwargs: Any) -> Any:
+        # For each one, fsspec searches all the rest of the name for its end.
+        if self._strip_protocol(path).count("[") > _MOST_BRACKETS:
+            raise ValueError(f"a pattern may have at most {_MOST_BRACKETS} brackets; use several")
+        return super().glob(path, maxdepth, **kwargs)
 
     def exists(self, path: Any, **kwargs: Any) -> bool:
         return self._files.exists(self._uri(path))

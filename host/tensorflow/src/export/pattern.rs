@@ -11,20 +11,25 @@ pub fn translate(uri: &[u8], capabilities: Capabilities) -> Vec<u8> {
         false => (0..uri.len()).filter(|&at| uri[at] == b'/').nth(2),
     };
     let (head, mut rest) = uri.split_at(start.unwrap_or(uri.len()));
-    let mut pattern = head.to_vec();
+    // After a set that is never closed, no other in that name is, so none is looked through again.
+    let (mut pattern, mut is_unclosed) = (head.to_vec(), false);
     while let [first, after @ ..] = rest {
         rest = after;
+        is_unclosed &= *first != b'/';
         match (first, after) {
             (b'*', [b'*', ..]) => {}
             (b'\\', [plain, after @ ..]) => {
                 pattern.extend([b'\\', *plain]);
                 rest = after;
             }
-            (b'[', _) if let Some((set, after)) = take_set(after) => {
+            (b'[', _) if !is_unclosed && let Some((set, after)) = take_set(after) => {
                 pattern.extend(set);
                 rest = after;
             }
-            (b'[' | b'{' | b'}' | b'\\', _) => pattern.extend([b'\\', *first]),
+            (b'[' | b'{' | b'}' | b'\\', _) => {
+                is_unclosed |= *first == b'[';
+                pattern.extend([b'\\', *first]);
+            }
             _ => pattern.push(*first),
         }
     }
