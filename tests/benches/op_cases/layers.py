@@ -50,6 +50,8 @@ def recurrent(op: str, gates: int) -> Case:
 CASES = [
     case("MatMul", "by weights", normal(1, 384, 768), weight(768, 768)),
     case("MatMul", "one token", normal(1, 2048), weight(2048, 4096)),
+    case("MatMul", "one token by values", normal(1, 32, 1, 2048), normal(1, 32, 2048, 128)),
+    case("MatMul", "a vector by an input", normal(1, 2048), normal(2048, 2048)),
     case("MatMul", "queries by keys", HEADS, normal(1, 12, 64, 384)),
     case("MatMul", "many of 4x4", normal(50_000, 4, 4), normal(50_000, 4, 4)),
     case("MatMul", "float16", normal(384, 768).astype("e"), weight(768, 768).astype("e")),
@@ -79,6 +81,7 @@ CASES = [
     case("Softmax", "scores", normal(*SCORES)),
     case("Softmax", "channels", normal(1, 21, 512, 512), axis=1),
     case("Softmax", "2 classes", normal(500_000, 2)),
+    case("Softmax", "box bins", normal(8400, 16, 4), axis=1),
     case("LogSoftmax", "logits", normal(*LOGITS)),
     case("LayerNormalization", "", TOKENS, weight(768), weight(768)),
     case(

@@ -62,6 +62,14 @@ CASES = [
         group=384,
         pads=[3] * 4,
     ),
+    case(
+        "Conv",
+        "depthwise on 7x7",
+        normal(16, 768, 7, 7),
+        weight(768, 1, 7, 7),
+        group=768,
+        pads=[3] * 4,
+    ),
     case("Conv", "32 groups", normal(2, 256, 28, 28), weight(256, 8, 3, 3), group=32, **SAME),
     case(
         "Conv",
@@ -109,6 +117,8 @@ CASES = [
     case("MaxPool", "uint8", integers(0, 256, 2, 64, 112, 112, dtype=np.uint8), **HALVING),
     case("AveragePool", "", MAP, **HALVING),
     case("AveragePool", "audio", normal(4, 512, 1500), kernel_shape=[2], strides=[2]),
+    case("AveragePool", "whole planes", normal(32, 2048, 7, 7), kernel_shape=[7, 7]),
+    case("LpPool", "5x5", normal(8, 256, 20, 20), kernel_shape=[5, 5], pads=[2] * 4),
     case("LpPool", "", normal(2, 64, 112, 112), **PAIRS),
     *(case(f"Global{kind}Pool", "", normal(32, 2048, 7, 7)) for kind in ["Average", "Max"]),
     case("GlobalAveragePool", "large planes", uniform(0, 1, *FEATURES)),
