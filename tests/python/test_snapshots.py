@@ -1,5 +1,6 @@
 """What was loaded never changes, whatever becomes of its file, and no weight is resident twice."""
 
+import itertools
 import json
 import os
 import resource
@@ -259,3 +260,17 @@ def test_weights_that_overlap_in_their_file_are_read_once(plugbay, tmp_path):
     plugbay("run", path, "--input", "at.npy", "--output", "y.npz", preexec_fn=limit)
     with np.load(tmp_path / "y.npz") as outputs:
         assert [outputs[f"y{i}"] for i in range(count)] == list(data[7 : 7 + count])
+
+
+def test_layers_that_share_a_weight_share_its_repacked_copy(python, tmp_path):
+    w = np.random.default_rng(0).standard_normal((WIDTH, WIDTH), np.float32) / 32
+    names = ["x", *(f"h{layer}" for layer in range(2 * LAYERS)), "y"]
+    nodes = [node("MatMul", f"{a} w", b) for a, b in itertools.pairwise(names)]
+    row = (np.float32, [1, WIDTH])
+    save(model(nodes, {"x": row}, {"y": row}, {"w": w}), tmp_path / "m.onnx")
+    done = python("-c", MEASURE, built("libplugbay_fixture_queue.so"), "cpu:0")
+    figures, y = json.loads(done.stdout), np.ones((1, WIDTH))
+    for _ in nodes:
+        y = y @ w
+    assert_allclose(figures["y"], y, atol=1e-3)
+    assert figures["peak"] < WEIGHTS_MIB / 2

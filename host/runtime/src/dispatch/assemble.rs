@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 
 use super::binding::Binding;
 use super::launch::Callee;
+use super::prepacked::{Prepacked, Signature};
 use super::route::{Way, choose};
 use super::routine::{Place, Ref, Step, Work};
 use super::{Datum, Device, Route, Routine, Runner, check_cancellation};
@@ -55,6 +56,7 @@ struct Assembler<'a> {
     moved: HashMap<usize, usize>,
     /// Constants on a device, by their data.
     uploaded: HashMap<(Identity, DType, Dims, Place), usize>,
+    prepacked: &'a mut Prepacked,
     /// Of the node that is being added.
     label: Arc<str>,
     origins: SmallVec<[usize; 1]>,
@@ -69,16 +71,17 @@ pub(crate) fn assemble(
     strict: bool,
     label: &dyn Fn(&Node) -> String,
 ) -> Result<(Routine, Vec<Decision>)> {
-    assemble_body(device, program, (strict, label), 0)
+    assemble_body(device, program, (strict, label), &mut Prepacked::default(), None)
 }
 
-/// Inputs that follow from shapes will be on the CPU. The host reads the first `read` outputs, so
-/// they stay wherever they are made.
+/// Inputs that follow from shapes will be on the CPU. If it is the body of a node, the host reads
+/// the first `read` outputs, so they stay wherever they are made.
 fn assemble_body(
     device: &Device,
     mut program: Program,
     (strict, label): (bool, &dyn Fn(&Node) -> String),
-    read: usize,
+    prepacked: &mut Prepacked,
+    read: Option<usize>,
 ) -> Result<(Routine, Vec<Decision>)> {
     // Routing comes first, so that a refusal comes before any weight is moved.
     let plans = choose(device, &program, strict, label)?;
@@ -101,6 +104,7 @@ fn assemble_body(
         constants,
         moved,
         uploaded,
+        prepacked,
         label: no_label,
         origins,
         kernels,
@@ -139,7 +143,13 @@ fn assemble_body(
         for value in node.inputs.iter().flatten() {
             reads[value.0] -= 1;
             if reads[value.0] == 0 {
-                (items[value.0], program.values[value.0].constant) = (None, None);
+                items[value.0] = None;
+                let constant = program.values[value.0].constant.take();
+                // Another body may yet read what this one has done with.
+                constant
+                    .iter()
+                    .filter(|_| read.is_none())
+                    .for_each(|it| assembler.prepacked.forget(it));
             }
         }
         let kernels = std::mem::take(&mut assembler.kernels);
@@ -156,7 +166,7 @@ fn assemble_body(
         if reads[output.0] == 0 {
             (items[output.0], program.values[output.0].constant) = (None, None);
         }
-        if index < read {
+        if index < read.unwrap_or(0) {
             Ok(assembler.anywhere(&item))
         } else {
             assembler.at(&item, Place::Device)
@@ -345,9 +355,9 @@ impl Assembler<'_> {
             });
         }
         let work = match (way, &definition.control) {
-            (Way::Kernel(callee), _) => Work::Kernel(Arc::new(
-                self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?,
-            )),
+            (Way::Kernel(callee), _) => {
+                Work::Kernel(self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?)
+            }
             (_, Some(control)) => Work::Control(Box::new(self.bodies(&control.flow, place)?)),
             (Way::Deferred, _) => Work::Deferred(node.op.clone()),
             _ => Work::Builtin(node.op.clone()),
@@ -369,7 +379,7 @@ impl Assembler<'_> {
                 node.origins = self.origins.clone();
             }
             let (routine, mut decisions) =
-                assemble_body(device, body, (self.strict, self.name), read)?;
+                assemble_body(device, body, (self.strict, self.name), self.prepacked, Some(read))?;
             for decision in decisions.iter_mut().filter(|_| place == Place::Host) {
                 (decision.route, decision.kernels) = (Route::Host, Vec::new());
             }
@@ -387,28 +397,54 @@ impl Assembler<'_> {
         place: Place,
         inputs: &[Option<Item>],
         refs: &mut [Option<Ref>],
-    ) -> Result<Binding> {
+    ) -> Result<Arc<Binding>> {
         // Shape arithmetic inside a decomposition would read as fallback.
         if !program.facts(node.outputs[0]).from_shapes {
             self.kernels.push(format!("{} ({})", node.op, callee.kernel.plugin.name));
         }
-        let mut data = Vec::new();
-        for ((item, value), known) in inputs.iter().zip(&node.inputs).zip(&*refs) {
-            data.push(match (item, known) {
-                (Some(Item::Constant(array)), None) => Some(self.upload(array, place)?),
-                (Some(Item::Constant(array)), Some(_)) => Some(Datum::Array(array.clone())),
-                _ => value.and_then(|value| program.facts(value).ty.clone()).map(Datum::Described),
-            });
-        }
-        let sources: Vec<_> = data.iter().map(|datum| datum.as_ref().map(Datum::source)).collect();
         let outputs = program.types(&node.outputs).unwrap_or_default();
         let runner = Runner { strict: self.strict, ..Runner::new(place.of(self.device)) };
-        let binding = Binding::new(callee, &runner, &self.label, &sources, &outputs)?;
+        let ty = |index: usize| program.facts(node.inputs[index]?).ty.clone();
+        let constant = |index: usize| match &inputs[index] {
+            Some(Item::Constant(array)) => Some(array),
+            _ => None,
+        };
+        let signature =
+            Signature::new((0..inputs.len()).map(|it| (ty(it), constant(it))), &outputs);
+        let earlier = self.prepacked.find(&callee, &signature);
+        let is_consumed = |mask: u64, index: usize| mask.unbounded_shr(index as u32) & 1 == 1;
+        let mut data = Vec::new();
+        for (index, known) in refs.iter().enumerate() {
+            data.push(match (constant(index), known) {
+                (Some(array), None)
+                    if earlier.is_some_and(|it| is_consumed(it.consumed, index)) =>
+                {
+                    Some(Datum::Described(Type::of(array)))
+                }
+                (Some(array), None) => Some(self.upload(array, place)?),
+                (Some(array), Some(_)) => Some(Datum::Array(array.clone())),
+                (None, _) => ty(index).map(Datum::Described),
+            });
+        }
+        let binding = match earlier {
+            Some(earlier) => Arc::new(earlier.shared(callee, &runner, &self.label)),
+            None => {
+                let sources: Vec<_> =
+                    data.iter().map(|it| it.as_ref().map(Datum::source)).collect();
+                let made =
+                    Arc::new(Binding::new(callee, &runner, &self.label, &sources, &outputs)?);
+                let first = (0..inputs.len()).find(|&index| is_consumed(made.consumed, index));
+                if let Some(consumed) = first.and_then(constant) {
+                    self.prepacked.insert(consumed, signature, &made);
+                }
+                made
+            }
+        };
         for (index, (item, datum)) in inputs.iter().zip(data).enumerate() {
             if let (Some(Item::Constant(array)), Some(datum), None) = (item, datum, refs[index]) {
-                refs[index] = Some(match binding.consumed.unbounded_shr(index as u32) & 1 {
-                    1 => Ref::Constant(self.constant(Datum::Described(Type::of(array)))),
-                    _ => self.keep(array, place, datum),
+                refs[index] = Some(match is_consumed(binding.consumed, index) {
+                    true => Ref::Constant(self.constant(Datum::Described(Type::of(array)))),
+                    false => self.keep(array, place, datum),
                 });
             }
         }

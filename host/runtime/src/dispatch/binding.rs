@@ -30,7 +30,7 @@ pub(super) struct Binding {
     /// Names the node and the device, for traces and late errors.
     label: Arc<str>,
     /// What `create` made, if the kernel has one.
-    state: Option<NodeState>,
+    state: Option<Arc<NodeState>>,
     retained: Vec<View>,
     /// The outputs' types, as far as they were known when the node was routed.
     planned: Types,
@@ -161,11 +161,34 @@ impl Binding {
             preview(&binding.callee, runner, (site, inputs, outputs), true, callback)
         })?;
         let (instance, born) = (Arc::clone(&queue.instance), Generation::current());
-        binding.state = Some(NodeState { handle, kernel: Arc::clone(kernel), instance, born });
+        binding.state =
+            Some(Arc::new(NodeState { handle, kernel: Arc::clone(kernel), instance, born }));
         binding.retained = made.into_iter().map(|made| made.1).collect();
         binding.consumed = consumed & lent;
         queue.synchronize()?;
         Ok(binding)
+    }
+
+    /// Whether `callee` is the same kernel for the same op. A plugin's own op never is, since its
+    /// nodes may each keep a state of their own.
+    pub(super) fn calls(&self, callee: &Callee) -> bool {
+        let Callee { kernel, op, queue, .. } = &self.callee;
+        Arc::ptr_eq(kernel, &callee.kernel)
+            && Arc::ptr_eq(queue, &callee.queue)
+            && op.definition.custom.is_none()
+            && (&op.attributes, op.outputs) == (&callee.op.attributes, callee.op.outputs)
+    }
+
+    /// A binding for another node, of which `create` would make the same.
+    pub(super) fn shared(&self, callee: Callee, runner: &Runner<'_>, label: &str) -> Self {
+        Self {
+            callee,
+            label: format!("{label} on {}", runner.device.name()).into(),
+            state: self.state.clone(),
+            retained: self.retained.clone(),
+            planned: self.planned.clone(),
+            consumed: self.consumed,
+        }
     }
 
     /// Runs the node. `dying` has a bit for each input that nothing reads afterwards.

@@ -18,6 +18,7 @@ mod joiner;
 mod launch;
 mod placement;
 mod postpone;
+mod prepacked;
 mod route;
 mod route_cache;
 mod routine;
