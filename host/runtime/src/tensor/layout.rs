@@ -149,6 +149,16 @@ impl Layout {
         Self::new(shape.into(), strides, self.offset)
     }
 
+    /// Views a vector of `rows + columns` elements as `shape`, which is [rows, columns] and has passed
+    /// `byte_size`: element `rows + j - i` is at [i, j], so each diagonal repeats one.
+    pub(crate) fn banded(&self, shape: &[i64]) -> Self {
+        if shape.contains(&0) {
+            return Self::dense(shape.into());
+        }
+        let step = self.strides[0];
+        Self::new(shape.into(), Dims::from_slice(&[-step, step]), self.offset + shape[0] * step)
+    }
+
     /// Keeps the elements whose indices agree on two axes of one size, and drops the later axis.
     pub(crate) fn diagonal(&self, first: usize, second: usize) -> Self {
         let (mut shape, mut strides) = (self.shape.clone(), self.strides.clone());

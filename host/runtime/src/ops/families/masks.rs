@@ -1,8 +1,11 @@
 //! Ops that choose each element by its position.
 
+use smallvec::smallvec;
+
 use super::normalization::flattening_softmax;
 use super::*;
 use crate::ir::dtype_from_onnx;
+use crate::ops::builtin;
 
 pub(super) fn ops() -> Vec<Definition> {
     vec![
@@ -19,12 +22,28 @@ pub(super) fn ops() -> Vec<Definition> {
     ]
 }
 
-/// How far above the main diagonal each element of the last two axes is.
+/// How far above the main one each diagonal of the last two axes is, from below the lowest.
 fn diagonals(b: &mut Builder<'_>, x: Value) -> Result<Value> {
     let Some(rows) = b.rank_of(x)?.checked_sub(2) else {
         return Err(Error::invalid(format!("takes a matrix, but was given {}", b.ty(x)?)));
     };
-    formula!(b, Sub({ b.positions(x, rows + 1)? }, { b.positions(x, rows)? }))
+    formula!(b, Range(Neg({ b.extent(x, rows)? }), { b.extent(x, rows + 1)? }, 1.0))
+}
+
+/// A view with the sizes of the last two axes of `x`, from a value for each of its [`diagonals`].
+fn banded(b: &mut Builder<'_>, values: Value, x: Value) -> Result<Value> {
+    let first = b.rank_of(x)? - 2;
+    let sizes = b.call_with("Shape", &[x], &[("start", (first as i64).into())])?;
+    let parent = Op::new::<&str>(builtin("Expand"), &[], 1)?;
+    // An unknown size keeps its value through these conversions.
+    let known: Vec<_> = b.ty(x)?.shape[first..].iter().map(|&size| size as usize).collect();
+    b.step(&parent, "banded", &[Some(values), Some(sizes)]).given(known).view(
+        |site| match site.list(1)? {
+            List::Known(sizes) => Type::one(site.input(0).dtype, sizes),
+            _ => Type::one(site.input(0).dtype, site.numbers()),
+        },
+        |_, layout, outputs| Ok(smallvec![layout.banded(&outputs[0].shape)]),
+    )
 }
 
 fn triangle(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
@@ -35,7 +54,8 @@ fn triangle(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Op
         None => b.number(diagonals, 0.0)?,
     };
     let [low, high] = if op.int("upper") != 0 { [diagonals, k] } else { [k, diagonals] };
-    gives(formula!(b, Where(Less(low, high), 0.0, x)))
+    let cleared = formula!(b, Less(low, high)).and_then(|cleared| banded(b, cleared, x))?;
+    gives(formula!(b, Where(cleared, 0.0, x)))
 }
 
 fn eye(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
@@ -44,7 +64,7 @@ fn eye(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<
     let dtype =
         if op.get("dtype").is_some() { dtype_from_onnx(op.int("dtype"))? } else { b.dtype(x)? };
     let ones = formula!(b, Equal({ diagonals(b, x)? }, { op.int("k") as f64 }))?;
-    gives(b.cast(ones, dtype))
+    gives(b.cast(ones, dtype).and_then(|ones| banded(b, ones, x)))
 }
 
 fn one_hot(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
