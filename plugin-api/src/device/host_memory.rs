@@ -42,8 +42,35 @@ unsafe impl Sync for HostMemory {}
 impl Drop for HostMemory {
     fn drop(&mut self) {
         if let Some((start, layout)) = self.owned {
-            // SAFETY: `allocate` got this from the global allocator with this layout.
-            unsafe { alloc::dealloc(start.as_ptr(), layout) }
+            // SAFETY: `allocate` got this from the global allocator with this layout, and nothing
+            // reads it any more.
+            unsafe {
+                discard_pages(start.as_ptr(), layout.size());
+                alloc::dealloc(start.as_ptr(), layout)
+            }
+        }
+    }
+}
+
+/// Gives the whole pages of a range back to the system. The host caches what it will use again, so
+/// what it frees should not stay resident in the allocator's heap.
+///
+/// # Safety
+/// The range is the caller's own, and its content is not needed.
+unsafe fn discard_pages(start: *mut u8, size: usize) {
+    #[cfg(target_os = "linux")]
+    {
+        unsafe extern "C" {
+            fn madvise(start: *mut c_void, size: usize, advice: i32) -> i32;
+        }
+        const MADV_DONTNEED: i32 = 4;
+        /// A multiple of every size of page.
+        const UNIT: usize = 64 << 10;
+        let skipped = start.addr().wrapping_neg() % UNIT;
+        let whole = size.saturating_sub(skipped) / UNIT * UNIT;
+        if whole > 0 {
+            // SAFETY: the pages lie in the range. If the advice is refused, they merely stay.
+            unsafe { madvise(start.add(skipped).cast(), whole, MADV_DONTNEED) };
         }
     }
 }

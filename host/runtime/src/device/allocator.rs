@@ -2,11 +2,13 @@
 //! behind the block's last use, so it can be handed out again at once.
 
 use std::ffi::c_void;
+use std::ptr;
 use std::sync::Arc;
-use std::{mem, ptr};
 
 use bytes::Bytes;
+use parking_lot::MutexGuard;
 
+use super::cache::{Blocks, Cache, LONGEST_CYCLE, SPARE};
 use super::{Instance, Queue, required};
 use crate::{Code, Error, Result};
 
@@ -15,9 +17,6 @@ const STEP_BITS: u32 = 3;
 const SMALLEST: u64 = 64;
 /// Below every size's class. Its blocks are fault words that are known to be still zero.
 const CLEAR_WORDS: usize = 0;
-/// A cache that outgrows twice the most that was ever in use, plus this, is emptied. That takes a
-/// stream of ever-changing sizes.
-const SLACK: u64 = 64 << 20;
 
 /// How much of a device's memory this runtime has, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,7 +37,9 @@ pub(super) struct Block {
     /// Null unless the device has `host.v1`.
     pub address: *mut u8,
     /// The bytes taken from the device.
-    size: u64,
+    pub size: u64,
+    /// The cache's round in which it was last lent or freed.
+    pub round: u64,
     /// Its size class, if it may be cached.
     class: Option<usize>,
     /// What keeps the memory alive, if it is not the device's own.
@@ -66,6 +67,7 @@ impl Block {
             handle,
             address,
             size,
+            round: 0,
             class,
             adopted: None,
         })
@@ -110,31 +112,25 @@ impl Drop for Block {
     }
 }
 
-/// One stream's free blocks, and its accounts.
-#[derive(Default)]
-pub(super) struct Cache {
-    /// By size class. The last one freed is the first reused, as it is likeliest to be in a cache.
-    #[expect(clippy::vec_box, reason = "a block moves in and out on every op")]
-    free: Vec<Vec<Box<Block>>>,
-    cached: u64,
-    in_use: u64,
-    peak: u64,
+/// A run of a plan, which is one round for its stream's cache however much it allocates.
+pub(crate) struct Run<'a>(&'a Queue);
+
+impl Drop for Run<'_> {
+    fn drop(&mut self) {
+        let mut cache = self.0.cache.get().lock();
+        // A child that was forked during the run has not seen it begin.
+        cache.runs = cache.runs.saturating_sub(1);
+        self.0.end_round(cache);
+    }
 }
 
-impl Cache {
-    #[inline]
-    fn lend(&mut self, size: u64) {
-        self.in_use += size;
-        self.peak = self.peak.max(self.in_use);
-    }
-
-    #[inline]
-    fn take(&mut self, class: usize) -> Option<Box<Block>> {
-        let block = self.free.get_mut(class)?.pop()?;
-        self.cached -= block.size;
-        self.lend(block.size);
-        Some(block)
-    }
+/// Gives the C library's free pages back to the system. It would keep those between live blocks.
+pub(crate) fn trim_heap() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: this touches only memory that is free.
+    unsafe {
+        libc::malloc_trim(0)
+    };
 }
 
 /// The class that holds `size` bytes, which is below 2^63, and the size of its blocks.
@@ -153,10 +149,17 @@ impl Queue {
         let (class, _) = size_class(size);
         let mut cache = self.cache.get().lock();
         if let Some(block) = cache.take(class) {
+            if cache.runs == 0 && cache.is_due() {
+                self.end_round(cache);
+            }
             return Ok(block);
         }
-        let bloated = cache.cached > 2 * cache.peak + SLACK;
-        drop(cache);
+        let bloated = cache.miss(class);
+        if cache.runs == 0 && cache.is_due() {
+            self.end_round(cache)
+        } else {
+            drop(cache)
+        }
         self.new_block(size, bloated)
     }
 
@@ -205,7 +208,10 @@ impl Queue {
             Err(error) if error.code() == Code::ResourceExhausted => {
                 Err(self.exhausted(size, error.message()))
             }
-            outcome => outcome.inspect(|block| self.cache.get().lock().lend(block.size)),
+            outcome => outcome.map(|mut block| {
+                self.cache.get().lock().lend(&mut block);
+                block
+            }),
         }
     }
 
@@ -241,27 +247,53 @@ impl Queue {
         if !self.instance.is_ours() {
             return;
         }
-        let mut cache = self.cache.get().lock();
-        // After a fork, the child's accounts have not seen the blocks that it inherited.
-        cache.in_use = cache.in_use.saturating_sub(block.size);
-        let Some(class) = class else {
-            drop(cache);
-            return self.hold(block);
-        };
-        if cache.free.len() <= class {
-            cache.free.resize_with(class + 1, Vec::new);
+        let refused = self.cache.get().lock().put(class, block);
+        if let Some(block) = refused {
+            self.hold(block);
         }
-        cache.cached += block.size;
-        cache.free[class].push(block);
+    }
+
+    pub(crate) fn begin_run(&self) -> Run<'_> {
+        self.cache.get().lock().runs += 1;
+        Run(self)
+    }
+
+    /// Says that the work within a run has moved on to other sizes.
+    pub(crate) fn sizes_changed(&self) {
+        let cache = self.cache.get().lock();
+        if cache.is_due() {
+            self.end_round(cache);
+        }
+    }
+
+    #[cold]
+    fn end_round(&self, mut cache: MutexGuard<'_, Cache>) {
+        let (expired, round): (Blocks, _) = (cache.next_round(), cache.round);
+        // Freeing memory calls the plugin, which must not happen under the lock.
+        drop(cache);
+        if !expired.is_empty() {
+            self.hold(expired);
+        }
+        if round.is_multiple_of(2 * LONGEST_CYCLE) {
+            self.release_staging(false);
+        }
+    }
+
+    /// Gives back what a plan or a model that has just been dropped was using, unless that is little.
+    /// Other work on the stream allocates once more. Says whether there was much.
+    pub(crate) fn retire(&self) -> bool {
+        if self.instance.ready().is_err() {
+            return false;
+        }
+        let idle = self.cache.get().lock().retire();
+        // If the device cannot be waited for, its next use reports why.
+        idle.saturating_add(self.staged()) > SPARE && self.empty_cache().is_ok()
     }
 
     fn empty_cache(&self) -> Result<()> {
-        let mut cache = self.cache.get().lock();
-        let blocks = mem::take(&mut cache.free);
-        cache.cached = 0;
-        drop(cache);
+        let blocks = self.cache.get().lock().take_all();
         self.hold(blocks);
-        self.synchronize()
+        self.synchronize().map(|()| self.release_staging(true))
     }
 
     /// Gives all the instance's cached memory back to it, on every stream.

@@ -4,6 +4,7 @@
 //! is cached in that stream's order. A [`Storage`] is an allocation in use.
 
 mod allocator;
+mod cache;
 mod event;
 mod fault;
 mod foreign;
@@ -16,6 +17,7 @@ mod storage;
 mod transfer;
 
 pub use allocator::MemoryUse;
+pub(crate) use allocator::trim_heap;
 pub(crate) use fault::{Fault, Faults};
 pub(crate) use foreign::{CudaStream, Loan};
 pub(crate) use instance::{Instance, list};

@@ -9,7 +9,7 @@ use std::{mem, ptr};
 
 use parking_lot::Mutex;
 
-use super::allocator::Cache;
+use super::cache::Cache;
 use super::event::Event;
 use super::staging::StagingPool;
 use super::{Instance, required};

@@ -1,9 +1,10 @@
 //! Host buffers that queued copies read from and write to, pinned where the device offers that.
 
+use std::mem;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::{Instance, Queue, required};
 use crate::Result;
@@ -24,6 +25,8 @@ struct Buffer {
     instance: Arc<Instance>,
     memory: NonNull<[u8]>,
     pinned: bool,
+    /// It has been lent since the pool last looked.
+    used: bool,
 }
 
 // SAFETY: the buffer owns its memory, and any thread may free it.
@@ -64,7 +67,8 @@ impl Staging {
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        if let Some(buffer) = self.buffer.take().filter(|buffer| buffer.instance.is_ours()) {
+        if let Some(mut buffer) = self.buffer.take().filter(|buffer| buffer.instance.is_ours()) {
+            buffer.used = true;
             let mut idle = self.pool.0.lock();
             idle.push(buffer);
             // The oldest make room, or a burst of one size would keep every other size out.
@@ -94,6 +98,24 @@ impl Queue {
         let buffer = reused.unwrap_or_else(|| self.new_buffer(size));
         self.instance.ready()?;
         Ok(Staging { buffer: Some(buffer), pool: Arc::clone(&self.staging) })
+    }
+
+    /// The bytes of the idle buffers.
+    pub(super) fn staged(&self) -> u64 {
+        self.idle_buffers().map_or(0, |idle| idle.iter().map(|it| it.memory.len() as u64).sum())
+    }
+
+    /// Frees the idle buffers: all, or those that have not been lent since the last call.
+    pub(super) fn release_staging(&self, all: bool) {
+        let Some(mut idle) = self.idle_buffers() else { return };
+        let stale: Vec<_> = idle.extract_if(.., |it| !mem::take(&mut it.used) || all).collect();
+        drop(idle);
+        drop(stale);
+    }
+
+    /// A synchronous device has none, and may be used after a fork that left the lock held.
+    fn idle_buffers(&self) -> Option<MutexGuard<'_, Vec<Buffer>>> {
+        (self.instance.has_streams() && self.instance.is_ours()).then(|| self.staging.0.lock())
     }
 
     /// Fills or drains a buffer on the thread pool, as one core copies more slowly than PCIe does.
@@ -127,11 +149,13 @@ impl Queue {
                 instance,
                 memory: NonNull::slice_from_raw_parts(address, size),
                 pinned: true,
+                used: false,
             },
             None => Buffer {
                 instance,
                 memory: Box::leak(vec![0; size].into_boxed_slice()).into(),
                 pinned: false,
+                used: false,
             },
         }
     }

@@ -19,7 +19,7 @@ pub(crate) struct Storage {
     pub queue: Arc<Queue>,
     /// An empty storage has none.
     block: Option<Box<Block>>,
-    pub(super) size: usize,
+    pub size: usize,
     /// Used only on a device with streams.
     written: Mutex<Written>,
     pub(super) sharing: Sharing,

@@ -11,7 +11,7 @@ use super::binding::Binding;
 use super::launch::Callee;
 use super::prepacked::{Prepacked, Signature};
 use super::route::{Way, choose};
-use super::routine::{Place, Ref, Step, Work};
+use super::routine::{Place, Ref, Step, Varies, Work};
 use super::{Datum, Device, Route, Routine, Runner, check_cancellation};
 use crate::ops::{Action, Flow, Node, Program, Role, Type};
 use crate::tensor::shape::Dims;
@@ -40,8 +40,7 @@ struct Slot {
     place: Place,
     /// The shapes of the routine's inputs determine its shape.
     stable: bool,
-    /// They determine its value too.
-    fixed: bool,
+    varies: Varies,
 }
 
 struct Assembler<'a> {
@@ -91,7 +90,7 @@ fn assemble_body(
         Slot {
             place: if on_host { Place::Host } else { Place::Device },
             stable: true,
-            fixed: false,
+            varies: Varies::ByRun,
         }
     });
     let mut assembler = Assembler {
@@ -270,7 +269,7 @@ impl Assembler<'_> {
             place: slot.place,
             inputs,
             outputs: outputs.clone(),
-            fixed: slot.fixed,
+            varies: slot.varies,
             label,
             origins,
         });
@@ -325,18 +324,23 @@ impl Assembler<'_> {
             };
             inputs.iter().enumerate().filter_map(slot)
         };
-        let fixed = definition.pure
-            && slots()
-                .all(|(role, slot)| slot.fixed || (describes && role != Role::Host && slot.stable));
+        let read =
+            slots().map(|(role, slot)| match describes && role != Role::Host && slot.stable {
+                true => slot.varies.min(Varies::ByShape),
+                false => slot.varies,
+            });
+        let varies =
+            if definition.pure { read.max().unwrap_or(Varies::Never) } else { Varies::ByRun };
         let data_shaped = match &way {
             Way::Kernel(callee) => callee.kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0,
             Way::Builtin => matches!(definition.action, Action::Container(_)),
             _ => true,
         };
-        let stable = fixed
+        let stable = varies < Varies::ByRun
             || !data_shaped
-                && slots()
-                    .all(|(role, slot)| if role == Role::Host { slot.fixed } else { slot.stable });
+                && slots().all(|(role, slot)| {
+                    if role == Role::Host { slot.varies < Varies::ByRun } else { slot.stable }
+                });
         if let (Action::Reshape, Some(Some(Item::Slot(slot)))) = (definition.action, inputs.first())
         {
             place = self.slots[*slot].place;
@@ -363,7 +367,7 @@ impl Assembler<'_> {
             _ => Work::Builtin(node.op.clone()),
         };
         Ok(self
-            .push(work, refs, node.outputs.len(), Slot { place, stable, fixed })
+            .push(work, refs, node.outputs.len(), Slot { place, stable, varies })
             .into_iter()
             .map(Item::Slot)
             .collect())

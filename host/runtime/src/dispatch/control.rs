@@ -96,6 +96,9 @@ impl Nested<'_> {
             let now = carried.iter().map(|datum| datum.source().operand().shape);
             if !now.clone().eq(shapes.iter().map(|shape| &shape[..])) {
                 (shapes, memo) = (now.map(Dims::from_slice).collect(), None);
+                if turn > 0 {
+                    runner.device.queue().sizes_changed();
+                }
             }
             let mut inputs = vec![Datum::Array(Array::scalar(turn))];
             inputs.append(&mut carried);

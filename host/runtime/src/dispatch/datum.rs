@@ -1,8 +1,11 @@
 //! The values that pass between steps.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
 use super::sequence::Sequence;
+use crate::device::Storage;
 use crate::ops::{Operand, Type};
 use crate::tensor::View;
 use crate::{Array, DType};
@@ -47,14 +50,14 @@ impl Datum {
         }
     }
 
-    /// About how much memory it keeps alive.
-    pub(crate) fn bytes(&self) -> usize {
-        match self {
-            Self::View(view) => view.layout.span().count() * view.dtype.size(),
-            Self::Array(array) => array.size(),
-            Self::Sequence(all) => all.iter().map(|view| Self::View(view.clone()).bytes()).sum(),
-            Self::Described(_) | Self::Nothing => 0,
-        }
+    /// The storages that it keeps alive.
+    pub(super) fn storages(&self) -> impl Iterator<Item = &Arc<Storage>> {
+        let (one, many) = match self {
+            Self::View(view) => (Some(view), None),
+            Self::Sequence(all) => (None, Some(all)),
+            _ => (None, None),
+        };
+        one.into_iter().chain(many.into_iter().flatten()).map(|view| &view.storage)
     }
 }
 

@@ -37,7 +37,8 @@ impl Operation<'_> {
             Some(script) => script,
             None => {
                 let script = self.script(facts).map_err(|error| error.context(op))?;
-                cache.insert(key.words().into(), script.map(Arc::new))
+                let bytes = size_of_val(key.words()) + script.as_ref().map_or(0, Script::bytes);
+                cache.insert_sized(key.words().into(), script.map(Arc::new), bytes)
             }
         };
         let inputs: Vec<_> = self.inputs.iter().flatten().copied().collect();

@@ -11,7 +11,7 @@ use super::route_cache::Routes;
 use super::tensor::Body;
 use super::wrapper::Wrapping;
 use super::{Settings, Tensor};
-use crate::device::{Instance, Queue};
+use crate::device::{Instance, Queue, trim_heap};
 use crate::plugin::Registry;
 use crate::tensor::View;
 use crate::{Array, Code, Error, MemoryUse, Result};
@@ -40,6 +40,22 @@ impl Drop for State {
         // Two streams that hold each other's memory would otherwise never be freed. An error has
         // nobody left to go to.
         let _ = self.queue.synchronize();
+    }
+}
+
+/// Held by a plan or a model that uses a device. When it is dropped, which must be after the memory
+/// that its holder has, the device and the CPU behind it give back what they had cached.
+pub(crate) struct Tenancy(pub Device);
+
+impl Drop for Tenancy {
+    fn drop(&mut self) {
+        let mut devices = self.0.leaves();
+        devices.push(self.0.cpu());
+        devices.dedup_by(|a, b| a.is(b));
+        devices.iter().chain([&&self.0]).for_each(|device| device.routes().forget_graphs());
+        if devices.iter().filter(|device| device.queue().retire()).count() > 0 {
+            trim_heap();
+        }
     }
 }
 
@@ -130,9 +146,11 @@ impl Device {
     /// Waits for every stream, and gives the memory that is cached for reuse back to the device.
     pub fn release_cached_memory(&self) -> Result<()> {
         self.leaves().iter().try_for_each(|leaf| {
-            leaf.routes().numbers.clear();
+            leaf.routes().clear();
             leaf.queue().release_cached()
-        })
+        })?;
+        trim_heap();
+        Ok(())
     }
 
     /// How many eager calls on this stream have run on the CPU, wholly or in part.

@@ -33,6 +33,7 @@ mod wrapper;
 pub(crate) use assemble::assemble;
 pub(crate) use datum::{Datum, Source};
 pub use handles::Device;
+pub(crate) use handles::Tenancy;
 pub(crate) use intercept::{Interceptor, Link, Operation, Origin, Scope};
 pub use placement::Placement;
 pub(crate) use placement::device_for;

@@ -20,6 +20,8 @@ use crate::{Attribute, DType, Result};
 
 /// A cache with this many routes is emptied. That takes attributes that keep changing.
 const MOST_ROUTES: usize = 4096;
+/// So is one whose keys and constants come to this many bytes.
+const MOST_BYTES: usize = 64 << 20;
 const MOST_NUMBERS: usize = 256;
 /// The places for routes that are read with no lock.
 const PINNED_BITS: u32 = 8;
@@ -97,7 +99,21 @@ impl Routes {
     #[cold]
     fn add(&self, words: &[u64], op: Op) -> Result<Arc<Entry>> {
         let entry = Entry { op: Arc::new(op), way: OnceLock::new() };
-        Ok(self.ops.insert(words.into(), Arc::new(entry)))
+        // The op has each attribute that the key has.
+        Ok(self.ops.insert_sized(words.into(), Arc::new(entry), 2 * size_of_val(words)))
+    }
+
+    /// Forgets the routes that may hold a model's bodies or constants.
+    pub(super) fn forget_graphs(&self) {
+        self.ops.remove_if(|entry| entry.op.definition.control.is_some());
+        self.expansions.remove_if(|_| true);
+    }
+
+    /// Forgets whatever may hold memory.
+    pub(super) fn clear(&self) {
+        self.ops.remove_if(|_| true);
+        self.expansions.remove_if(|_| true);
+        self.numbers.remove_if(|_| true);
     }
 }
 
@@ -116,7 +132,19 @@ pub(super) struct EagerWay {
     pub fallback: Option<String>,
 }
 
-pub(super) struct Cache<K, V, const MOST: usize = MOST_ROUTES>(PerProcess<RwLock<HashMap<K, V>>>);
+pub(super) struct Cache<K, V, const MOST: usize = MOST_ROUTES>(PerProcess<RwLock<Entries<K, V>>>);
+
+struct Entries<K, V> {
+    /// Each value with its bytes.
+    map: HashMap<K, (V, usize)>,
+    bytes: usize,
+}
+
+impl<K, V> Default for Entries<K, V> {
+    fn default() -> Self {
+        Self { map: HashMap::default(), bytes: 0 }
+    }
+}
 
 impl<K, V, const MOST: usize> Default for Cache<K, V, MOST> {
     fn default() -> Self {
@@ -130,21 +158,34 @@ impl<K: Hash + Eq + Send + Sync, V: Clone + Send + Sync, const MOST: usize> Cach
     where
         K: Borrow<Q>,
     {
-        self.0.get().read().get(key).cloned()
+        self.0.get().read().map.get(key).map(|(value, _)| value.clone())
     }
 
     pub(super) fn insert(&self, key: K, value: V) -> V {
-        let mut map = self.0.get().write();
-        let evicted = (map.len() >= MOST).then(|| mem::take(&mut *map));
-        let replaced = map.insert(key, value.clone());
+        self.insert_sized(key, value, 0)
+    }
+
+    /// Adds a value that keeps about this many bytes alive.
+    pub(super) fn insert_sized(&self, key: K, value: V, bytes: usize) -> V {
+        let mut entries = self.0.get().write();
+        // A small value does not displace a large one, which the same work may be using.
+        let is_full = entries.map.len() >= MOST
+            || bytes > MOST_BYTES / MOST && entries.bytes + bytes > MOST_BYTES;
+        let evicted = is_full.then(|| mem::take(&mut *entries));
+        let replaced = entries.map.insert(key, (value.clone(), bytes));
+        entries.bytes += bytes;
+        entries.bytes -= replaced.as_ref().map_or(0, |(_, bytes)| *bytes);
         // Dropping a route can call its plugin, which must not happen under the lock.
-        drop(map);
+        drop(entries);
         drop((evicted, replaced));
         value
     }
 
-    pub(super) fn clear(&self) {
-        let evicted = mem::take(&mut *self.0.get().write());
+    fn remove_if(&self, is_stale: fn(&V) -> bool) {
+        let mut entries = self.0.get().write();
+        let evicted: Vec<_> = entries.map.extract_if(|_, (value, _)| is_stale(value)).collect();
+        entries.bytes -= evicted.iter().map(|(_, (_, bytes))| bytes).sum::<usize>();
+        drop(entries);
         drop(evicted);
     }
 }

@@ -1,7 +1,7 @@
 //! A straight run of bound kernels, views and copies, with when each value dies.
 
-use std::collections::HashSet;
-use std::sync::Arc;
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, OnceLock};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -42,13 +42,21 @@ pub(super) enum Work {
     Move,
 }
 
+/// What a step's results can differ between.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Varies {
+    /// It follows from constants, but was too large to fold, or is a loop.
+    Never,
+    ByShape,
+    ByRun,
+}
+
 pub(super) struct Step {
     pub work: Work,
     pub place: Place,
     pub inputs: Vec<Option<Ref>>,
     pub outputs: Vec<usize>,
-    /// The shapes of the routine's inputs determine its results.
-    pub fixed: bool,
+    pub varies: Varies,
     pub label: Arc<str>,
     pub origins: SmallVec<[usize; 1]>,
 }
@@ -93,14 +101,8 @@ struct Visit {
     dead: Vec<usize>,
 }
 
-/// The results of the fixed steps for one shape of the inputs.
+/// The results of the steps that need not run again: for one shape of the inputs, or for any.
 pub(crate) struct Memo(Vec<Datum>);
-
-impl Memo {
-    pub(crate) fn bytes(&self) -> usize {
-        self.0.iter().map(Datum::bytes).sum()
-    }
-}
 
 /// Steps that were planned for the device but needed the CPU: their origins, and why.
 pub(crate) type Fallbacks = Vec<(SmallVec<[usize; 1]>, String)>;
@@ -119,12 +121,13 @@ pub(crate) struct Routine {
     constants: Vec<Datum>,
     slots: usize,
     outputs: Vec<Ref>,
-    /// The results of fixed steps that other steps, or the caller, read.
-    remembered: Vec<usize>,
-    /// The steps of a run with no memo.
-    first: Vec<Visit>,
-    /// The steps of a run with one.
-    again: Vec<Visit>,
+    /// Of the steps that never vary, and of those that vary by shape: the results that a step which
+    /// varies more, or the caller, reads.
+    remembered: [Vec<usize>; 2],
+    /// The first of those, once a run has made them.
+    invariants: OnceLock<Memo>,
+    /// By how much a step must vary to be among them.
+    schedules: [Vec<Visit>; 3],
 }
 
 impl Routine {
@@ -139,21 +142,20 @@ impl Routine {
                 .iter()
                 .filter_map(|output| if let Ref::Slot(slot) = output { Some(*slot) } else { None })
         };
-        let wanted: HashSet<_> = steps
-            .iter()
-            .filter(|step| !step.fixed)
-            .flat_map(Step::slots_read)
-            .chain(results())
-            .collect();
-        let made = steps.iter().filter(|step| step.fixed).flat_map(|step| &step.outputs);
-        let remembered: Vec<_> = made.copied().filter(|slot| wanted.contains(slot)).collect();
+        let remembered = [Varies::Never, Varies::ByShape].map(|varies| {
+            let readers = steps.iter().filter(|step| step.varies > varies);
+            let wanted: HashSet<_> = readers.flat_map(Step::slots_read).chain(results()).collect();
+            let made = steps.iter().filter(|step| step.varies == varies);
+            let made = made.flat_map(|step| &step.outputs).copied();
+            made.filter(|slot| wanted.contains(slot)).collect::<Vec<_>>()
+        });
 
-        let schedule = |with_fixed: bool| {
+        let schedule = |least: Varies| {
             let mut live = vec![false; slots];
-            results().chain(remembered.iter().copied()).for_each(|slot| live[slot] = true);
+            results().chain(remembered.concat()).for_each(|slot| live[slot] = true);
             let mut visits = Vec::new();
             for (index, step) in
-                steps.iter().enumerate().rev().filter(|(_, step)| with_fixed || !step.fixed)
+                steps.iter().enumerate().rev().filter(|(_, step)| step.varies >= least)
             {
                 let dies = |input: &Option<Ref>| matches!(input, Some(Ref::Slot(slot)) if !live[*slot] && step.slots_read().filter(|read| read == slot).count() == 1);
                 let dying = step
@@ -170,8 +172,30 @@ impl Routine {
             visits.reverse();
             visits
         };
-        let (first, again) = (schedule(true), schedule(false));
-        Self { steps, constants, slots, outputs, remembered, first, again }
+        let schedules = [Varies::Never, Varies::ByShape, Varies::ByRun].map(schedule);
+        Self {
+            steps,
+            constants,
+            slots,
+            outputs,
+            remembered,
+            invariants: OnceLock::new(),
+            schedules,
+        }
+    }
+
+    /// The memory that one of its memos keeps alive, beyond what the routine keeps itself.
+    pub(crate) fn bytes_of(&self, memo: &Memo) -> usize {
+        let mut storages: HashMap<_, _> = (memo.0.iter().flat_map(Datum::storages))
+            .map(|storage| (Arc::as_ptr(storage), storage.size))
+            .collect();
+        let own =
+            self.constants.iter().chain(self.invariants.get().into_iter().flat_map(|it| &it.0));
+        for storage in own.flat_map(Datum::storages) {
+            storages.remove(&Arc::as_ptr(storage));
+        }
+        let table = |datum: &Datum| if let Datum::Array(array) = datum { array.size() } else { 0 };
+        storages.into_values().chain(memo.0.iter().map(table)).sum()
     }
 
     /// The one step, if the routine does nothing but apply it on the device to the inputs in order.
@@ -194,11 +218,15 @@ impl Routine {
     ) -> Result<Outcome> {
         let mut slots: Vec<Option<Datum>> = inputs.map(Some).collect();
         slots.resize_with(self.slots, || None);
-        for (&slot, datum) in self.remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
-            slots[slot] = Some(datum.clone());
+        // A run that made a memo also made the invariants.
+        let known = [self.invariants.get(), memo];
+        for (remembered, memo) in self.remembered.iter().zip(known) {
+            for (&slot, datum) in remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
+                slots[slot] = Some(datum.clone());
+            }
         }
         let mut fallbacks = Vec::new();
-        for visit in if memo.is_some() { &self.again } else { &self.first } {
+        for visit in &self.schedules[known.iter().flatten().count()] {
             check_cancellation()?;
             let step = &self.steps[visit.step];
             let sources = step
@@ -229,16 +257,15 @@ impl Routine {
             step.outputs.iter().zip(outputs).for_each(|(&slot, datum)| slots[slot] = Some(datum));
             visit.dead.iter().for_each(|&slot| slots[slot] = None);
         }
-        let remember = || {
-            Memo(
-                self.remembered
-                    .iter()
-                    .map(|&slot| self.get(&slots, Ref::Slot(slot)).clone())
-                    .collect(),
-            )
+        let remember = |remembered: &[usize]| {
+            Memo(remembered.iter().map(|&slot| self.get(&slots, Ref::Slot(slot)).clone()).collect())
         };
+        if known[0].is_none() {
+            _ = self.invariants.set(remember(&self.remembered[0]));
+        }
         let outputs = self.outputs.iter().map(|&output| self.get(&slots, output).clone()).collect();
-        Ok(Outcome { outputs, memo: memo.is_none().then(remember), fallbacks })
+        let memo = memo.is_none().then(|| remember(&self.remembered[1]));
+        Ok(Outcome { outputs, memo, fallbacks })
     }
 
     fn get<'a>(&'a self, slots: &'a [Option<Datum>], input: Ref) -> &'a Datum {

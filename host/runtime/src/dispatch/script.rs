@@ -116,6 +116,11 @@ impl Script {
         )
     }
 
+    /// The size of its constants.
+    pub(super) fn bytes(&self) -> usize {
+        self.constants.iter().flatten().map(Array::size).sum()
+    }
+
     /// Runs each line through `scope`. Lines with no label of their own take `label`.
     pub(crate) fn replay(
         &self,

@@ -33,7 +33,7 @@ struct Bound {
     source: Arc<Source>,
     /// For each weight.
     tensors: Vec<Option<Tensor>>,
-    plans: PerDevice<Arc<Plan>>,
+    plans: PerDevice<Arc<Plan>, false>,
 }
 
 struct Source {
@@ -44,7 +44,7 @@ struct Source {
     /// If it was traced.
     recording: Option<Arc<Recording>>,
     /// Its ops as they were written, with the weights as inputs after the others.
-    scripts: PerDevice<Arc<Script>>,
+    scripts: PerDevice<Arc<Script>, false>,
 }
 
 impl Source {

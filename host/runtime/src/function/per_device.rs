@@ -1,24 +1,31 @@
 //! What a function keeps for each device that it has been used on.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
+use crate::dispatch::Tenancy;
 use crate::plugin::PerProcess;
 use crate::{Device, Result};
 
 /// A program that keeps making streams or wrappers loses what was kept for the oldest.
 const MOST_DEVICES: usize = 64;
 
-pub(super) struct PerDevice<T>(PerProcess<Mutex<Vec<(Device, T)>>>);
+/// If `IS_TENANT`, a device gives back its cached memory when the value for it is dropped.
+pub(super) struct PerDevice<T, const IS_TENANT: bool = true>(PerProcess<Mutex<Vec<Kept<T>>>>);
 
-impl<T> Default for PerDevice<T> {
+/// Snapshots share the tenancy.
+type Kept<T> = (Device, T, Option<Arc<Tenancy>>);
+
+impl<T, const IS_TENANT: bool> Default for PerDevice<T, IS_TENANT> {
     fn default() -> Self {
         Self(PerProcess::default())
     }
 }
 
-impl<T: Clone + Send> PerDevice<T> {
+impl<T: Clone + Send, const IS_TENANT: bool> PerDevice<T, IS_TENANT> {
     fn find(&self, device: &Device) -> Option<T> {
-        self.0.get().lock().iter().find(|(own, _)| own.is(device)).map(|(_, value)| value.clone())
+        self.0.get().lock().iter().find(|kept| kept.0.is(device)).map(|kept| kept.1.clone())
     }
 
     /// Another with the same values so far.
@@ -29,7 +36,7 @@ impl<T: Clone + Send> PerDevice<T> {
     }
 
     pub(super) fn all(&self) -> Vec<T> {
-        self.0.get().lock().iter().map(|(_, value)| value.clone()).collect()
+        self.0.get().lock().iter().map(|kept| kept.1.clone()).collect()
     }
 
     /// `make` runs with no lock held. If another thread is quicker, its value is the one kept.
@@ -39,10 +46,11 @@ impl<T: Clone + Send> PerDevice<T> {
         }
         let made = make()?;
         let mut kept = self.0.get().lock();
-        let winner = kept.iter().find(|(own, _)| own.is(device)).map(|(_, value)| value.clone());
+        let winner = kept.iter().find(|kept| kept.0.is(device)).map(|kept| kept.1.clone());
         let evicted = (winner.is_none() && kept.len() >= MOST_DEVICES).then(|| kept.remove(0));
         if winner.is_none() {
-            kept.push((device.clone(), made.clone()));
+            let tenancy = IS_TENANT.then(|| Arc::new(Tenancy(device.clone())));
+            kept.push((device.clone(), made.clone(), tenancy));
         }
         // Dropping a value can call a plugin, which must not happen under the lock.
         drop(kept);

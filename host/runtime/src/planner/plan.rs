@@ -7,7 +7,7 @@ use super::fuse::fuse;
 use super::import::{Origin, import};
 use super::inputs::{explain, match_inputs};
 use super::shape_cache::ShapeCache;
-use crate::dispatch::{Routine, Scope, assemble};
+use crate::dispatch::{Routine, Scope, Tenancy, assemble};
 use crate::ir::Module;
 use crate::ops::{Node, Program};
 use crate::{Code, Device, Error, Result, Route, Tensor, ValueInfo};
@@ -54,6 +54,8 @@ pub struct Plan {
     shapes: ShapeCache,
     /// Each node, and why it fell back if only a run showed that it must.
     nodes: Vec<(NodePlan, OnceLock<String>)>,
+    /// Last, so that it is dropped after the memory of the others.
+    _tenancy: Tenancy,
 }
 
 impl Plan {
@@ -122,6 +124,7 @@ impl Plan {
             routine,
             shapes: ShapeCache::default(),
             nodes,
+            _tenancy: Tenancy(device.clone()),
         })
     }
 
@@ -174,6 +177,8 @@ impl Plan {
             let message = "a plan hides its ops from a tape or a trace; use the function's `call`";
             return Err(Error::new(Code::FailedPrecondition, message));
         }
+        let behind = (!self.device.is_cpu()).then(|| self.device.cpu().queue().begin_run());
+        let _runs = (self.device.queue().begin_run(), behind);
         let shapes: Vec<_> =
             tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
         let data = tensors.iter().map(|tensor| tensor.to_datum(&self.device));
@@ -186,7 +191,7 @@ impl Plan {
         );
         let outcome = outcome.map_err(|error| explain(error, &self.inputs, tensors))?;
         if let Some(memo) = outcome.memo {
-            self.shapes.insert(shapes, memo);
+            self.shapes.insert(shapes, self.routine.bytes_of(&memo), memo);
         }
         for (origins, reason) in outcome.fallbacks {
             for (node, late) in origins.iter().map(|&origin| &self.nodes[origin]) {

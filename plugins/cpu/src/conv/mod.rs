@@ -14,6 +14,7 @@ use crate::machine::Machine;
 use crate::simd::Simd;
 use crate::weights;
 use crate::window::{Axis, Fold, Planes, product};
+use crate::workspace::Lease;
 
 /// A group of one channel with more filters than this is worth a matrix product.
 const MOST_DEPTHWISE_FILTERS: usize = 3;
@@ -41,6 +42,7 @@ struct Prepared {
     activation: Option<Activation>,
     /// The plan for which W was consumed, and lies packed in the retained memory.
     winograd: Option<Winograd>,
+    _workspaces: Lease,
 }
 
 impl Prepared {
@@ -64,7 +66,7 @@ impl Prepared {
             winograd.pack(&Machine { simd, pool: setup.host() }, w.values()?, packed);
             setup.consume(1);
         }
-        Ok(Self { simd, activation, winograd })
+        Ok(Self { simd, activation, winograd, _workspaces: Lease })
     }
 
     fn compute(&self, call: &Call) -> Result<()> {
