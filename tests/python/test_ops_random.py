@@ -73,6 +73,16 @@ def test_samples_follow_their_distributions(check):
     assert abs(np.corrcoef(classes[0, 1:], classes[0, :-1])[0, 1]) < 5 / math.sqrt(COUNT)
 
 
+def test_a_draw_takes_the_class_whose_share_of_the_unit_interval_holds_it(check):
+    def drawn(classes):
+        totals = np.arange(1, classes + 1) / classes
+        chosen = np.searchsorted(totals, units(4.0, (2, 50)), "right").astype(np.int32)
+        scores = np.zeros((2, classes), np.float32)
+        return use("Multinomial", scores, sample_size=50, seed=4.0).gives(chosen)
+
+    check([drawn(classes) for classes in (1, 2, 3, 7, 64, 100)])
+
+
 def test_unseeded_nodes_are_neither_folded_nor_merged(plugbay):
     nodes = [models.node("RandomNormalLike", "w", name) for name in "ab"]
     model = models.model(nodes, {}, ["a", "b"], {"w": np.zeros(64, np.float32)})

@@ -14,18 +14,23 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("Random", FLOATS).domain("plugbay"), |machine, call| {
         let key = input::<u64>(call, 1)?[0];
         with_type!(call.describe_output(0)?.dtype(), floats, T => {
-            let y = output::<T>(call)?;
-            machine.for_rows(y, 1, 16 * y.len(), &|first, y| {
-                let words = (first as u64 / 4 + 1..).flat_map(|counter| philox(counter, key));
-                for (y, word) in y.iter_mut().zip(words.skip(first % 4)) {
-                    *y = (word >> (64 - T::MANTISSA_DIGITS)) as T * (T::EPSILON / 2.0);
+            // From a signed integer, which takes one instruction.
+            let unit = |word: u64| (word >> (64 - T::MANTISSA_DIGITS)) as i64 as T * (T::EPSILON / 2.0);
+            let (fours, rest) = output::<T>(call)?.as_chunks_mut::<4>();
+            machine.for_rows(fours, 1, 32 * fours.len(), &|first, y| {
+                for (y, counter) in y.iter_mut().zip(first as u64 + 1..) {
+                    *y = philox(counter, key).map(unit);
                 }
             });
+            for (y, word) in rest.iter_mut().zip(philox(fours.len() as u64 + 1, key)) {
+                *y = unit(word);
+            }
             Ok(())
         })
     })
 }
 
+#[inline(always)]
 fn philox(counter: u64, key: u64) -> [u64; 4] {
     let (mut words, mut key) = ([counter, 0, 0, 0], [key, 0]);
     for _ in 0..10 {

@@ -258,6 +258,7 @@ impl Key {
             op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64),
         );
         self.word(op.definition.control.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
+        self.word(op.draws.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
         for value in &op.attributes {
             self.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));
         }

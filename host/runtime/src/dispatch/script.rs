@@ -203,6 +203,7 @@ impl Replay<'_> {
         }
         let mut variables = read.filter_map(|&value| self.values[value].as_ref());
         if let Action::Describe(describe) = op.definition.action
+            && op.definition.pure
             && let [Some(only)] = line.inputs[..]
             && let Some(tensor) = &self.values[only]
             && let Some(array) = describe(&Site { op, inputs: &[Some(tensor.operand())] })?

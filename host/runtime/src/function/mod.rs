@@ -171,14 +171,14 @@ impl Function {
 
     fn replay(&self, scope: &Scope, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let source = &self.0.source;
-        let script = source.scripts.get(device.cpu(), || {
+        let script = source.scripts.get(device, || {
             Ok(Arc::new(match &source.recording {
-                Some(recording) => recording.script(self.outputs()),
+                Some(recording) => recording.script(&source.module, device),
                 None => {
                     let inputs: Vec<_> =
                         self.inputs().iter().cloned().chain(self.weight_infos()).collect();
                     let module = source.stored.whole(&source.module)?;
-                    planner::script_as_written(&module, &inputs, device.cpu())?
+                    planner::script_as_written(&module, &inputs, device)?
                 }
             }))
         })?;

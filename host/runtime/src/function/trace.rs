@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use super::weights::Stored;
 use super::{Function, Source, distinct, graph, opset};
 use crate::dispatch::{Act, Interceptor, Line, Link, Operation, Scope, Script, Tensors};
-use crate::ops::{Builder, Facts, Op, Role, Type};
+use crate::ir::{Module, Node, NodePath};
+use crate::ops::{Builder, Facts, Op, Role, Type, is_seeded};
 use crate::tensor::shape::{self, MAX_RANK};
 use crate::{Array, Code, Device, Error, Result, Tensor, ValueInfo, planner};
 
@@ -128,17 +129,26 @@ impl Recording {
         lines.iter().any(|line| matches!(line.act, Act::Link(..)))
     }
 
-    /// The lines that these outputs need, with the weights as inputs after the declared ones.
-    pub(super) fn script(&self, outputs: &[ValueInfo]) -> Script {
-        let outputs: Vec<_> = outputs.iter().map(|output| self.names[&output.name]).collect();
+    /// The lines that the module's outputs need, with the weights as inputs after the declared ones.
+    pub(super) fn script(&self, module: &Module, device: &Device) -> Script {
+        let graph = &module.graph;
+        let outputs: Vec<_> = graph.outputs.iter().map(|output| self.names[&output.name]).collect();
         let constants = self.values.iter().map(|value| value.array.clone()).collect();
         let inputs = (0..self.inputs).chain(self.weights.iter().copied()).collect();
-        Script::new(
-            constants,
-            inputs,
-            graph::needed(&self.lines, self.values.len(), &outputs),
-            outputs,
-        )
+        let mut lines = graph::needed(&self.lines, self.values.len(), &outputs);
+        // A seeded line shares its sequence with the node that it was written as.
+        let nodes = graph.nodes.iter().filter(|node| node.op != "Identity");
+        let nodes: HashMap<_, _> =
+            nodes.filter_map(|node| Some((self.names.get(node.outputs.first()?)?, node))).collect();
+        for line in &mut lines {
+            if let Act::Op(op) = &mut line.act
+                && is_seeded(op)
+            {
+                let path = |node: &&Node| NodePath::root(device.name()).join(&node.outputs);
+                op.draws = nodes.get(&line.outputs[0]).map(|node| module.draws.of(path(node)));
+            }
+        }
+        Script::new(constants, inputs, lines, outputs)
     }
 }
 

@@ -3,6 +3,7 @@
 mod annotations;
 mod arrays;
 mod attribute;
+mod draws;
 
 use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub(crate) use annotations::{Annotation, Annotations, Subject};
 pub use attribute::Attribute;
+pub(crate) use draws::{Counter, Draws, NodePath};
 
 pub(crate) use crate::plugin::canonical_domain;
 use crate::{Array, DType, escape};
@@ -26,6 +28,7 @@ pub(crate) struct Module {
     pub producer: String,
     pub metadata: BTreeMap<String, String>,
     pub annotations: Annotations,
+    pub draws: Draws,
 }
 
 /// The version of each domain that is used, by [`canonical_domain`].

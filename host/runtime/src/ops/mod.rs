@@ -29,6 +29,7 @@ pub(crate) use definition::{
 };
 pub(crate) use families::attention::flex_attention;
 pub(crate) use families::convolving;
+pub(crate) use families::random::is_seeded;
 pub(crate) use families::sequences::{check_length, index as sequence_index, part_lengths};
 pub(crate) use op::Op;
 pub(crate) use program::{Builder, Facts, Node, Program, Value, Values};

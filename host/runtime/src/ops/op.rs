@@ -17,6 +17,8 @@ pub(crate) struct Op {
     pub attributes: Vec<Option<Attribute>>,
     /// How many outputs are wanted.
     pub outputs: usize,
+    /// Set for a seeded node of a model. Without it, a seed gives the first of its draws.
+    pub draws: Option<Counter>,
 }
 
 impl Op {
@@ -62,7 +64,7 @@ impl Op {
         }
         // A custom op's kernel always writes every output.
         let outputs = if definition.custom.is_some() { definition.outputs } else { outputs };
-        let mut op = Self { definition, attributes, outputs };
+        let mut op = Self { definition, attributes, outputs, draws: None };
         op.definition.complete.map_or(Ok(()), |complete| complete(&mut op))?;
         Ok(op)
     }

@@ -284,6 +284,9 @@ impl<'a> Builder<'a> {
         for ty in types {
             bytes = shape::least_size(ty.dtype, &ty.shape)?.saturating_add(bytes);
         }
+        if !site.op.definition.pure {
+            return Ok(None);
+        }
         if let Action::Describe(describe) = site.op.definition.action {
             return Ok(describe(site)?.map(|array| vec![array]));
         }
@@ -291,10 +294,7 @@ impl<'a> Builder<'a> {
             .inputs
             .iter()
             .map(|input| input.map_or(Some(None), |operand| operand.value.map(Some)));
-        let Some(arrays) = arrays.collect::<Option<Vec<_>>>().filter(|_| site.op.definition.pure)
-        else {
-            return Ok(None);
-        };
+        let Some(arrays) = arrays.collect::<Option<Vec<_>>>() else { return Ok(None) };
         // Shapes and axes are always folded, since ranks depend on them.
         if bytes > self.budget.max(8 * shape::MAX_RANK) {
             return Ok(None);

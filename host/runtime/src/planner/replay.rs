@@ -16,9 +16,9 @@ fn script(program: &Program, origins: &[Origin], as_planned: bool) -> Script {
 pub(crate) fn script_as_written(
     module: &Module,
     inputs: &[ValueInfo],
-    cpu: &Device,
+    device: &Device,
 ) -> Result<Script> {
-    import_as_written(module, inputs, cpu)
+    import_as_written(module, inputs, device)
         .map(|(program, origins)| script(&program, &origins, false))
 }
 
@@ -32,7 +32,7 @@ pub(crate) fn script_as_planned(
     while let [member, ..] = device.members() {
         device = member;
     }
-    let (mut program, origins) = import(module, inputs, device)?;
+    let (mut program, origins) = import(module, inputs, wrapper)?;
     fuse_with_bodies(&mut program, device)?;
     Ok(script(&program, &origins, true))
 }

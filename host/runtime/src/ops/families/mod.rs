@@ -27,7 +27,7 @@ mod padding;
 mod phases;
 mod pooling;
 mod quantization;
-mod random;
+pub(super) mod random;
 mod recurrent;
 mod reduction;
 mod reshaping;

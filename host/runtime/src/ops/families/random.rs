@@ -1,18 +1,26 @@
 //! Random tensors. All are shaped from the uniform numbers of `plugbay.Random`.
 //!
-//! A node with a seed gives the same values in every run, on every device. That needs no state, so
-//! it holds however many threads share a model. A node without one gets a new key for each call.
+//! A node with a seed counts its draws, and the seed and that count give each one's key. The count
+//! is all the state there is, so threads need no lock, and devices agree. A node without a seed gets
+//! a new key for each call.
 
 use std::f64::consts::TAU;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Instant;
 
 use smallvec::smallvec;
 
-use super::sorting::sorting_order;
 use super::statistics::positive;
 use super::*;
 use crate::ir::{dtype_from_onnx, dtype_to_onnx};
+use crate::ops::{Facts, Repeat, Sweep};
+
+/// The step that turns a seed into the key of its next draw.
+const NEXT_KEY: &str = "Random/key";
+/// Odd, and far from every small multiple of itself, so no two draws of small seeds share a key.
+const KEY_STEP: u64 = 0x9e37_79b9_7f4a_7c15;
 
 pub(super) fn ops() -> Vec<Definition> {
     let text = "shape and key [1], host-valued int64 → Y, of that shape, in float32 or float64. Element i is word i % 4 of \
@@ -78,6 +86,29 @@ fn fresh_key() -> i64 {
     (RandomState::new().hash_one((std::process::id(), Instant::now())) >> 1) as i64
 }
 
+/// Whether the op follows a sequence, if it is given a count of its [`draws`](Op::draws).
+pub(crate) fn is_seeded(op: &Op) -> bool {
+    let definition = &op.definition;
+    !definition.pure
+        && definition.custom.is_none()
+        && (op.is(NEXT_KEY) || op.named_attributes().any(|(name, _)| name == "seed"))
+}
+
+/// The key of the next draw from `seed`, which the host works out each time that it is reached.
+fn next_key(b: &mut Builder<'_>, op: &Op, seed: i64) -> Result<Value> {
+    let advance = Action::Describe(|site| {
+        Ok(site.integer(0)?.map(|seed| {
+            let draw = site.op.draws.as_ref().map_or(0, |it| it.fetch_add(1, Ordering::Relaxed));
+            Array::vector([seed.wrapping_add_unsigned(draw.wrapping_mul(KEY_STEP))])
+        }))
+    });
+    let definition = Definition::new(NEXT_KEY, 0, [host("seed")], |site| site.unchanged(), advance);
+    let step = Op::new::<&str>(Arc::new(Definition { pure: false, ..definition }), &[], 1)?;
+    let seed = b.ints([seed]);
+    let key = Facts { ty: Some(b.ty(seed)?.clone()), from_shapes: true, ..Facts::default() };
+    Ok(b.emit(Op { draws: op.draws.clone(), ..step }, &[Some(seed)], [key])[0])
+}
+
 fn infer(site: &Site<'_>) -> Result<Types> {
     let dtype = dtype_from_onnx(site.op.int("dtype"))?;
     if !matches!(dtype, DType::F32 | DType::F64)
@@ -97,10 +128,11 @@ fn infer(site: &Site<'_>) -> Result<Types> {
 
 /// Numbers from 0 up to 1: of `float64` if `dtype` is, and otherwise of `float32`.
 fn units(b: &mut Builder<'_>, op: &Op, sizes: Value, dtype: DType) -> Result<Value> {
-    let key = op.get("seed").map(|seed| match *seed {
-        Attribute::Float(seed) => b.ints([(seed as f32).to_bits().into()]),
-        _ => b.ints([op.int("seed")]),
+    let seed = op.get("seed").map(|seed| match *seed {
+        Attribute::Float(seed) => (seed as f32).to_bits().into(),
+        _ => op.int("seed"),
     });
+    let key = seed.map(|seed| next_key(b, op, seed)).transpose()?;
     let inputs: Vec<_> = [sizes].into_iter().chain(key).collect();
     let dtype = dtype_to_onnx(if dtype == DType::F64 { dtype } else { DType::F32 });
     b.call_with("plugbay.Random", &inputs, &[("dtype", dtype.into())])
@@ -144,8 +176,7 @@ fn bernoulli(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<O
     gives(b.cast(hits, stated_dtype(op, dtype)?))
 }
 
-/// Sorts the draws among the running totals of the chances. A draw's class is the number of totals
-/// that come before it.
+/// A draw's class is the number of the chances' running totals that it reaches.
 fn multinomial(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let (dtype, result) = (b.takes(op, inputs, Takes::Floats)?, stated_dtype(op, DType::I32)?);
     if !matches!(result, DType::I32 | DType::I64) {
@@ -157,18 +188,38 @@ fn multinomial(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
         [_, 0] => Err(Error::invalid("there are no classes to choose from")),
         _ => site.expect_shape(0, &[UNKNOWN; 2]).and(site.unchanged()),
     })?;
-    let (axis, end, classes) = (b.ints([1]), b.ints([i64::MAX]), b.extent(scores, 1)?);
+    let axis = b.ints([1]);
     let totals = formula!(b, CumSum(Softmax({ b.single(scores)? }), axis))?;
     // The last total becomes exactly 1, which no draw reaches.
     let totals = formula!(b, Div(totals, ReduceMax(totals, axis)))?;
     let sizes = [b.extent(scores, 0)?, b.ints([op.int("sample_size")])];
     let draws = b.along("Concat", &sizes, 0).and_then(|sizes| units(b, op, sizes, dtype))?;
-    let order = b.along("Concat", &[totals, draws], 1).and_then(|all| sorting_order(b, all))?;
-    let is_total = formula!(b, Less(order, classes))?;
-    let passed = formula!(b, CumSum({ b.cast(is_total, DType::I64)? }, axis))?;
-    let unsorted = b.along("ScatterElements", &[passed, order, passed], 1)?;
-    let chosen = formula!(b, Slice(unsorted, classes, end, axis))?;
+    let halves = b.step(op, "halves", &[Some(scores)]).table(
+        |site| Type::one(DType::I64, &[halves(site).map_or(UNKNOWN, |all| all.len() as i64)][..]),
+        |site| Ok(halves(site).map(Array::vector)),
+    )?;
+    // A binary search for every draw at once, which carries the last total known to be reached.
+    let repeat = Repeat {
+        carried: vec![b.filled(draws, DType::I64, -1.0)?],
+        scanned: vec![(halves, Sweep::default())],
+        captures: vec![totals, draws],
+        ..Repeat::default()
+    };
+    let reached = b.repeat(repeat, |b, turn| {
+        let (last, [totals, draws]) = (turn.carried[0], [0, 1].map(|at| turn.captured[at]));
+        let probe = formula!(b, Add(last, { turn.slices[0] }))?;
+        let total = b.along("GatherElements", &[totals, probe], 1)?;
+        Ok((None, vec![formula!(b, Where(LessOrEqual(total, draws), probe, last))?]))
+    })?;
+    let chosen = formula!(b, Add({ reached[0] }, 1.0))?;
     gives(b.cast(chosen, result))
+}
+
+/// The strides of a binary search among the classes, if their count is known.
+fn halves(site: &Site<'_>) -> Option<Vec<i64>> {
+    let classes = Some(site.input(0).shape[1]).filter(|&classes| classes != UNKNOWN)?;
+    let left = std::iter::successors(Some(classes), |left| Some(left - left / 2));
+    Some(left.take_while(|&left| left > 1).map(|left| left / 2).collect())
 }
 
 fn dropout(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {

@@ -128,7 +128,12 @@ impl Importer<'_> {
             awaited,
             graph,
             names,
-            &Frame { depth: node.frame.depth + 1, part: name, ..*node.frame },
+            &Frame {
+                depth: node.frame.depth + 1,
+                part: name,
+                path: node.frame.path.join(name),
+                ..*node.frame
+            },
         )
     }
 

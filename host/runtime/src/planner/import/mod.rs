@@ -11,8 +11,8 @@ use smallvec::smallvec;
 
 use self::bodies::{Holder, tensors};
 use self::survey::{Callee, callee, survey};
-use crate::ir::{self, Function, Graph, Module, Opsets};
-use crate::ops::{Action, Builder, Definition, Facts, Op, Program, Type, Value, Values};
+use crate::ir::{self, Function, Graph, Module, NodePath, Opsets};
+use crate::ops::{Action, Builder, Definition, Facts, Op, Program, Type, Value, Values, is_seeded};
 use crate::plugin::Registry;
 use crate::tensor::shape::{Dims, UNKNOWN, least_size};
 use crate::{Array, Attribute, Code, Device, Dim, Error, Result, ValueInfo, escape};
@@ -56,6 +56,8 @@ struct Frame<'a> {
     attributes: &'a HashMap<&'a str, Attribute>,
     depth: usize,
     part: &'static str,
+    /// Of the graph; or, in a [`Holder`], of that node.
+    path: NodePath,
 }
 
 struct Importer<'a> {
@@ -101,7 +103,8 @@ fn import_with(
             .map_err(|error| error.context(format_args!("input {:?}", input.name)))?;
         names.insert(&input.name, Some(builder.input(Facts { ty, ..Facts::default() })));
     }
-    let frame = Frame { opsets: &module.opsets, attributes: &HashMap::new(), depth: 0, part: "" };
+    let (attributes, path) = (&HashMap::new(), NodePath::root(device.name()));
+    let frame = Frame { opsets: &module.opsets, attributes, depth: 0, part: "", path };
     let outputs =
         importer.graph(&mut builder, &mut Awaited::new(), &module.graph, names, &frame)?;
     for (declared, &output) in module.graph.outputs.iter().zip(&outputs) {
@@ -201,14 +204,16 @@ impl Importer<'_> {
             }
             value => Some((&**name, value.clone())),
         });
+        let frame = &Frame { path: frame.path.join(&node.outputs), ..*frame };
         let (definition, version) = match callee(self.source, frame.opsets, node) {
             Some(Callee::Op(definition, version)) => (definition, version),
             Some(Callee::Function(function)) => {
-                return self.call((b, awaited), (node, function), &inputs, given, frame.depth + 1);
+                return self.call((b, awaited), (node, function), &inputs, given, frame);
             }
             None => return Err(Error::unimplemented("there is no such op")),
         };
-        let op = op(b, node, (definition, version), given, &mut inputs)?;
+        let mut op = op(b, node, (definition, version), given, &mut inputs)?;
+        op.draws = is_seeded(&op).then(|| self.source.0.draws.of(frame.path));
         op.definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
         let captures = node.captures().map(|name| Ok((name, find(names, name)?)));
         let captures = &captures.collect::<Result<Vec<_>>>()?;
@@ -233,7 +238,7 @@ impl Importer<'_> {
         (node, function): (&ir::Node, &'n Function),
         inputs: &[Option<Value>],
         given: impl Iterator<Item = (&'n str, Attribute)>,
-        depth: usize,
+        around: &Frame<'_>,
     ) -> Result<Values> {
         let Function { graph, opsets, defaults, .. } = function;
         let counts = [
@@ -247,7 +252,13 @@ impl Importer<'_> {
         let attributes = &defaults.chain(given).collect();
         let values = inputs.iter().copied().chain(std::iter::repeat(None));
         let names = graph.inputs.iter().map(|input| input.name.as_str()).zip(values).collect();
-        let frame = Frame { opsets, attributes, depth, part: "function" };
+        let frame = Frame {
+            opsets,
+            attributes,
+            depth: around.depth + 1,
+            part: "function",
+            path: around.path,
+        };
         Ok(self.graph(b, awaited, graph, names, &frame)?.into())
     }
 }
