@@ -41,6 +41,8 @@ def test_each_sequence_of_a_batch_ends_at_its_own_length(agrees_everywhere, op, 
         ("GRU", {"linear_before_reset": 1, "direction": "bidirectional"}),
         ("GRU", {"clip": 0.4}),
         ("LSTM", {"clip": 0.4}),
+        ("RNN", {"clip": -1.0}),
+        ("LSTM", {"lengths": [3, 0, 2], "direction": "bidirectional"}),
         ("LSTM", {"input_forget": 1}),
         ("RNN", {"activations": ["Relu", "Softsign"], "direction": "bidirectional"}),
         ("GRU", {"activations": ["Softplus", "Elu"], "activation_alpha": [0.7]}),
@@ -74,6 +76,7 @@ def test_a_sequence_of_no_steps_keeps_its_initial_state(agrees_everywhere):
     [
         ({"activations": ["Sigmoid", "Wibble"]}, 'activations has "Wibble"'),
         ({"activations": ["Tanh"]}, "has 1 names, but needs 2"),
+        ({"layout": 2}, "layout is 2, but must be 0 or 1"),
         ({"direction": "up"}, 'direction is "up"'),
         ({}, "W must have the shape [1, 15, 1], but has [1, 15, 4]"),
     ],
@@ -81,3 +84,19 @@ def test_a_sequence_of_no_steps_keeps_its_initial_state(agrees_everywhere):
 def test_a_wrong_recurrence_is_refused_with_its_cause(plugbay, attributes, words):
     path = save(recurrence("GRU", 2, **attributes)[0], plugbay.folder / "model.onnx")
     assert words in plugbay.fails("run", path, "--random-inputs")
+
+
+@pytest.mark.parametrize(
+    ("op", "clip"), [("RNN", 0.0), ("GRU", 0.0), ("LSTM", 0.0), ("LSTM", -1.0)]
+)
+def test_a_clip_that_would_erase_every_gate_is_refused(plugbay, op, clip):
+    path = save(recurrence(op, 2, clip=clip)[0], plugbay.folder / "model.onnx")
+    assert "must be positive; leave it out" in plugbay.fails("run", path, "--random-inputs")
+
+
+@pytest.mark.parametrize("length", [-1, 3])
+def test_a_length_outside_the_sequence_is_refused(plugbay, length):
+    graph, inputs = recurrence("GRU", 2, [2, length, 1])
+    np.savez(plugbay.folder / "inputs.npz", **inputs)
+    path = save(graph, plugbay.folder / "model.onnx")
+    assert "out of range" in plugbay.fails("run", path, "--input", "inputs.npz")

@@ -8,7 +8,27 @@ use plugbay_api::raw::PlugbayAttribute;
 
 use super::definition::Presence;
 use super::{Definition, qualified_name};
+use crate::ir::Counter;
 use crate::{Attribute, Error, Result, spelling};
+
+/// The attributes of ONNX's that it defines for 0 and 1 alone, and whose other values ONNX Runtime
+/// refuses, or does not take as 1.
+const FLAGS: &[&str] = &[
+    "allowzero",
+    "center_point_box",
+    "exclusive",
+    "interleaved",
+    "is_causal",
+    "keepdims",
+    "largest",
+    "layout",
+    "noop_with_empty_axes",
+    "reverse",
+    "sorted",
+    "spatial",
+    "storage_order",
+    "training_mode",
+];
 
 #[derive(Clone)]
 pub(crate) struct Op {
@@ -49,6 +69,16 @@ impl Op {
                 return Err(Error::invalid(format!(
                     "the attribute {name} must be {expected}, but is {actual}"
                 )));
+            }
+            match value {
+                _ if definition.custom.is_some() => {}
+                Attribute::Int(value @ (..0 | 2..)) if FLAGS.contains(&name) => {
+                    let message = format!("the attribute {name} is {value}, but must be 0 or 1");
+                    return Err(Error::invalid(message));
+                }
+                // Some exporters write this for the default.
+                Attribute::String(text) if text.is_empty() && name == "auto_pad" => continue,
+                _ => {}
             }
             attributes[index] = Some(value.clone());
         }

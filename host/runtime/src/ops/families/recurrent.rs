@@ -21,12 +21,25 @@ pub(super) fn ops() -> Vec<Definition> {
             .with("activations", Presence::Optional, Attribute::Strings(vec![]))
             .with("clip", Presence::Optional, 0.0)
             .with("hidden_size", Presence::Optional, 0)
+            .complete(check_clip)
     };
     vec![
         op("RNN", 6, 2),
         op("GRU", 6, 2).attribute("linear_before_reset", 0),
         op("LSTM", 8, 3).attribute("input_forget", 0),
     ]
+}
+
+/// As in ONNX Runtime, RNN alone takes a negative threshold, for none.
+fn check_clip(op: &mut Op) -> Result<()> {
+    match op.get("clip") {
+        Some(&Attribute::Float(clip)) if !(clip > 0.0 || clip < 0.0 && op.is("RNN")) => {
+            Err(Error::invalid(format!(
+                "the attribute clip is {clip}, but must be positive; leave it out for no clipping"
+            )))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// How many gates the op has, and the default activations of one direction.
@@ -142,6 +155,9 @@ fn recurrence(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
         }
     }
     inputs[0] = Some(b.step(op, "check", &inputs).reshape(check)?);
+    if let (Some(x), Some(lengths)) = (inputs[0], optional(&inputs, LENGTHS)) {
+        inputs[LENGTHS] = Some(checked_lengths(b, lengths, x)?);
+    }
     let activations = activations(op)?;
     let mut results = Vec::new();
     for (way, (&backwards, activations)) in
@@ -160,6 +176,14 @@ fn recurrence(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
         b.cast(all, dtype)
     };
     (0..op.outputs).map(output).collect::<Result<_>>().map(Some)
+}
+
+/// The lengths as a column. One that is negative, or over the count of steps, is out of range.
+fn checked_lengths(b: &mut Builder<'_>, lengths: Value, x: Value) -> Result<Value> {
+    let column = b.indices("sequence_lens", lengths).and_then(|all| b.with_axes(all, 1, 1))?;
+    let choices = formula!(b, Add({ b.extent(x, 0)? }, 1.0))?;
+    let checked = b.call_with("plugbay.Ravel", &[column, choices], &[("negative", 0.into())])?;
+    b.with_axes(checked, 1, 1)
 }
 
 /// The hidden state at every step, and then each state at the end.
@@ -196,9 +220,9 @@ fn direction(
     let carried = initial.map(|state| Ok(state?.unwrap_or(zeros))).collect::<Result<_>>()?;
     let steps = Sweep { axis: 0, backwards };
     let mut scanned = vec![(projected, steps)];
-    if let Some(lengths) = optional(inputs, LENGTHS) {
-        let lengths = b.indices("sequence_lens", lengths)?;
-        let live = formula!(b, Less({ b.positions(x, 0)? }, { b.with_axes(lengths, 1, 1)? }))?;
+    let lengths = optional(inputs, LENGTHS);
+    if let Some(lengths) = lengths {
+        let live = formula!(b, Less({ b.positions(x, 0)? }, lengths))?;
         scanned.push((live, steps));
     }
     let repeat =
@@ -216,6 +240,12 @@ fn direction(
         Ok((None, next))
     })?;
     results.rotate_right(1);
+    // ONNX does not say what the states of an empty sequence are. ONNX Runtime's are zero.
+    if let Some(lengths) = lengths {
+        for state in &mut results[1..] {
+            *state = formula!(b, Where(Less(0.0, lengths), { *state }, 0.0))?;
+        }
+    }
     results[0] = b.regroup(results[0], &[vec![(x, 0)], vec![(x, 1)], vec![(zeros, 1)]])?;
     Ok(results.into_vec())
 }
@@ -228,8 +258,7 @@ struct Cell<'a> {
 
 impl Cell<'_> {
     fn gate(&self, b: &mut Builder<'_>, activation: usize, mut x: Value) -> Result<Value> {
-        if self.op.get("clip").is_some() {
-            let bound = self.op.float("clip");
+        if let Some(&Attribute::Float(bound @ 0.0..)) = self.op.get("clip") {
             x = formula!(b, Min(Max(x, { -bound }), bound))?;
         }
         self.activations[activation].apply(b, x)

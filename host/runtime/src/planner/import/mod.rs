@@ -289,6 +289,8 @@ fn op<'n>(
             continue;
         };
         let array = match &value {
+            // An empty list of these meant all the axes of size 1.
+            Attribute::Ints(axes) if axes.is_empty() && node.op == "Squeeze" => continue,
             Attribute::Ints(values) => Array::vector(values.clone()),
             Attribute::Float(value) => Array::scalar(*value as f32),
             Attribute::Floats(values) => {
