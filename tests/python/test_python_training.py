@@ -147,6 +147,22 @@ def test_a_traced_tensor_has_no_value():
         pb.trace(abs, {"x": (2, 3)})
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda x: x.sum() / x.shape[0],
+        lambda x: x * (1 / x.size),
+        lambda x: x.maximum(x.shape[0]),
+        lambda x: x[: x.shape[0]],
+    ],
+)
+def test_a_size_that_may_vary_is_no_number(body):
+    declared = {"x": ("float32", ["batch", 3])}
+    with pytest.raises(TypeError, match="this size may vary"):
+        pb.trace(body, declared)
+    assert pb.trace(lambda x: x.reshape(x.shape[0], 1, x.shape[1]), declared)(X).shape == (5, 1, 3)
+
+
 def test_a_checkpoint_is_a_safetensors_file(tmp_path, queue_runtime):
     path, device = tmp_path / "new/step.safetensors", queue_runtime().device("queue")
     pb.save_checkpoint(path, {"w": pb.tensor(W, device=device), "x": X.T, "step": 7})

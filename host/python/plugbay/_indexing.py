@@ -7,6 +7,7 @@ import numpy as np
 
 from plugbay import _arrays
 from plugbay._native import Tensor
+from plugbay._sizes import check_known
 
 _FAR = 2**63 - 1
 
@@ -36,6 +37,7 @@ def index(tensor: Tensor, key: Any) -> Tensor:
 
 def _checked(item: Any, tensor: Tensor) -> Any:
     """An integer, a slice, `None`, `...`, or a tensor of integers or bools."""
+    check_known(*((item.start, item.stop, item.step) if isinstance(item, slice) else (item,)))
     if item is None or item is ... or isinstance(item, slice):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):

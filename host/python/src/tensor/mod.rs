@@ -70,13 +70,27 @@ impl Tensor {
     }
 }
 
+fn size_object(py: Python<'_>, size: i64) -> PyResult<Bound<'_, PyAny>> {
+    match size {
+        -1 => py.import("plugbay._sizes")?.getattr("VARYING"),
+        _ => Ok(size.into_pyobject(py)?.into_any()),
+    }
+}
+
 #[pymethods]
 impl Tensor {
     /// The size of each dimension. It is -1 where a trace does not know it, or where the parts on
-    /// a parallel device differ.
+    /// a parallel device differ. Arithmetic on that -1 is an error.
     #[getter]
     fn shape<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
-        PyTuple::new(py, self.inner.shape())
+        let shape = self.inner.shape();
+        if !shape.contains(&-1) {
+            return PyTuple::new(py, shape);
+        }
+        PyTuple::new(
+            py,
+            shape.iter().map(|&size| size_object(py, size)).collect::<PyResult<Vec<_>>>()?,
+        )
     }
 
     /// The number of dimensions.
@@ -87,10 +101,10 @@ impl Tensor {
 
     /// The number of elements, or -1 if a size is not known.
     #[getter]
-    fn size(&self) -> i64 {
+    fn size<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let shape = self.inner.shape();
         let count = shape.iter().fold(1_i64, |count, &size| count.saturating_mul(size));
-        if shape.contains(&-1) { -1 } else { count }
+        size_object(py, if shape.contains(&-1) { -1 } else { count })
     }
 
     /// The element type, as a `numpy.dtype`.

@@ -25,6 +25,9 @@ impl<'py> FromPyObject<'_, 'py> for Operand<'py> {
         if let Ok(tensor) = value.cast_exact::<Tensor>() {
             return Ok(Self::Tensor(tensor.to_owned()));
         }
+        if value.is_instance_of::<PyInt>() && !value.is_exact_instance_of::<PyInt>() {
+            value.py().import("plugbay._sizes")?.getattr("check_known")?.invoke((value,))?;
+        }
         let is_data = value.is_instance_of::<PyFloat>()
             || value.is_instance_of::<PyInt>()
             || value.is_instance_of::<PyList>()
