@@ -24,7 +24,10 @@ FUNCTIONS = {
     "Asinh": np.arcsinh,
     "Atan": np.arctan,
     "Atanh": np.arctanh,
+    "Cos": np.cos,
     "Cosh": np.cosh,
+    "Log": np.log,
+    "Sin": np.sin,
     "Sinh": np.sinh,
     "Tan": np.tan,
     "Log1p": np.log1p,
@@ -67,6 +70,19 @@ def test_log1p_and_expm1_are_accurate_across_every_exponent(check):
     x = Noise().indices(0, 2**32, 200_000, dtype=np.uint32).view(np.float32)
     wide = x.astype(float)
     check([use(op, x).gives(np.float32(FUNCTIONS[op](wide))) for op in ["Log1p", "Expm1"]])
+
+
+def test_functions_of_float32_are_almost_correctly_rounded_on_the_cpu(check):
+    noise = Noise()
+    x = np.append(noise.indices(0, 2**32, 50_000, dtype=np.uint32).view(np.float32), noise(50_000))
+    ops = ["Log", *(f"{op}{h}" for op in ["Sin", "Cos", "Asin", "Acos", "Atan"] for h in ["", "h"])]
+    ops += ["Tan"]
+    for op, found in zip(ops, check.run([use(op, x) for op in ops]).values(), strict=True):
+        exact = FUNCTIONS[op](x.astype(float))
+        rounded = exact.astype(np.float32)
+        is_finite = np.isfinite(rounded)
+        np.testing.assert_array_equal(found[~is_finite], rounded[~is_finite], op)
+        assert (abs(found - exact) / np.spacing(abs(rounded)))[is_finite].max() < 0.55, op
 
 
 def test_activations_take_their_attributes_in_any_shape(check):

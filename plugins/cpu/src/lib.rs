@@ -15,6 +15,7 @@ mod determinant;
 mod device;
 mod dft;
 mod disjoint;
+mod elementary;
 mod elementwise;
 mod fold;
 mod gather;

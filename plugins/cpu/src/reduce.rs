@@ -1,20 +1,35 @@
-//! The reductions, from [outer, n, inner] to [outer, inner].
+//! The reductions, from [outer, n, inner] to [outer, inner], and `plugbay.ChannelSum`.
 //!
 //! Sums and products are accumulated in 64 bits and in blocks, so the error stays small for any n.
 //! The blocks are fixed, so a result does not depend on the number of threads.
 
 use plugbay_api::{DType, Result};
+use smallvec::{SmallVec, smallvec};
 
 use crate::fold::fold;
 use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
-use crate::number::{NUMBERS, NUMBERS_AND_BOOL, Number};
+use crate::number::{FLOATS, NUMBERS, NUMBERS_AND_BOOL, Number};
 use crate::simd::Simd;
 
 /// How many values along n are combined before they join the total.
 const BLOCK: usize = 8192;
-/// How many neighbouring outputs are accumulated together when `inner` is not 1.
-const COLUMNS: usize = 256;
+/// How many neighbouring outputs are accumulated together. Their totals stay in the L1 cache, and
+/// the runs that are read for them are long enough for the CPU to fetch ahead.
+const OUTPUTS: usize = 2048;
+
+
+/// Small reductions allocate nothing.
+type Totals<A> = SmallVec<[A; 32]>;
+
+/// Makes a [`Reduction::finish`] from the result for one total and n.
+macro_rules! finishing {
+    (|$total:ident, $n:pat_param| $result:expr) => {
+        |totals: &[_], $n: usize, y: &mut [_]| {
+            y.iter_mut().zip(totals).for_each(|(y, &$total)| *y = $result);
+        }
+    };
+}
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     macro_rules! numeric {
@@ -29,6 +44,22 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("ReduceSum", NUMBERS), numeric!(sum()))?;
     kernels.add(Spec::new("ReduceMean", NUMBERS), numeric!(mean()))?;
     kernels.add(Spec::new("ReduceProd", NUMBERS), numeric!(product()))?;
+    kernels.add(Spec::new("ReduceL1", FLOATS), |machine, call| {
+        with_type!(call.input(0)?.dtype(), floats, T => run::<T, _>(machine, call, sum_of_sizes()))
+    })?;
+    kernels.add(Spec::new("ReduceSumSquare", FLOATS), |machine, call| {
+        with_type!(call.input(0)?.dtype(), floats, T => run::<T, _>(machine, call, sum_of_squares()))
+    })?;
+    // The square of a `float64` could overflow, so that is left to the host, which scales it first.
+    kernels.add(Spec::new("ReduceL2", &[DType::F32]), |machine, call| {
+        let finish = finishing!(|total, _| f64::sqrt(total) as f32);
+        run(machine, call, Reduction { finish, ..sum_of_squares::<f32>() })
+    })?;
+    kernels.add(Spec::new("ChannelSum", &[DType::F32]).domain("plugbay"), |machine, call| {
+        let how = if call.attribute("mean").int()? != 0 { mean::<f32>() } else { sum() };
+        how.reduce_channels(machine, input(call, 0)?, sizes(call, 0)?, output(call)?);
+        Ok(())
+    })?;
     kernels.add(Spec::new("ReduceMax", NUMBERS_AND_BOOL), |machine, call| {
         match call.input(0)?.dtype() {
             DType::BOOL => run(machine, call, Reduction { finish: truth, ..maximum() }),
@@ -43,6 +74,12 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
+/// The level at which to [`fold`] rows of `n`. In short ones, adding up AVX-512's lanes costs more
+/// than they save. Integers may be reordered, which the compiler then does with its slow gathers.
+pub fn level_for<T: Number>(simd: Simd, n: usize) -> Simd {
+    if n < 512 || !T::DTYPE.is_float() { simd.at_most_avx2() } else { simd }
+}
+
 fn run<T: Number, A: Number>(machine: &Machine, call: &Call, how: Reduction<T, A>) -> Result<()> {
     let [_, n, inner] = sizes(call, 0)?;
     how.reduce(machine, input(call, 0)?, n, inner, output(call)?);
@@ -54,24 +91,28 @@ fn run<T: Number, A: Number>(machine: &Machine, call: &Call, how: Reduction<T, A
 struct Reduction<T, A> {
     identity: A,
     combine: fn(A, A) -> A,
-    /// The total of a row.
-    fold_row: fn(Simd, &[T]) -> A,
+    /// Writes the total of each row of the given length.
+    fold_rows: fn(Simd, &[T], usize, &mut [A]),
     /// Adds each row to the totals. Rows start at the given distance from each other.
     fold_columns: fn(Simd, &[T], usize, &mut [A]),
-    /// The result, from the total and n.
-    finish: fn(A, usize) -> T,
+    /// Writes the results, from the totals and n.
+    finish: fn(&[A], usize, &mut [T]),
 }
 
 macro_rules! reduction {
-    ($identity:expr, $lift:expr, $combine:expr, $finish:expr) => {
+    ($identity:expr, $lift:expr, $combine:expr, $($finish:tt)*) => {
         Reduction {
             identity: $identity,
             combine: $combine,
-            fold_row: |simd, row| {
+            fold_rows: |simd, rows, n, totals| {
                 T::vectorised(
-                    simd,
+                    level_for::<T>(simd, n),
                     #[inline(always)]
-                    |_| fold(row, $identity, $lift, $combine),
+                    move |_| {
+                        for (total, row) in totals.iter_mut().zip(rows.chunks(n)) {
+                            *total = fold(row, $identity, $lift, $combine);
+                        }
+                    },
                 )
             },
             fold_columns: |simd, rows, stride, totals| {
@@ -79,7 +120,18 @@ macro_rules! reduction {
                     simd,
                     #[inline(always)]
                     move |_| {
-                        for row in rows.chunks(stride) {
+                        // Four rows at a time keep more reads in flight, and write each total once.
+                        let (width, mut rest) = (totals.len(), rows);
+                        while rest.len() >= 3 * stride + width {
+                            let row = |at: usize| &rest[at * stride..][..width];
+                            let four = row(0).iter().zip(row(1)).zip(row(2).iter().zip(row(3)));
+                            for (total, ((&a, &b), (&c, &d))) in totals.iter_mut().zip(four) {
+                                let half = $combine($combine(*total, $lift(a)), $lift(b));
+                                *total = $combine($combine(half, $lift(c)), $lift(d));
+                            }
+                            rest = rest.get(4 * stride..).unwrap_or_default();
+                        }
+                        for row in rest.chunks(stride) {
                             for (total, &value) in totals.iter_mut().zip(row) {
                                 *total = $combine(*total, $lift(value));
                             }
@@ -87,7 +139,7 @@ macro_rules! reduction {
                     },
                 )
             },
-            finish: $finish,
+            finish: finishing!($($finish)*),
         }
     };
 }
@@ -98,7 +150,20 @@ fn sum<T: Number>() -> Reduction<T, T::Wide> {
 
 /// The mean of nothing is NaN, or zero for integers.
 fn mean<T: Number>() -> Reduction<T, T::Wide> {
-    Reduction { finish: |total: T::Wide, n| T::narrow(total.div(Number::from_count(n))), ..sum() }
+    let finish = finishing!(|total, n| T::narrow(T::Wide::div(total, Number::from_count(n))));
+    Reduction { finish, ..sum() }
+}
+
+fn sum_of_sizes<T: Number>() -> Reduction<T, T::Wide> {
+    reduction!(T::Wide::ZERO, |x: T| x.magnitude().widen(), T::Wide::add, |total, _| T::narrow(
+        total
+    ))
+}
+
+fn sum_of_squares<T: Number>() -> Reduction<T, T::Wide> {
+    reduction!(T::Wide::ZERO, |x: T| x.widen().mul(x.widen()), T::Wide::add, |total, _| T::narrow(
+        total
+    ))
 }
 
 fn product<T: Number>() -> Reduction<T, T::Wide> {
@@ -113,26 +178,55 @@ fn minimum<T: Number>() -> Reduction<T, T> {
     reduction!(T::HIGHEST, std::convert::identity, T::minimum, |total, _| total)
 }
 
-fn truth(total: u8, _: usize) -> u8 {
-    (total != 0).into()
+fn truth(totals: &[u8], _: usize, y: &mut [u8]) {
+    y.iter_mut().zip(totals).for_each(|(y, &total)| *y = (total != 0).into());
 }
 
 impl<T: Number, A: Number> Reduction<T, A> {
     fn reduce(self, machine: &Machine, x: &[T], n: usize, inner: usize, y: &mut [T]) {
         if n == 0 {
-            y.fill((self.finish)(self.identity, 0));
+            y.chunks_mut(1).for_each(|y| (self.finish)(&[self.identity], 0, y));
         } else if inner > 1 {
             machine.for_rows(y, 1, x.len(), &|first, y| {
                 self.reduce_columns(machine.simd, x, n, inner, first, y);
             });
         } else if n <= BLOCK {
             machine.for_rows(y, 1, x.len(), &|first, y| {
-                for (y, row) in y.iter_mut().zip(x[first * n..].chunks(n)) {
-                    *y = (self.finish)((self.fold_row)(machine.simd, row), n);
+                let mut totals: Totals<A> = smallvec![self.identity; y.len().min(OUTPUTS)];
+                for (y, rows) in y.chunks_mut(OUTPUTS).zip(x[first * n..].chunks(OUTPUTS * n)) {
+                    (self.fold_rows)(machine.simd, rows, n, &mut totals[..y.len()]);
+                    (self.finish)(&totals, n, y);
                 }
             });
         } else {
             self.reduce_long_rows(machine, x, n, y);
+        }
+    }
+
+    /// Reduces the first and the last of three axes.
+    fn reduce_channels(
+        self,
+        machine: &Machine,
+        x: &[T],
+        [batch, channels, n]: [usize; 3],
+        y: &mut [T],
+    ) {
+        machine.for_rows(y, 1, x.len(), &|first, y| {
+            for (first, y) in (first..).step_by(OUTPUTS).zip(y.chunks_mut(OUTPUTS)) {
+                let mut totals: Totals<A> = smallvec![self.identity; y.len()];
+                let mut partials = totals.clone();
+                for image in x.chunks((channels * n).max(1)) {
+                    (self.fold_rows)(machine.simd, &image[first * n..], n, &mut partials);
+                    self.accumulate(&mut totals, &partials);
+                }
+                (self.finish)(&totals, batch * n, y);
+            }
+        });
+    }
+
+    fn accumulate(self, totals: &mut [A], partials: &[A]) {
+        for (total, &partial) in totals.iter_mut().zip(partials) {
+            *total = (self.combine)(*total, partial);
         }
     }
 
@@ -141,13 +235,13 @@ impl<T: Number, A: Number> Reduction<T, A> {
         let blocks = n.div_ceil(BLOCK);
         let mut totals = vec![self.identity; y.len() * blocks];
         machine.for_rows(&mut totals, 1, x.len(), &|first, totals| {
-            for (index, total) in (first..).zip(totals) {
+            for (index, total) in (first..).zip(totals.chunks_mut(1)) {
                 let rest = &x[index / blocks * n..][index % blocks * BLOCK..n];
-                *total = (self.fold_row)(machine.simd, &rest[..rest.len().min(BLOCK)]);
+                (self.fold_rows)(machine.simd, rest, BLOCK, total);
             }
         });
-        for (y, totals) in y.iter_mut().zip(totals.chunks(blocks)) {
-            *y = (self.finish)(totals.iter().copied().fold(self.identity, self.combine), n);
+        for (y, totals) in y.chunks_mut(1).zip(totals.chunks(blocks)) {
+            (self.finish)(&[totals.iter().copied().fold(self.identity, self.combine)], n, y);
         }
     }
 
@@ -161,20 +255,22 @@ impl<T: Number, A: Number> Reduction<T, A> {
         mut first: usize,
         mut y: &mut [T],
     ) {
-        let (mut totals, mut partials) = ([self.identity; COLUMNS], [self.identity; COLUMNS]);
+        let mut totals: Totals<A> = smallvec![self.identity; OUTPUTS.min(inner)];
+        let mut partials = Totals::new();
         while !y.is_empty() {
             let (outer, column) = (first / inner, first % inner);
-            let width = COLUMNS.min(inner - column).min(y.len());
-            let (totals, partials) = (&mut totals[..width], &mut partials[..width]);
+            let width = OUTPUTS.min(inner - column).min(y.len());
+            let totals = &mut totals[..width];
             totals.fill(self.identity);
-            for rows in x[outer * n * inner..][column..n * inner].chunks(BLOCK * inner) {
-                partials.fill(self.identity);
-                (self.fold_columns)(simd, rows, inner, partials);
-                for (total, &partial) in totals.iter_mut().zip(&*partials) {
-                    *total = (self.combine)(*total, partial);
-                }
+            let mut blocks = x[outer * n * inner..][column..n * inner].chunks(BLOCK * inner);
+            (self.fold_columns)(simd, blocks.next().unwrap_or_default(), inner, totals);
+            for rows in blocks {
+                partials.clear();
+                partials.resize(width, self.identity);
+                (self.fold_columns)(simd, rows, inner, &mut partials);
+                self.accumulate(totals, &partials);
             }
-            y.iter_mut().zip(totals).for_each(|(y, total)| *y = (self.finish)(*total, n));
+            (self.finish)(totals, n, &mut y[..width]);
             (first, y) = (first + width, &mut y[width..]);
         }
     }
@@ -193,7 +289,15 @@ mod tests {
 
     #[test]
     fn every_shape_matches_a_plain_loop() {
-        let shapes = [[1, 1, 1], [700, 131, 1], [3, 30_001, 1], [5, 77, 301], [2, 20_000, 3]];
+        let shapes = [
+            [1, 1, 1],
+            [700, 131, 1],
+            [3, 30_001, 1],
+            [5, 77, 301],
+            [2, 20_000, 3],
+            [4100, 3, 1],
+            [2, 3, 4100],
+        ];
         for [outer, n, inner] in shapes {
             let x = noise(outer * n * inner, 3);
             let plain = |combine: fn(f64, f64) -> f64| -> Vec<f64> {

@@ -82,6 +82,11 @@ impl Simd {
         matches!(self.0, Level::Avx2 | Level::Avx512)
     }
 
+    /// This level, or AVX2 in place of AVX-512.
+    pub fn at_most_avx2(self) -> Self {
+        if self.0 == Level::Avx512 { Self(Level::Avx2) } else { self }
+    }
+
     /// Runs `body` compiled for this level. Only inlined code gains, so mark the closure and all
     /// that its loops call `#[inline(always)]`.
     #[inline(always)]
@@ -127,6 +132,12 @@ impl Fma {
     /// `a * b + c`.
     #[inline(always)]
     pub fn mul_add(self, a: f32, b: f32, c: f32) -> f32 {
+        if self.0 { a.mul_add(b, c) } else { a * b + c }
+    }
+
+    /// `a * b + c`.
+    #[inline(always)]
+    pub fn mul_add_double(self, a: f64, b: f64, c: f64) -> f64 {
         if self.0 { a.mul_add(b, c) } else { a * b + c }
     }
 }

@@ -74,7 +74,13 @@ pub(super) fn of(
         "Log" => each(&|_, y| 2.0 + 4.0 * y),
         "Tanh" => each(&|_, y| 12.0 * y),
         "Sigmoid" => each(&|x, y| (4.0 + 8.0 * y).min((16.0 + 2.0 * x) * y)),
-        "Log1p" | "Atan" => each(&|_, y| 8.0 * y),
+        "Log1p" | "Atan" | "Asin" | "Acos" | "Asinh" | "Acosh" | "Atanh" => each(&|_, y| 8.0 * y),
+        "Tan" => each(&|x, y| 8.0 * y + x.min(8.0) * (1.0 + y * y)),
+        "Sinh" | "Cosh" => each(&|x, y| (8.0 + 2.0 * x.min(1e3)) * y),
+        "Softsign" => each(&|_, y| 5.0 * y),
+        "ReduceL1" | "ReduceL2" | "ReduceSumSquare" => {
+            y.iter().map(|y| (4.0 + summing(shape[1])) * y).collect()
+        }
         "Expm1" => each(&|x, y| (8.0 + 2.0 * x.min(1e3)) * y),
         "LeakyRelu" => each(&|_, y| 2.0 * y),
         "HardSigmoid" => each(&|_, _| 4.0),
@@ -84,6 +90,7 @@ pub(super) fn of(
         "Gelu" => each(&|x, _| 16.0 * x),
         "Range" => y.iter().map(|y| 2.0 * (x[0].abs() + (y - x[0]).abs())).collect(),
         "ReduceSum" | "ReduceMean" | "CumSum" => scaled(summing(shape[1]))?,
+        "plugbay.ChannelSum" => scaled(summing(shape[0] * shape[2]))?,
         "ReduceProd" | "CumProd" => y.iter().map(|y| summing(shape[1]) * y.abs()).collect(),
         "MatMul" | "GroupedMatMul" => scaled(summing(shape[shape.len() - 1]))?,
         "plugbay.FusedMatMul" => scaled(summing(shape[1]) + 16.0)?,

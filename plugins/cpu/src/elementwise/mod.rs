@@ -2,6 +2,7 @@
 
 mod binary;
 mod bitwise;
+mod functions;
 mod operand;
 mod piecewise;
 mod select;
@@ -20,6 +21,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     unary::register(kernels)?;
     binary::register(kernels)?;
     bitwise::register(kernels)?;
+    functions::register(kernels)?;
     piecewise::register(kernels)?;
     select::register(kernels)
 }

@@ -14,6 +14,12 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
             run(machine, call, 1, each!(|x| if x < 0.0 { alpha * x } else { x }))
         })
     })?;
+    kernels.add(spec("ThresholdedRelu", FLOATS, 1), |machine, call| {
+        with_type!(call.input(0)?.dtype(), floats, T => {
+            let alpha = T::narrow(call.attribute("alpha").float()?);
+            run(machine, call, 1, each!(|x| if x > alpha { x } else { 0.0 }))
+        })
+    })?;
     kernels.add(spec("HardSigmoid", FLOATS, 1), |machine, call| {
         with_type!(call.input(0)?.dtype(), floats, T => {
             let alpha = T::narrow(call.attribute("alpha").float()?);

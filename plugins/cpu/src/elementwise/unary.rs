@@ -11,7 +11,7 @@ use crate::number::{BOOL, FLOATS, NUMBERS, Number};
 use crate::simd::Simd;
 
 /// An op over slices of one length.
-pub type Loop<'a, T> = &'a (dyn Fn(Simd, &[T], &mut [T]) + Sync);
+pub type Loop<'a, T, U = T> = &'a (dyn Fn(Simd, &[T], &mut [U]) + Sync);
 
 /// The [`Loop`] that applies an expression to each element.
 macro_rules! each {
@@ -19,7 +19,7 @@ macro_rules! each {
         each!(|_fma, $x| $value)
     };
     (|$fma:ident, $x:ident| $value:expr) => {
-        &|simd, x: &[T], y: &mut [T]| {
+        &|simd, x: &[T], y: &mut [_]| {
             T::vectorised(
                 simd,
                 #[inline(always)]
@@ -39,7 +39,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
         ($op:literal, $dtypes:expr, $types:tt, $cost:expr, $each:expr) => {
             kernels.add(spec($op, $dtypes, 1), |machine, call| {
                 with_type!(call.input(0)?.dtype(), $types, T => {
-                    run::<T>(machine, call, $cost, $each)
+                    run::<T, T>(machine, call, $cost, $each)
                 })
             })?
         };
@@ -50,13 +50,10 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     add!("Relu", NUMBERS, numbers, 1, each!(|x| relu(x)));
     add!("Sqrt", FLOATS, floats, POLYNOMIAL, each!(|x| x.sqrt()));
     add!("Reciprocal", FLOATS, floats, POLYNOMIAL, each!(|x| x.recip()));
+    add!("Softsign", FLOATS, floats, POLYNOMIAL, each!(|x| x / (x.abs() + 1.0)));
     add!("Floor", FLOATS, floats, 1, each!(|x| x.floor()));
     add!("Ceil", FLOATS, floats, 1, each!(|x| x.ceil()));
     add!("Round", FLOATS, floats, 1, each!(|x| x.round_ties_even()));
-    add!("Log", FLOATS, floats, SCALAR_CALL, each!(|x| x.ln()));
-    add!("Sin", FLOATS, floats, SCALAR_CALL, each!(|x| x.sin()));
-    add!("Atan", FLOATS, floats, SCALAR_CALL, each!(|x| x.atan()));
-    add!("Cos", FLOATS, floats, SCALAR_CALL, each!(|x| x.cos()));
 
     // A function with a vectorised form for f32 and a scalar one for f64.
     macro_rules! transcendental {
@@ -66,7 +63,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
                 if call.input(0)?.dtype() == plugbay_api::DType::F32 {
                     return run(machine, call, POLYNOMIAL, each!(|fma, x| $single(fma, x)));
                 }
-                run::<f64>(machine, call, SCALAR_CALL, &|_, x, y| {
+                run::<f64, f64>(machine, call, SCALAR_CALL, &|_, x, y| {
                     y.iter_mut().zip(x).for_each(|(y, &x)| *y = $double(x));
                 })
             }
@@ -84,6 +81,14 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
         true => transcendental!(math::gelu_tanh, double::gelu_tanh)(machine, call),
     })?;
 
+    kernels.add(spec("IsInf", FLOATS, 0), |machine, call| {
+        with_type!(call.input(0)?.dtype(), floats, T => {
+            // Nothing equals NaN.
+            let sought = |name, end| call.attribute(name).int().map(|on| if on != 0 { end } else { T::NAN });
+            let (low, high) = (sought("detect_negative", T::LOWEST)?, sought("detect_positive", T::HIGHEST)?);
+            run::<T, u8>(machine, call, 1, each!(|x| u8::from((x == low) | (x == high))))
+        })
+    })?;
     kernels.add(spec("Not", BOOL, 1), |machine, call| {
         type T = u8;
         run(machine, call, 1, each!(|x| u8::from(x == 0)))
@@ -114,7 +119,12 @@ fn relu<T: Number>(x: T) -> T {
 }
 
 /// Applies `each`, whose elements cost `cost`, to input 0.
-pub fn run<T: Number>(machine: &Machine, call: &Call, cost: usize, each: Loop<T>) -> Result<()> {
+pub fn run<T: Number, U: Number>(
+    machine: &Machine,
+    call: &Call,
+    cost: usize,
+    each: Loop<T, U>,
+) -> Result<()> {
     let y = output(call)?;
     match contiguous(call, 0) {
         Some(x) if y.len() * cost < TASK_COST => each(machine.simd, x, y),
@@ -124,7 +134,13 @@ pub fn run<T: Number>(machine: &Machine, call: &Call, cost: usize, each: Loop<T>
 }
 
 #[inline(never)]
-fn apply<T: Number>(machine: &Machine, x: Operand<T>, y: &mut [T], cost: usize, each: Loop<T>) {
+fn apply<T: Number, U: Number>(
+    machine: &Machine,
+    x: Operand<T>,
+    y: &mut [U],
+    cost: usize,
+    each: Loop<T, U>,
+) {
     machine.for_rows(y, 1, y.len() * cost, &|start, mut y| {
         let mut x = Reader::new(x, start);
         while let Some(y) = next_block(&mut y, x.limit()) {

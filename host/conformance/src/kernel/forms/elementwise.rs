@@ -46,6 +46,10 @@ pub(super) fn unary(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
         (Set::Edges, _) => vec![Problem::new([edges(maker.dtype)])],
         (_, "Sqrt" | "Log") => each_shape(set, |s| Problem::new([maker.between(s, 0.01, 9.0)])),
         (_, "Log1p") => each_shape(set, |s| Problem::new([maker.between(s, -0.9, 3.0)])),
+        (_, "Asin" | "Acos" | "Atanh") => {
+            each_shape(set, |s| Problem::new([maker.between(s, -0.99, 0.99)]))
+        }
+        (_, "Acosh") => each_shape(set, |s| Problem::new([maker.between(s, 1.0, 9.0)])),
         (_, "Reciprocal") => each_shape(set, |shape| Problem::new([divisors(maker, shape)])),
         _ => each_shape(set, |shape| Problem::new([maker.ordinary(shape)])),
     };
@@ -65,9 +69,22 @@ pub(super) fn activation(op: &str, set: Set, maker: &Maker, listed: &[DType]) ->
     };
     let settings = [(0.125, 0.5), (-0.75, 0.25), (0.5, 0.0)].into_iter().cycle();
     let with = |(problem, (alpha, beta)): (Problem, (f64, f64))| match op {
-        "LeakyRelu" => problem.attribute("alpha", alpha),
+        "LeakyRelu" | "ThresholdedRelu" => problem.attribute("alpha", alpha),
         "HardSigmoid" => problem.attribute("alpha", alpha).attribute("beta", beta),
         _ => problem,
+    };
+    problems.into_iter().zip(settings).map(with).collect()
+}
+
+pub(super) fn infinities(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let values = [f64::INFINITY, f64::NEG_INFINITY, f64::NAN, 0.0, -2.0];
+    let problems = match set {
+        Set::Edges => vec![Problem::new([edges(maker.dtype)]); 4],
+        _ => each_shape(set, |shape| Problem::new([maker.among(shape, &values)])),
+    };
+    let settings = [(1, 1), (0, 1), (1, 0), (0, 0)].into_iter().cycle();
+    let with = |(problem, (negative, positive)): (Problem, (i64, i64))| {
+        problem.attribute("detect_negative", negative).attribute("detect_positive", positive)
     };
     problems.into_iter().zip(settings).map(with).collect()
 }

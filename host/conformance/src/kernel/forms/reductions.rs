@@ -69,6 +69,8 @@ pub(super) fn reduce(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Prob
             let moderate = |x: f64| !x.is_finite() || x == 0.0 || (1e-4..100.0).contains(&x.abs());
             let special = match op {
                 "ReduceMax" | "ReduceMin" => all,
+                // A norm must not overflow or vanish where only the squares do.
+                "ReduceL2" => all,
                 "ReduceSum" | "ReduceProd" if !is_float => all,
                 _ => keep(&all, moderate),
             };
@@ -78,6 +80,19 @@ pub(super) fn reduce(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Prob
         _ => shapes(set).iter().map(values).collect(),
     };
     inputs.into_iter().map(|x| Problem::new([x]).attribute("keepdims", 0)).collect()
+}
+
+pub(super) fn channel_sum(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {
+    let inputs: Vec<_> = match set {
+        Set::Empty => [[0, 3, 2], [2, 3, 0]].iter().map(|shape| maker.ordinary(shape)).collect(),
+        // Each spoils its own channel, and no other.
+        Set::Edges => {
+            vec![maker.cycle(&[2, 4, 2], &[1.0, 2.0, f64::NAN, 1.0, INFINITY, 3.0, 0.0, 0.5])]
+        }
+        _ => shapes(set).iter().map(|shape| maker.ordinary(shape)).collect(),
+    };
+    let both = |x: Array| [0, 1].map(|mean| Problem::new([x.clone()]).attribute("mean", mean));
+    inputs.into_iter().flat_map(both).collect()
 }
 
 pub(super) fn position(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Problem> {

@@ -24,6 +24,9 @@ pub(super) fn problems(op: &str, maker: &Maker) -> Vec<Problem> {
         "Exp" | "Expm1" | "Log" | "Log1p" | "Sin" | "Cos" | "Atan" | "Tanh" | "Erf" | "Sigmoid" => {
             vec![Problem::new([every_size(maker)])]
         }
+        "Tan" | "Asin" | "Acos" | "Sinh" | "Cosh" | "Asinh" | "Acosh" | "Atanh" | "Softsign" => {
+            vec![Problem::new([every_size(maker)])]
+        }
         "Gelu" => {
             let problem = Problem::new([every_size(maker)]);
             ["none", "tanh"].map(|how| problem.clone().attribute("approximate", how)).into()

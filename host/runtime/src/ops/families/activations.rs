@@ -3,15 +3,22 @@
 use super::elementwise::{FLOATS, unary};
 use super::*;
 
-/// Writes an op of one input that has no form. 16-bit floats are rounded once, at the end.
+/// Writes an op of one input as a formula, which is its decomposition if it is given a form.
+/// 16-bit floats are rounded once, at the end.
 macro_rules! curve {
-    ($name:literal, |$b:ident, $op:pat_param, $x:ident| $body:expr) => {
-        Definition::composite($name, [data("X")], |$b, op, inputs| {
+    ($name:literal, $form:literal, $($formula:tt)*) => {
+        unary($name, $form, FLOATS).decompose(curve!($($formula)*))
+    };
+    ($name:literal, $($formula:tt)*) => {
+        Definition::composite($name, [data("X")], curve!($($formula)*))
+    };
+    (|$b:ident, $op:pat_param, $x:ident| $body:expr) => {
+        |$b, op, inputs| {
             let (dtype, $op) = ($b.takes(op, inputs, Takes::Floats)?, op);
             let $x = $b.single(required::<1>(inputs)[0])?;
             let y = $body?;
             gives($b.cast(y, dtype))
-        })
+        }
     };
 }
 pub(super) use curve;
@@ -40,7 +47,7 @@ pub(super) fn ops() -> Vec<Definition> {
             gives(formula!(b, Mul(x, gate)))
         }),
         curve!("Softplus", |b, _, x| formula!(b, Add(Relu(x), Log1p(Exp(Neg(Abs(x))))))),
-        curve!("Softsign", |b, _, x| formula!(b, Div(x, Add(Abs(x), 1.0)))),
+        curve!("Softsign", 1, |b, _, x| formula!(b, Div(x, Add(Abs(x), 1.0)))),
         curve!("Mish", |b, _, x| formula!(b, Mul(x, Tanh(Softplus(x))))),
         curve!("Swish", |b, op, x| swish(b, op, x)).attribute("alpha", 1.0),
         curve!("Elu", |b, op, x| elu(b, op, x)).attribute("alpha", 1.0),
@@ -56,11 +63,12 @@ pub(super) fn ops() -> Vec<Definition> {
             0.0 => Err(Error::invalid("the attribute alpha must not be 0")),
             _ => Ok(()),
         }),
-        curve!("ThresholdedRelu", |b, op, x| formula!(
+        curve!("ThresholdedRelu", 10, |b, op, x| formula!(
             b,
             Where(Less({ op.float("alpha") }, x), x, 0.0)
         ))
-        .attribute("alpha", 1.0),
+        .attribute("alpha", 1.0)
+        .shown(),
         Definition::composite("Shrink", [data("input")], shrink)
             .attribute("bias", 0.0)
             .attribute("lambd", 0.5),

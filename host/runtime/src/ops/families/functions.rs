@@ -31,25 +31,25 @@ pub(super) fn ops() -> Vec<Definition> {
             gives(formula!(b, Where(Less(Abs(x), 1.0), near, excess)))
         }),
         unary("Atan", 7, FLOATS),
-        curve!("Tan", |b, _, x| formula!(b, Div(Sin(x), Cos(x)))),
-        curve!("Asin", |b, _, x| formula!(b, Atan(Div(x, Sqrt(Mul(Sub(1.0, x), Add(1.0, x))))))),
-        curve!("Acos", |b, _, x| formula!(
+        curve!("Tan", 7, |b, _, x| formula!(b, Div(Sin(x), Cos(x)))),
+        curve!("Asin", 7, |b, _, x| formula!(b, Atan(Div(x, Sqrt(Mul(Sub(1.0, x), Add(1.0, x))))))),
+        curve!("Acos", 7, |b, _, x| formula!(
             b,
             Mul(Atan(Div(Sqrt(Sub(1.0, x)), Sqrt(Add(1.0, x)))), 2.0)
         )),
-        curve!("Cosh", |b, _, x| {
+        curve!("Cosh", 9, |b, _, x| {
             let root = formula!(b, Exp(Mul(x, 0.5)))?;
             formula!(b, Add(Mul(Mul(root, 0.5), root), Div(Div(0.5, root), root)))
         }),
-        curve!("Sinh", |b, _, x| formula!(b, Mul(Tanh(x), Cosh(x)))),
-        curve!("Atanh", |b, _, x| formula!(b, Mul(Sub(Log1p(x), Log1p(Neg(x))), 0.5))),
-        curve!("Asinh", |b, _, x| {
+        curve!("Sinh", 9, |b, _, x| formula!(b, Mul(Tanh(x), Cosh(x)))),
+        curve!("Atanh", 9, |b, _, x| formula!(b, Mul(Sub(Log1p(x), Log1p(Neg(x))), 0.5))),
+        curve!("Asinh", 9, |b, _, x| {
             let size = formula!(b, Abs(x))?;
             let square = formula!(b, Mul(x, x))?;
             let excess = formula!(b, Add(size, Div(square, Add(Sqrt(Add(square, 1.0)), 1.0))))?;
             formula!(b, Mul(Sign(x), { inverse_hyperbolic(b, size, excess)? }))
         }),
-        curve!("Acosh", |b, _, x| {
+        curve!("Acosh", 9, |b, _, x| {
             let less = formula!(b, Sub(x, 1.0))?;
             let excess = formula!(b, Add(less, Mul(Sqrt(less), Sqrt(Add(x, 1.0)))))?;
             inverse_hyperbolic(b, x, excess)
@@ -58,8 +58,16 @@ pub(super) fn ops() -> Vec<Definition> {
             let (_, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
             gives(formula!(b, Not(Equal(x, x))))
         }),
-        Definition::composite("IsInf", [data("X")], |b, op, inputs| {
-            let (_, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
+        Definition::new(
+            "IsInf",
+            10,
+            [data("X")],
+            |site| site.dtype(Takes::Floats).and(Type::one(DType::BOOL, site.input(0).shape)),
+            Action::Kernel(Arrange::Broadcast, "X → Y, of one shape, fixed as bool."),
+        )
+        .fixed_output()
+        .decompose(|b, op, inputs| {
+            let [x] = required(inputs);
             gives(match (op.int("detect_negative") != 0, op.int("detect_positive") != 0) {
                 (true, true) => formula!(b, Equal(Abs(x), { f64::INFINITY })),
                 (true, false) => formula!(b, Equal(x, { f64::NEG_INFINITY })),
@@ -68,7 +76,9 @@ pub(super) fn ops() -> Vec<Definition> {
             })
         })
         .attribute("detect_negative", 1)
-        .attribute("detect_positive", 1),
+        .shown()
+        .attribute("detect_positive", 1)
+        .shown(),
     ]
 }
 

@@ -5,6 +5,7 @@ pub(super) mod attention;
 mod batch_norm;
 mod bitwise;
 mod block_formats;
+mod channel_sums;
 mod constants;
 mod control;
 mod convolution;
@@ -21,6 +22,7 @@ mod masks;
 mod matmul;
 mod matrices;
 mod normalization;
+mod norms;
 mod overlapping;
 mod packing;
 mod padding;
@@ -63,6 +65,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         batch_norm::ops,
         bitwise::ops,
         block_formats::ops,
+        channel_sums::ops,
         constants::ops,
         control::ops,
         convolution::ops,
@@ -78,6 +81,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         matmul::ops,
         matrices::ops,
         normalization::ops,
+        norms::ops,
         overlapping::ops,
         packing::ops,
         padding::ops,

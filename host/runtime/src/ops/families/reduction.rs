@@ -2,18 +2,22 @@
 
 use smallvec::SmallVec;
 
+use super::channel_sums::per_channel;
 use super::*;
+use crate::ops::definition::Infer;
 
 type Axes = SmallVec<[usize; 4]>;
 
+/// A reduction that has a form.
+pub(super) fn reducing(name: &str, form: u32, infer: Infer) -> Definition {
+    let inputs = [data("data"), host("axes").optional().attribute_before(form.into())];
+    let text = "X [outer, n, inner] → Y [outer, inner]. n may be 0.";
+    Definition::new(name, form, inputs, infer, Action::Kernel(Arrange::With(arrange), text))
+        .attribute("keepdims", 1)
+        .attribute("noop_with_empty_axes", 0)
+}
+
 pub(super) fn ops() -> Vec<Definition> {
-    let reduce = |name, form: u32, infer| {
-        let inputs = [data("data"), host("axes").optional().attribute_before(form.into())];
-        let text = "X [outer, n, inner] → Y [outer, inner]. n may be 0.";
-        Definition::new(name, form, inputs, infer, Action::Kernel(Arrange::With(arrange), text))
-            .attribute("keepdims", 1)
-            .attribute("noop_with_empty_axes", 0)
-    };
     let position = |name| {
         let arrange = Arrange::With(|site, _| {
             let [outer, n, inner] = around_axis(site)?;
@@ -28,18 +32,22 @@ pub(super) fn ops() -> Vec<Definition> {
             .shown()
     };
     vec![
-        reduce("ReduceSum", 13, |site| infer(site, Takes::Numbers)),
-        reduce("ReduceProd", 18, |site| infer(site, Takes::Numbers)),
-        reduce("ReduceMean", 18, |site| infer(site, Takes::Numbers)).decompose(mean),
-        reduce("ReduceMax", 18, |site| infer(site, Takes::Any)),
-        reduce("ReduceMin", 18, |site| infer(site, Takes::Any)).decompose(least),
+        reducing("ReduceSum", 13, |site| infer(site, Takes::Numbers)).lower(per_channel),
+        reducing("ReduceProd", 18, |site| infer(site, Takes::Numbers)),
+        reducing("ReduceMean", 18, |site| infer(site, Takes::Numbers))
+            .lower(per_channel)
+            .decompose(mean),
+        reducing("ReduceMax", 18, |site| infer(site, Takes::Any)).lower(per_channel),
+        reducing("ReduceMin", 18, |site| infer(site, Takes::Any))
+            .lower(per_channel)
+            .decompose(least),
         position("ArgMax"),
         position("ArgMin").decompose(least),
     ]
 }
 
 /// The axes to reduce, in order; or, if they are not known, perhaps how many there are.
-fn reduced(site: &Site<'_>) -> Result<Result<Axes, Option<usize>>> {
+pub(super) fn reduced(site: &Site<'_>) -> Result<Result<Axes, Option<usize>>> {
     let rank = site.input(0).shape.len();
     Ok(match site.list(1)? {
         List::Known(axes) if !axes.is_empty() => {
@@ -63,7 +71,7 @@ fn without(site: &Site<'_>, axes: &[usize]) -> Dims {
         .collect()
 }
 
-fn infer(site: &Site<'_>, takes: Takes) -> Result<Types> {
+pub(super) fn infer(site: &Site<'_>, takes: Takes) -> Result<Types> {
     let (dtype, rank) = (site.dtype(takes)?, site.input(0).shape.len());
     match reduced(site)? {
         Ok(axes) => Type::one(dtype, without(site, &axes)),

@@ -1,26 +1,17 @@
-//! Reductions and normalisations that are a few elementwise ops around a plain reduction.
+//! Normalisations that are a few elementwise ops around a plain reduction.
 
 use smallvec::smallvec;
 
-use super::functions::is_finite;
+use super::norms::scale;
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
-    let reduction = |name| {
-        let inputs = [data("data"), host("axes").optional().attribute_before(18)];
-        (Definition::composite(name, inputs, reduce).attribute("keepdims", 1))
-            .attribute("noop_with_empty_axes", 0)
-    };
     let epsilon = f64::from(1e-5_f32);
     let per_channel = |name, bias| {
         Definition::composite(name, [data("X"), data("scale"), data(bias)], by_groups)
             .attribute("epsilon", epsilon)
     };
-    let mut ops: Vec<_> =
-        ["ReduceL1", "ReduceL2", "ReduceLogSum", "ReduceLogSumExp", "ReduceSumSquare"]
-            .map(reduction)
-            .into();
-    ops.extend([
+    vec![
         per_channel("InstanceNormalization", "B"),
         (per_channel("GroupNormalization", "bias").attribute("stash_type", 1))
             .with("num_groups", Presence::Required, 1)
@@ -38,8 +29,7 @@ pub(super) fn ops() -> Vec<Definition> {
             .attribute("alpha", f64::from(1e-4_f32))
             .attribute("beta", 0.75)
             .attribute("bias", 1.0),
-    ]);
-    ops
+    ]
 }
 
 pub(super) fn positive(op: &Op, name: &str) -> Result<()> {
@@ -49,52 +39,6 @@ pub(super) fn positive(op: &Op, name: &str) -> Result<()> {
             Err(Error::invalid(format!("the attribute {name} must be positive, but is {other}")))
         }
     }
-}
-
-/// A divisor that brings a group whose greatest size is `peak` near 1, so its squares are in range.
-fn scale(b: &mut Builder<'_>, peak: Value) -> Result<Value> {
-    formula!(b, Where(Less(0.0, peak), Where({ is_finite(b, peak)? }, peak, 1.0), 1.0))
-}
-
-fn reduce(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let (dtype, [x]) = (b.takes(op, inputs, Takes::Numbers)?, required(inputs));
-    let (name, keep) = (op.definition.name.as_str(), op.int("keepdims"));
-    let over = |b: &mut Builder<'_>, name, x, keep: i64| {
-        let inputs: Vec<_> = [x].into_iter().chain(optional(inputs, 1)).collect();
-        let noop = ("noop_with_empty_axes", op.int("noop_with_empty_axes").into());
-        b.call_with(name, &inputs, &[("keepdims", keep.into()), noop])
-    };
-    let exact = matches!(name, "ReduceL1" | "ReduceSumSquare");
-    let x = if dtype.is_float() || exact { b.single(x)? } else { b.cast(x, DType::F64)? };
-    let mut offset = None;
-    let terms = match name {
-        "ReduceL1" => formula!(b, Abs(x))?,
-        "ReduceSumSquare" => formula!(b, Mul(x, x))?,
-        // Scaling would round a whole root to just below itself, and integers' squares fit anyway.
-        "ReduceL2" if !dtype.is_float() => formula!(b, Mul(x, x))?,
-        "ReduceL2" => {
-            let peak = formula!(b, Abs(x)).and_then(|sizes| over(b, "ReduceMax", sizes, 1))?;
-            let scaled = formula!(b, Div(x, { *offset.insert(scale(b, peak)?) }))?;
-            formula!(b, Mul(scaled, scaled))?
-        }
-        "ReduceLogSumExp" => {
-            let peak = over(b, "ReduceMax", x, 1)?;
-            let shift = formula!(b, Where({ is_finite(b, peak)? }, peak, 0.0))?;
-            formula!(b, Exp(Sub(x, { *offset.insert(shift) })))?
-        }
-        _ => x,
-    };
-    // The rank is dropped last, since it may not be known.
-    let sum = over(b, "ReduceSum", terms, 1)?;
-    let y = match (name, offset) {
-        ("ReduceL2", Some(scale)) => formula!(b, Mul(Sqrt(sum), scale))?,
-        ("ReduceL2", None) => formula!(b, Sqrt(sum))?,
-        (_, Some(shift)) => formula!(b, Add(Log(sum), shift))?,
-        ("ReduceLogSum", _) => formula!(b, Log(sum))?,
-        _ => sum,
-    };
-    let y = b.cast(y, dtype)?;
-    gives(if keep == 0 { over(b, "ReduceSum", y, 0) } else { Ok(y) })
 }
 
 fn unit_vectors(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
