@@ -75,11 +75,16 @@ pub trait Number: Element + Pod + PartialOrd {
         if (self < other) | self.is_nan() { self } else { other }
     }
 
-    /// Runs a loop over this type. Floats get a copy of it for each SIMD level. Integers make do
-    /// with the baseline's vectors, which keeps the build short and the library small.
+    /// Runs a loop over this type. Floats and `i64`, which SSE2 cannot compare, get a copy of it for
+    /// each SIMD level. The other integers make do with the baseline's vectors, which keeps the
+    /// build short and the library small.
     #[inline(always)]
     fn vectorised<R>(simd: Simd, body: impl FnOnce(Fma) -> R) -> R {
-        if const { Self::DTYPE.is_float() } { simd.run(body) } else { body(Fma::BASELINE) }
+        if const { Self::DTYPE.is_float() || matches!(Self::DTYPE, DType::I64) } {
+            simd.run(body)
+        } else {
+            body(Fma::BASELINE)
+        }
     }
 }
 

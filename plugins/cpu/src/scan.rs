@@ -36,6 +36,20 @@ impl Way {
         let flag = |name| call.attribute(name).int().map(|value| value != 0);
         Ok(Self { exclusive: flag("exclusive")?, reverse: flag("reverse")? })
     }
+
+    /// Writes the result for `x`, and gives the next total.
+    #[inline(always)]
+    fn step<T: Number>(
+        self,
+        total: T::Wide,
+        x: T,
+        y: &mut T,
+        combine: impl Fn(T::Wide, T::Wide) -> T::Wide,
+    ) -> T::Wide {
+        let next = combine(total, x.widen());
+        *y = T::narrow(if self.exclusive { total } else { next });
+        next
+    }
 }
 
 fn log_add_exp(a: f64, b: f64) -> f64 {
@@ -56,12 +70,22 @@ fn scan<T: Number>(
     machine.for_rows(output::<T>(call)?, n * inner, 4 * x.len(), &|first, y| {
         let mut totals = vec![identity; inner];
         for (y, x) in y.chunks_mut(n * inner).zip(x.chunks(n * inner).skip(first)) {
+            if inner == 1 {
+                // The total stays in a register.
+                let step = |total, (y, x): (&mut T, &T)| way.step(total, *x, y, &combine);
+                let pairs = y.iter_mut().zip(x);
+                _ = if way.reverse {
+                    pairs.rfold(identity, step)
+                } else {
+                    pairs.fold(identity, step)
+                };
+                continue;
+            }
             totals.fill(identity);
             for step in 0..n {
                 let start = inner * if way.reverse { n - 1 - step } else { step };
                 for ((total, y), x) in totals.iter_mut().zip(&mut y[start..]).zip(&x[start..]) {
-                    let next = combine(*total, x.widen());
-                    (*y, *total) = (T::narrow(if way.exclusive { *total } else { next }), next);
+                    *total = way.step(*total, *x, y, &combine);
                 }
             }
         }

@@ -6,6 +6,12 @@ use plugbay_api::{DType, Element, Result};
 use crate::kernels::{Call, Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
 use crate::room::ensure_room;
+use crate::simd::Simd;
+
+/// How many elements are turned into keys at a time.
+const BLOCK: usize = 256;
+/// Up to this k, inserting each candidate in its place is faster than selecting among many.
+const FEW: usize = 8;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     let numbers: Vec<_> =
@@ -75,46 +81,112 @@ fn top<T: Element + Into<u64>>(machine: &Machine, call: &Call) -> Result<()> {
         (Order::of(call.input(0)?.dtype()), call.describe_output(0)?.shape()[1] as usize);
     let flip = if call.attribute("largest").int()? != 0 { u64::MAX } else { 0 };
     let most = n.min(2 * k + 16);
-    ensure_room(most, 16 * machine.tasks_at_once(outer, 16 * x.len()))?;
-    machine.for_rows(output::<i64>(call)?, k * inner, 16 * x.len(), &|first, y| {
-        let mut best = Vec::with_capacity(most);
+    ensure_room(most, 16 * machine.tasks_at_once(outer, 4 * x.len()))?;
+    machine.for_rows(output::<i64>(call)?, k * inner, 4 * x.len(), &|first, y| {
+        let mut least = Least { k, bar: u64::MAX, best: Vec::with_capacity(most) };
+        let mut block = [0; BLOCK];
         for (y, x) in y.chunks_mut(k * inner).zip(x.chunks(n * inner).skip(first)) {
             for column in 0..inner {
-                let keys = x[column..].iter().step_by(inner).map(|&bits| order.key(bits) ^ flip);
-                least(keys, k, &mut best);
-                y[column..].iter_mut().step_by(inner).zip(&best).for_each(|(y, best)| *y = best.1);
+                for start in (0..n).step_by(BLOCK) {
+                    let (block, x) =
+                        (&mut block[..BLOCK.min(n - start)], &x[start * inner + column..]);
+                    let widen = |(wide, &bits): (&mut u64, &T)| *wide = bits.into();
+                    match inner {
+                        1 => block.iter_mut().zip(x).for_each(widen),
+                        _ => block.iter_mut().zip(x.iter().step_by(inner)).for_each(widen),
+                    }
+                    least.consider(machine.simd, (order, flip), block, start as i64);
+                }
+                let places = y[column..].iter_mut().step_by(inner);
+                places.zip(least.finish()).for_each(|(y, (_, index))| *y = index);
             }
         }
     });
     Ok(())
 }
 
-/// Starts `best` with the `k` least keys and their indices, in order. `k` is at least 1.
-///
-/// Candidates are cut back to `k` whenever they double, after which most keys fail one comparison.
-fn least(keys: impl Iterator<Item = u64>, k: usize, best: &mut Vec<(u64, i64)>) {
-    best.clear();
-    let mut bar = u64::MAX;
-    for (key, index) in keys.zip(0..) {
-        if key <= bar {
-            best.push((key, index));
-            if best.len() == 2 * k + 16 {
-                bar = cut(best, k);
-            }
-        }
-    }
-    cut(best, k);
-    best.sort_unstable();
+/// Finds the `k` least keys of a sequence, and their indices. `k` is at least 1.
+struct Least {
+    k: usize,
+    /// No greater key can be among them. Before long, most keys fail this one comparison.
+    bar: u64,
+    /// For a small `k`, these are kept in order. Otherwise they are cut back whenever they double.
+    best: Vec<(u64, i64)>,
 }
 
-/// Keeps the `k` least, and gives the greatest of their keys.
-fn cut(best: &mut Vec<(u64, i64)>, k: usize) -> u64 {
-    let bar = best.select_nth_unstable(k - 1).1.0;
-    best.truncate(k);
-    bar
+impl Least {
+    /// Takes the elements from index `first` on, whose keys are XORed with `flip`.
+    #[inline(never)]
+    fn consider(&mut self, simd: Simd, (order, flip): (Order, u64), block: &mut [u64], first: i64) {
+        simd.run(
+            #[inline(always)]
+            move |_| {
+                block.iter_mut().for_each(|bits| *bits = order.key(*bits) ^ flip);
+                for (keys, first) in block.chunks(32).zip((first..).step_by(32)) {
+                    let bar = self.bar;
+                    let passes = |(at, &key): (usize, &u64)| u64::from(key <= bar) << at;
+                    let mut passed = keys.iter().enumerate().map(passes).fold(0, |a, b| a | b);
+                    while passed != 0 {
+                        let at = passed.trailing_zeros();
+                        if keys[at as usize] <= self.bar {
+                            self.admit(keys[at as usize], first + i64::from(at));
+                        }
+                        passed &= passed - 1;
+                    }
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, key: u64, index: i64) {
+        self.best.push((key, index));
+        if self.k <= FEW {
+            let mut at = self.best.len() - 1;
+            while at > 0 && self.best[at - 1].0 > key {
+                self.best.swap(at - 1, at);
+                at -= 1;
+            }
+            if self.best.len() >= self.k {
+                self.keep_first();
+            }
+        } else if self.best.len() == 2 * self.k + 16 {
+            self.cut();
+        }
+    }
+
+    fn cut(&mut self) {
+        self.best.select_nth_unstable(self.k - 1);
+        self.keep_first();
+    }
+
+    /// Keeps the first `k`, which end with their greatest. A later key that equals it loses the tie.
+    #[inline(always)]
+    fn keep_first(&mut self) {
+        self.best.truncate(self.k);
+        self.bar = self.best[self.k - 1].0.saturating_sub(1);
+    }
+
+    /// Gives them in order, and starts anew.
+    fn finish(&mut self) -> impl Iterator<Item = (u64, i64)> {
+        if self.k > FEW {
+            self.cut();
+            self.best.sort_unstable();
+        }
+        self.bar = u64::MAX;
+        self.best.drain(..)
+    }
 }
 
 fn dense_rank(keys: &[u64], width: usize, y: &mut [i64]) {
+    let (least, most) = keys.iter().fold((u64::MAX, 0), |(a, b), &key| (key.min(a), key.max(b)));
+    if width == 1 && most.wrapping_sub(least) < keys.len() as u64 {
+        // Labels and ids lie so close together that a table of them needs no sorting.
+        let mut ranks = vec![0; (most - least) as usize + 1];
+        keys.iter().for_each(|key| ranks[(key - least) as usize] = 1);
+        ranks.iter_mut().fold(0, |below, rank| below + std::mem::replace(rank, below));
+        return y.iter_mut().zip(keys).for_each(|(y, key)| *y = ranks[(key - least) as usize]);
+    }
     let row = |&at: &usize| &keys[at * width..][..width];
     let mut order: Vec<_> = (0..y.len()).collect();
     order.sort_unstable_by_key(row);

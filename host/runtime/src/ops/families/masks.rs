@@ -94,10 +94,13 @@ fn one_hot(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opt
 fn hardmax(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let (dtype, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
     let axis = shape::axis(op.get("axis").map_or(-1, |_| op.int("axis")), b.rank_of(x)?)?;
-    // One more element, which never wins a tie, gives even an empty axis a greatest.
-    let (pads, axes) = (b.ints([0, 1]), b.ints([axis as i64]));
-    let lowest = b.number(x, f64::NEG_INFINITY)?;
-    let padded = formula!(b, Pad(x, pads, lowest, axes))?;
+    let padded = if b.ty(x)?.shape[axis] > 0 {
+        x
+    } else {
+        // One more element, which never wins a tie, gives even an empty axis a greatest.
+        let (pads, axes) = (b.ints([0, 1]), b.ints([axis as i64]));
+        formula!(b, Pad(x, pads, { b.number(x, f64::NEG_INFINITY)? }, axes))?
+    };
     let hot =
         formula!(b, Equal({ b.along("ArgMax", &[padded], axis)? }, { b.positions(x, axis)? }))?;
     gives(b.cast(hot, dtype))
