@@ -88,3 +88,45 @@ def test_a_plugins_own_op_on_the_cpu_is_not_its_own_reference(plugbay, tmp_path)
     path = models.save(models.model(nodes, X, ["y"]), tmp_path / "m.onnx")
     stderr = plugbay.run(path, X, "--plugin", library, "--verify").stderr
     assert "verified: 1 ops match the CPU; 1 could not be checked" in stderr
+
+
+def notes(plugbay, text, x):
+    """What `--verify` says of a model on the cpu device, after its count of ops."""
+    path = models.save(models.parse(text), plugbay.folder / "m.onnx")
+    return plugbay.run(path, {"x": np.array(x, np.float32)}, "--verify").stderr.splitlines()[1:]
+
+
+def test_the_first_ops_to_make_an_infinity_and_a_nan_are_named(plugbay):
+    text = """g (float[2] x) => (float[2] y) {
+        [fine] a = Relu(x)  [grow] b = Exp(a)  [again] c = Exp(x)
+        [cancel] d = Sub(b, c)  [spread] y = Sqrt(d) }"""
+    assert notes(plugbay, text, [1, 2]) == []
+    assert notes(plugbay, text, [1, 100]) == [
+        'plugbay: Exp node "grow": Exp(float32[2]) -> float32[2] '
+        "makes an infinity from finite inputs",
+        'plugbay: Sub node "cancel": Sub(float32[2], float32[2]) -> float32[2] '
+        "makes a NaN from an infinity",
+    ]
+    (line,) = notes(plugbay, text, [1, np.nan])
+    assert '"fine"' in line and "a NaN that no op made" in line
+
+
+def test_a_mask_is_not_blamed_nor_is_a_step_inside_an_op(plugbay):
+    # Acos divides by zero on its way to the right answer.
+    text = """g (float[2] x) => (float[2] y) <bool[2] seen = {1, 0}, float never = {-inf}> {
+        a = Acos(x)  b = Where(seen, a, never)  c = Softmax(b)  d = Add(c, x)
+        [root] y = Sqrt(d) }"""
+    assert notes(plugbay, text, [-1, 1]) == []
+    (line,) = notes(plugbay, text, [-1, -1])
+    assert '"root"' in line and line.endswith("makes a NaN from finite inputs")
+
+
+def test_the_inspector_names_the_eager_op_that_made_a_nan():
+    import plugbay as pb
+
+    inspector = pb.Inspector(verify=True)
+    x = pb.tensor([-1.0, 4.0], device=inspector.wrap("cpu:0"))
+    x.exp()
+    assert inspector.non_finite == []
+    x.sqrt().exp()
+    assert inspector.non_finite == ["Sqrt(float32[2]) -> float32[2] makes a NaN from finite inputs"]

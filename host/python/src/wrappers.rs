@@ -68,6 +68,12 @@ impl Inspector {
     fn unchecked(&self) -> u64 {
         self.0.tally().unchecked
     }
+
+    /// A line for the first verified op that made an infinity, and one for the first that gave a NaN.
+    #[getter]
+    fn non_finite(&self) -> Vec<String> {
+        self.0.non_finite()
+    }
 }
 
 /// A log cannot fail an op, so its exception is printed, and a Ctrl-C that it met is raised later.

@@ -45,7 +45,7 @@ pub struct Args {
     /// List how each node ran
     #[arg(long)]
     explain: bool,
-    /// First run each op on the CPU too, and fail at the first that differs. -v lists them
+    /// First run each op on the CPU too, and fail at the first that differs, and name the first to make a NaN or an infinity. -v lists them
     #[arg(long, value_name = "TOLERANCE", num_args = 0..=1, require_equals = true)]
     verify: Option<Option<f64>>,
     /// Wait for each op, so that an error or a crash comes from the op that caused it

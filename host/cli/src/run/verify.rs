@@ -5,7 +5,7 @@ use plugbay::{Array, Device, Model, Result, Runtime};
 
 use crate::logging::say;
 
-/// Fails at the first op that differs.
+/// Fails at the first op that differs. Names the first to make an infinity, and a NaN.
 pub fn against_the_cpu(
     model: &Model,
     device: &Device,
@@ -32,5 +32,6 @@ pub fn against_the_cpu(
         count => format!("; {count} could not be checked, and -v says why"),
     };
     say(format_args!("verified: {} ops match the CPU{rest}", tally.matched));
+    inspector.non_finite().iter().for_each(say);
     Ok(())
 }

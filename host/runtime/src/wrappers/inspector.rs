@@ -1,10 +1,11 @@
 //! The wrapper that logs each op, or checks it against the CPU.
 
 use std::fmt::Write;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::comparison::{Difference, Slack, compare, default_tolerance};
+use super::non_finite::{Census, Findings};
 use super::{Call, Wrapper};
 use crate::ops::Type;
 use crate::{Array, Code, DType, Device, Error, Result, Tensor, escape};
@@ -47,6 +48,7 @@ pub struct Inspector {
     reference: Option<Device>,
     /// Of ops that matched, and of those that could not be checked. Clones share them.
     counts: Arc<[AtomicU64; 2]>,
+    findings: Arc<Mutex<Findings>>,
 }
 
 /// What an [`Inspector`] has verified so far.
@@ -105,6 +107,16 @@ impl Inspector {
         Tally { matched, unchecked }
     }
 
+    /// Of the ops verified so far, a line for the first that made an infinity from finite inputs, and
+    /// one for the first that gave a NaN. Neither fails the op, since a mask may be meant to be −∞.
+    pub fn non_finite(&self) -> Vec<String> {
+        self.findings().lines().iter().map(|line| escape::message(line)).collect()
+    }
+
+    fn findings(&self) -> MutexGuard<'_, Findings> {
+        self.findings.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// What there is to say of results that do not differ.
     fn check(&self, call: &Call<'_>, outputs: &[Tensor], kernels: &[String]) -> Result<String> {
         let (device, inputs) = (&call.members()[0], call.inputs(0));
@@ -115,6 +127,12 @@ impl Inspector {
             Ok(format!(": not checked, as {reason}"))
         };
         let got = arrays(outputs)?;
+        let (mut given, made) = (Census::default(), Census::of(&got));
+        if !made.is_finite() {
+            let inputs = inputs.iter().flatten().map(|input| input.to_array());
+            given = Census::of(&inputs.collect::<Result<Vec<_>>>()?);
+        }
+        self.findings().note(call.node(), (given, made), || signature(call, outputs));
         if !call.is_pure() {
             return unchecked("it is random or has effects");
         }

@@ -5,6 +5,7 @@
 
 mod comparison;
 mod inspector;
+mod non_finite;
 mod parallel;
 
 pub use self::inspector::{Inspector, Tally};
