@@ -103,6 +103,9 @@ pub(super) fn of(
         "Softmax" => each(&|x, y| (16.0 + summing(shape[1]) + 2.0 * (x + y.ln().abs())) * y),
         "LogSoftmax" => each(&|x, y| 16.0 + summing(shape[1]) + 2.0 * (x + y)),
         "LayerNormalization" => layer_norm(problem, &x, &y),
+        _ if op.ends_with("Normalization") || op == "RotaryEmbedding" => {
+            super::forms::norms::bounds(op, problem, &y, summing)
+        }
         // The rest choose among their inputs, or round them to whole numbers.
         _ => return Ok(Tolerance::Within(vec![0.0; y.len()])),
     };

@@ -2,6 +2,7 @@
 
 mod elementwise;
 mod indexing;
+pub(super) mod norms;
 mod numerical;
 mod ordering;
 mod products;
@@ -54,6 +55,9 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("ArgMax-12 ArgMin-12", NUMBERS, reductions::position),
     ("Softmax-13 LogSoftmax-13", FLOATS, reductions::softmax),
     ("LayerNormalization-17", FLOATS, reductions::layer_norm),
+    ("BatchNormalization-15 InstanceNormalization-6", FLOATS, norms::normalization),
+    ("LpNormalization-1 RMSNormalization-23", FLOATS, norms::normalization),
+    ("RotaryEmbedding-23", FLOATS, norms::rotation),
     ("MatMul-1", NUMBERS, products::plain),
     ("MatMulInteger-10", |dtype| matches!(dtype, DType::U8 | DType::I8), products::quantized),
     ("plugbay.FusedMatMul-1", FLOATS, products::fused),

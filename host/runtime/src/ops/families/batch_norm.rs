@@ -1,19 +1,48 @@
-//! Batch normalisation, as a product and a sum that the planner can fold into a convolution.
+//! Batch normalisation. After a convolution it is a product and a sum, for the planner to fold in.
 
 use smallvec::smallvec;
 
 use super::convolution::per_channel;
+use super::statistics::{batch_and_channels, by_channels};
 use super::*;
+
+/// A product and an offset that cancel lose the digits that the offset takes up. Up to this size,
+/// that is 2⁻¹⁶ in `float32`.
+pub(crate) const LARGEST_OFFSET: f64 = 256.0;
 
 pub(super) fn ops() -> Vec<Definition> {
     let inputs = ["X", "scale", "B", "input_mean", "input_var"].map(data);
+    let text =
+        "X [N, C, area]; scale, B, mean and variance, each [C] → Y, of X's shape. Only inference.";
+    let action = Action::Kernel(Arrange::With(by_channels), text);
+    let infer = |site: &Site<'_>| {
+        let [_, channels] = batch_and_channels(site)?;
+        (1..5).try_for_each(|index| site.expect_shape(index, &[channels]))?;
+        Type::one(site.dtype(Takes::Floats)?, site.input(0).shape)
+    };
     vec![
-        (Definition::composite("BatchNormalization", inputs, batch_norm).outputs(3))
+        (Definition::new("BatchNormalization", 15, inputs, infer, action).outputs(3))
+            .lower(
+                |b, op, inputs| {
+                    if fits_form(b, op, inputs)? { Ok(None) } else { batch_norm(b, op, inputs) }
+                },
+            )
+            .decompose(batch_norm)
             .attribute("epsilon", f64::from(1e-5_f32))
+            .shown()
             .attribute("momentum", f64::from(0.9_f32))
             .attribute("training_mode", 0)
             .attribute("spatial", 1),
     ]
+}
+
+fn fits_form(b: &Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<bool> {
+    let [x] = required(inputs);
+    let maker = b.program.nodes.iter().rfind(|node| node.outputs.contains(&x));
+    Ok((op.int("training_mode"), op.int("spatial"), op.outputs) == (0, 1, 1)
+        && maker.is_none_or(|maker| !maker.op.is("Conv"))
+        // Whatever else the op takes, and its refusals, are left to the lowering.
+        && b.inspect(op, inputs, |site| Ok((op.definition.infer)(site).is_ok()))?)
 }
 
 fn batch_norm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
@@ -48,8 +77,11 @@ fn batch_norm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
     if op.int("training_mode") == 0 && op.outputs == 1 {
         let factor = factor(b, variance)?;
         let moved = b.call("Mul", &[mean, factor])?;
-        let terms = [b.call("Mul", &[x, factor])?, b.call("Sub", &[bias, moved])?];
-        let y = b.call("Add", &terms)?;
+        let is_small = |moved: &Array| moved.numbers().all(|value| value.abs() <= LARGEST_OFFSET);
+        let y = match b.program.facts(moved).constant.as_ref().is_some_and(is_small) {
+            true => formula!(b, Add(Mul(x, factor), Sub(bias, moved)))?,
+            false => formula!(b, Add(Mul(Sub(x, mean), factor), bias))?,
+        };
         return gives(b.cast(y, ty.dtype));
     }
 

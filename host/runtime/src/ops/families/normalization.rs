@@ -108,7 +108,7 @@ fn log_of_one_plus(b: &mut Builder<'_>, x: Value) -> Result<Value> {
     b.call("Add", &terms)
 }
 
-fn infer_layer_norm(site: &Site<'_>) -> Result<Types> {
+pub(super) fn infer_layer_norm(site: &Site<'_>) -> Result<Types> {
     let (shape, axis) = (site.input(0).shape, site.axis()?);
     for factor in site.inputs[1..].iter().flatten() {
         let mut sizes = factor.shape.iter().rev().zip(shape.iter().rev());
@@ -122,7 +122,7 @@ fn infer_layer_norm(site: &Site<'_>) -> Result<Types> {
     Type::one(site.dtype(Takes::Floats)?, shape)
 }
 
-fn arrange_layer_norm(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement> {
+pub(super) fn arrange_layer_norm(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement> {
     let axis = site.axis()?;
     let [rows, n, _] = around(shape, axis..shape.len());
     let factor = || Feed::broadcast(shape[axis..].into(), &[n]);
@@ -135,9 +135,9 @@ fn spelled_layer_norm(
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
     let [x, scale] = required(inputs);
-    let (dtype, rank) = b.ty(x).map(|ty| (ty.dtype, ty.shape.len()))?;
+    let (dtype, rank) = (b.takes(op, inputs, Takes::Floats)?, b.rank_of(x)?);
     let axes = b.ints((shape::axis(op.int("axis"), rank)? as i64..rank as i64).collect::<Vec<_>>());
-    let wide = b.cast(x, if dtype.size() < 4 { DType::F32 } else { dtype })?;
+    let wide = b.single(x)?;
     let mean = b.call("ReduceMean", &[wide, axes])?;
     let centred = b.call("Sub", &[wide, mean])?;
     let square = b.call("Mul", &[centred, centred])?;
@@ -145,9 +145,11 @@ fn spelled_layer_norm(
     let variance = b.with_number("Add", variance, op.float("epsilon"))?;
     let deviation = b.call("Sqrt", &[variance])?;
     let normalized = b.call("Div", &[centred, deviation])?;
-    let normalized = b.cast(normalized, dtype)?;
-    let scaled = b.call("Mul", &[normalized, scale])?;
-    let y = optional(inputs, 2).map_or(Ok(scaled), |bias| b.call("Add", &[scaled, bias]))?;
+    let mut y = formula!(b, Mul(normalized, { b.single(scale)? }))?;
+    if let Some(bias) = optional(inputs, 2) {
+        y = formula!(b, Add(y, { b.single(bias)? }))?;
+    }
+    let y = b.cast(y, dtype)?;
     if op.outputs == 1 {
         return gives(Ok(y));
     }

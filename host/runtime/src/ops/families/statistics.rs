@@ -7,19 +7,37 @@ use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
     let epsilon = f64::from(1e-5_f32);
-    let per_channel = |name, bias| {
-        Definition::composite(name, [data("X"), data("scale"), data(bias)], by_groups)
-            .attribute("epsilon", epsilon)
-    };
+    let per_channel = |bias| [data("X"), data("scale"), data(bias)];
+    let by_planes = Action::Kernel(
+        Arrange::With(by_channels),
+        "X [N, C, area], scale [C], B [C] → Y, of X's shape.",
+    );
+    let along_axis = Action::Kernel(
+        Arrange::With(|site, _| {
+            around_axis(site).and_then(|sizes| arrangement([Feed::reshape(&sizes)], &sizes))
+        }),
+        "X [outer, n, inner] → Y, of the same shape, along n. p is 1 or 2. A vector of zeros stays so.",
+    );
     vec![
-        per_channel("InstanceNormalization", "B"),
-        (per_channel("GroupNormalization", "bias").attribute("stash_type", 1))
+        Definition::new("InstanceNormalization", 6, per_channel("B"), infer_by_planes, by_planes)
+            .attribute("epsilon", epsilon)
+            .shown()
+            .decompose(by_groups),
+        Definition::composite("GroupNormalization", per_channel("bias"), by_groups)
+            .attribute("epsilon", epsilon)
+            .attribute("stash_type", 1)
             .with("num_groups", Presence::Required, 1)
             .complete(|op| positive(op, "num_groups"))
             .upgrade(21, scaled_by_group),
-        Definition::composite("LpNormalization", [data("input")], unit_vectors)
+        Definition::new("LpNormalization", 1, [data("input")], infer_along_axis, along_axis)
             .attribute("axis", -1)
-            .attribute("p", 2),
+            .attribute("p", 2)
+            .shown()
+            .complete(|op| match op.int("p") {
+                1 | 2 => Ok(()),
+                p => Err(Error::invalid(format!("the attribute p must be 1 or 2, not {p}"))),
+            })
+            .decompose(unit_vectors),
         Definition::composite("MeanVarianceNormalization", [data("X")], standardise)
             .attribute("axes", vec![0_i64, 2, 3])
             .attribute("epsilon", f64::from(1e-9_f32)),
@@ -41,6 +59,10 @@ pub(super) fn positive(op: &Op, name: &str) -> Result<()> {
     }
 }
 
+fn infer_along_axis(site: &Site<'_>) -> Result<Types> {
+    site.axis().and_then(|_| Type::one(site.dtype(Takes::Floats)?, site.input(0).shape))
+}
+
 fn unit_vectors(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let (dtype, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
     let (x, axes) = (b.single(x)?, b.ints([op.int("axis")]));
@@ -48,10 +70,7 @@ fn unit_vectors(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
     let x = formula!(b, Div(x, { scale(b, peak)? }))?;
     let norm = match op.int("p") {
         1 => formula!(b, ReduceL1(x, axes))?,
-        2 => formula!(b, ReduceL2(x, axes))?,
-        other => {
-            return Err(Error::invalid(format!("the attribute p must be 1 or 2, not {other}")));
-        }
+        _ => formula!(b, ReduceL2(x, axes))?,
     };
     // Only a vector of zeros now has a norm below 1.
     let y = formula!(b, Div(x, Max(norm, 1.0)))?;
@@ -68,11 +87,24 @@ fn standardise(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
 }
 
 /// The batch and the channels of input 0.
-fn batch_and_channels(site: &Site<'_>) -> Result<[i64; 2]> {
+pub(super) fn batch_and_channels(site: &Site<'_>) -> Result<[i64; 2]> {
     let x = site.input(0).shape;
     x.first_chunk()
         .copied()
         .ok_or_else(|| Error::invalid(format!("takes [N, C, ..], but was given {}", Shown(x))))
+}
+
+fn infer_by_planes(site: &Site<'_>) -> Result<Types> {
+    let [_, channels] = batch_and_channels(site)?;
+    site.expect_shape(1, &[channels]).and(site.expect_shape(2, &[channels]))?;
+    Type::one(site.dtype(Takes::Floats)?, site.input(0).shape)
+}
+
+/// Presents input 0 as [N, C, area], and each of the others as [C].
+pub(super) fn by_channels(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement> {
+    let sizes = around(shape, 1..2);
+    let vectors = site.inputs[1..].iter().map(|_| Feed::reshape(&sizes[1..2]));
+    arrangement([Feed::reshape(&sizes)].into_iter().chain(vectors), &sizes)
 }
 
 /// InstanceNormalization, where each channel is a group, or GroupNormalization.

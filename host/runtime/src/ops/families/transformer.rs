@@ -2,7 +2,8 @@
 
 use smallvec::smallvec;
 
-use super::heads::{REST, count, expect_rank, unpack};
+use super::heads::{REST, count, expect_rank, per_head, unpack};
+use super::normalization::{arrange_layer_norm, infer_layer_norm};
 use super::*;
 use crate::ir::dtype_from_onnx;
 
@@ -11,13 +12,35 @@ pub(super) fn ops() -> Vec<Definition> {
         [data("X"), data("cos_cache"), data("sin_cache"), fixed("position_ids").optional()];
     let causal =
         [data("input"), data("weight"), data("bias").optional(), data("past_state").optional()];
+    let by_rows =
+        Action::Kernel(Arrange::With(arrange_rms), "X [rows, n], scale [n] → Y [rows, n].");
+    let by_heads = Action::Kernel(
+        Arrange::With(arrange_rotary),
+        "X [batch, heads, positions, width]; cos and sin [batch, positions, pairs] → Y, of X's shape. The first \
+         2 × pairs of each row turn: element i with i + pairs, or if `interleaved`, 2i with 2i + 1. The rest are copied.",
+    );
     vec![
-        Definition::composite("RMSNormalization", [data("X"), fixed("scale")], rms_normalization)
-            .attribute("axis", -1)
-            .attribute("epsilon", f64::from(1e-5_f32))
-            .attribute("stash_type", 1),
-        Definition::composite("RotaryEmbedding", rotary, rotary_embedding)
+        Definition::new(
+            "RMSNormalization",
+            23,
+            [data("X"), data("scale")],
+            infer_layer_norm,
+            by_rows,
+        )
+        .lower(|b, op, inputs| match b.inspect(op, inputs, fits_rms_form)? {
+            true => Ok(None),
+            false => rms_normalization(b, op, inputs),
+        })
+        .decompose(rms_normalization)
+        .attribute("axis", -1)
+        .attribute("epsilon", f64::from(1e-5_f32))
+        .shown()
+        .attribute("stash_type", 1),
+        Definition::new("RotaryEmbedding", 23, rotary, infer_rotary, by_heads)
+            .lower(at_positions)
+            .decompose(rotary_embedding)
             .attribute("interleaved", 0)
+            .shown()
             .attribute("rotary_embedding_dim", 0)
             .with("num_heads", Presence::Optional, 0),
         (Definition::composite("CausalConvWithState", causal, causal_convolution).outputs(2))
@@ -26,25 +49,70 @@ pub(super) fn ops() -> Vec<Definition> {
     ]
 }
 
+fn fits_rms_form(site: &Site<'_>) -> Result<bool> {
+    let (x, scale) = (site.input(0), site.input(1));
+    Ok(x.dtype == scale.dtype
+        && scale.shape.len() <= x.shape.len() - site.axis()?
+        && dtype_from_onnx(site.op.int("stash_type"))?.size() <= x.dtype.size().max(4))
+}
+
+fn arrange_rms(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement> {
+    let mut arrangement = arrange_layer_norm(site, shape)?;
+    arrangement.inputs.truncate(2);
+    Ok(arrangement)
+}
+
 fn rms_normalization(
     b: &mut Builder<'_>,
     op: &Op,
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
-    b.takes(op, inputs, Takes::Floats)?;
+    b.takes(op, &inputs[..1], Takes::Floats)?;
     let [x, scale] = required(inputs);
     let rank = b.rank_of(x)?;
     let axes = b.ints((shape::axis(op.int("axis"), rank)? as i64..rank as i64).collect::<Vec<_>>());
-    let wide = b.cast(x, dtype_from_onnx(op.int("stash_type"))?)?;
+    let stash = dtype_from_onnx(op.int("stash_type"))?;
+    let wide = if stash == DType::F64 { b.cast(x, stash)? } else { b.single(x)? };
     let root = formula!(b, Sqrt(Add(ReduceMean(Mul(wide, wide), axes), { op.float("epsilon") })))?;
-    let y = formula!(b, Mul(CastLike(Div(wide, root), scale), scale))?;
+    let factor = b.single(scale)?;
+    let y = formula!(b, CastLike(Mul(CastLike(Div(wide, root), factor), factor), scale))?;
     // A scale that would make the result larger is refused here.
     gives(b.shaped_as(y, x))
 }
 
-/// Checks `X`, with its heads on axis `numbers[0]`, against the caches at its positions.
-fn check_rotary(site: &Site<'_>) -> Result<Types> {
-    let (x, heads) = (site.input(0).shape, site.numbers()[0] as usize);
+/// Takes the rows of the caches that `position_ids` name.
+fn at_positions(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let Some(positions) = optional(inputs, 3) else { return Ok(None) };
+    let [x, cos, sin] = required(inputs);
+    b.inspect(op, inputs, |site| expect_rank(site, &[1, 2, 3], 2))?;
+    let taken = [x, formula!(b, Gather(cos, positions))?, formula!(b, Gather(sin, positions))?];
+    b.apply(op.clone(), &taken.map(Some)).map(Some)
+}
+
+/// X's batch, heads, positions and width, whichever way its axes lie.
+fn rotary_sizes(site: &Site<'_>) -> Result<[i64; 4]> {
+    if let [batch, positions, packed] = *site.input(0).shape {
+        let heads = count(site.op, "num_heads")? as i64;
+        return Ok([batch, heads, positions, per_head(packed, heads)?]);
+    }
+    expect_rank(site, &[0], 4)?;
+    Ok(std::array::from_fn(|axis| site.input(0).shape[axis]))
+}
+
+fn arrange_rotary(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement> {
+    let ([batch, heads, positions, width], pairs) = (rotary_sizes(site)?, site.input(1).shape[2]);
+    // Where positions come before heads, each is a batch of its own.
+    let [outer, inner] = match shape.len() {
+        3 => [shape::product(&[batch, positions]), 1],
+        _ => [batch, positions],
+    };
+    let angles = || Feed::broadcast([batch, positions, pairs][..].into(), &[outer, inner, pairs]);
+    let sizes = [outer, heads, inner, width];
+    arrangement([Feed::reshape(&sizes), angles(), angles()], &sizes)
+}
+
+fn infer_rotary(site: &Site<'_>) -> Result<Types> {
+    let (_, x) = (site.dtype(Takes::Floats)?, rotary_sizes(site)?);
     let rotated = match site.op.int("rotary_embedding_dim") {
         0 => x[3],
         part if part > 0 && (x[3] == UNKNOWN || part <= x[3]) => part,
@@ -60,7 +128,7 @@ fn check_rotary(site: &Site<'_>) -> Result<Types> {
             _ => x[own],
         };
         let half = if rotated == UNKNOWN { UNKNOWN } else { rotated / 2 };
-        site.expect_shape(index, &[size(0, 0), size(1, 3 - heads), half])?;
+        site.expect_shape(index, &[size(0, 0), size(1, 2), half])?;
     }
     site.unchanged()
 }
@@ -70,17 +138,13 @@ fn rotary_embedding(
     op: &Op,
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
-    b.takes(op, inputs, Takes::Floats)?;
-    let [given, mut cos, mut sin] = required(inputs);
+    let [_, cos, sin] = required(inputs);
+    // Steps check sizes that a run may be the first to show.
+    let given = b.step(op, "check", inputs).reshape(infer_rotary)?;
     let (x, heads) = match b.rank_of(given)? {
         3 => (unpack(b, op, given, &[count(op, "num_heads")?, REST])?, 2),
-        _ => b.inspect(op, inputs, |site| expect_rank(site, &[0], 4)).map(|()| (given, 1))?,
+        _ => (given, 1),
     };
-    if let Some(positions) = optional(inputs, 3) {
-        b.inspect(op, inputs, |site| expect_rank(site, &[1, 2, 3], 2))?;
-        (cos, sin) = (formula!(b, Gather(cos, positions))?, formula!(b, Gather(sin, positions))?);
-    }
-    let x = b.step(op, "check", &[x, cos, sin].map(Some)).given([heads]).reshape(check_rotary)?;
     let half = b.extent(cos, 2)?;
     let (cos, sin) = (b.with_axes(cos, heads, 1)?, b.with_axes(sin, heads, 1)?);
 
@@ -122,7 +186,6 @@ fn check_causal(site: &Site<'_>) -> Result<Types> {
     site.unchanged()
 }
 
-/// Each window is gathered, because a Conv's `group` would have to be known before the run.
 fn causal_convolution(
     b: &mut Builder<'_>,
     op: &Op,
@@ -143,16 +206,31 @@ fn causal_convolution(
     };
     let samples = b.along("Concat", &[past, x], 2)?;
     let state = formula!(b, Slice(samples, length, { b.ints([i64::MAX]) }, { b.ints([2]) }))?;
-    let positions =
-        formula!(b, Add(Mul({ b.counting(taps, 1)? }, dilation), { b.counting(length, 0)? }))?;
-    let wide = b.single(samples)?;
-    let windows = b.along("Gather", &[wide, positions], 2)?;
-    let sums = formula!(b, MatMul({ b.single(weight)? }, windows))?;
-    let mut y = b.shaped_as(sums, x)?;
-    if let Some(bias) = optional(inputs, 2) {
-        let bias = b.single(bias)?;
-        y = formula!(b, Add(y, { b.with_axes(bias, 1, 1)? }))?;
-    }
+    let (wide, weight) = (b.single(samples)?, b.single(weight)?);
+    let bias = optional(inputs, 2).map(|bias| b.single(bias)).transpose()?;
+    // A Conv must know its `group` before the run.
+    let mut y = if let channels @ 1.. = b.ty(weight)?.shape[0] {
+        // It also needs a window, so an input that may be empty gets a spare one.
+        let spare = i64::from(b.ty(x)?.shape[2] < 1);
+        let attributes = [
+            ("group", channels.into()),
+            ("dilations", vec![op.int("dilation")].into()),
+            ("pads", vec![0, spare].into()),
+        ];
+        let operands: Vec<_> = [wide, weight].into_iter().chain(bias).collect();
+        let y = b.call_with("Conv", &operands, &attributes)?;
+        if spare == 0 {
+            y
+        } else {
+            formula!(b, Slice(y, { b.ints([0]) }, length, { b.ints([2]) }))?
+        }
+    } else {
+        let positions =
+            formula!(b, Add(Mul({ b.counting(taps, 1)? }, dilation), { b.counting(length, 0)? }))?;
+        let sums = formula!(b, MatMul(weight, { b.along("Gather", &[wide, positions], 2)? }))?;
+        let y = b.shaped_as(sums, x)?;
+        bias.map_or(Ok(y), |bias| formula!(b, Add(y, { b.with_axes(bias, 1, 1)? })))?
+    };
     if activation != "none" {
         y = formula!(b, Mul(y, Sigmoid(y)))?;
     }
