@@ -32,7 +32,9 @@ PASSING = [case for case in CASES if not LISTED[case.name]]
 # These spell LogSoftmax with a sum that rounds to 1, yet state the exact result. They give it only
 # where the planner fuses them into a LogSoftmax.
 ONLY_FUSED = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
-PORTABLE = [case for case in PASSING if not re.fullmatch(ONLY_FUSED, case.name)]
+# This float16 graph is near enough only where the planner knows its types, and so rounds it once.
+ONLY_WIDENED = "test_attention_4d_causal_fp16_expanded"
+PORTABLE = [case for case in PASSING if not re.fullmatch(f"{ONLY_FUSED}|{ONLY_WIDENED}", case.name)]
 
 
 def sampled(cases):
@@ -80,7 +82,7 @@ def assert_outputs(case, expected, folder):
 
 def test_enough_cases_are_held_to_their_stated_outputs():
     assert len(CASES) == len(LISTED) == 2228
-    assert len(PASSING) >= 1964
+    assert len(PASSING) >= 1966
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)

@@ -200,6 +200,9 @@ impl Device {
         }
         program.outputs = outputs.into_vec();
         program.prune();
+        if program.nodes.len() > 1 {
+            super::widen_runs(&mut program, self)?;
+        }
         let (routine, decisions) = assemble(self, program, false, &|_| op.to_string())?;
         // All ranks are known here, unless a list of sizes or axes is longer than any rank.
         if matches!(&decisions[..], [only] if only.route == Route::Deferred) {

@@ -28,6 +28,7 @@ mod sequence;
 mod tensor;
 mod thread;
 mod unroll;
+mod widening;
 mod wrapper;
 
 pub(crate) use assemble::assemble;
@@ -46,4 +47,5 @@ pub use tensor::Tensor;
 pub(crate) use tensor::Tensors;
 pub use thread::synchronous;
 pub(crate) use thread::{Inheritance, Settings, cancellation, check_cancellation};
+pub(crate) use widening::{widen_norms, widen_runs};
 pub use wrapper::{Call, Wrapper};

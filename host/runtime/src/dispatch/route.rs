@@ -7,8 +7,12 @@ use plugbay_api::raw::{PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_STRIDED};
 use super::binding::ask;
 use super::launch::Callee;
 use super::runner::not_strict;
+use super::script::alone;
 use super::{Device, Runner};
-use crate::ops::{Action, Builder, Node, Op, Program, Rewrite, Role, Site, Type, Value, Values};
+use crate::ops::{
+    Action, Builder, Node, Numerics, Op, Program, Rewrite, Role, Site, Type, Value, Values,
+    builtin, is_half,
+};
 use crate::plugin::Kernel;
 use crate::{Code, DType, Error, Result};
 
@@ -74,6 +78,29 @@ pub(crate) fn runs_on(device: &Device, program: &Program, node: &Node) -> Result
     Ok(find_way(device, program, node)?.is_ok())
 }
 
+/// Whether a node on 16-bit floats would be computed in `float32`, on the device or in its place.
+pub(super) fn is_widened(device: &Device, program: &Program, node: &Node) -> Result<bool> {
+    if !matches!(node.op.definition.action, Action::Kernel(..)) {
+        return Ok(false);
+    }
+    // Finding a way would widen the weights, only to drop them.
+    let (mut alone, _) = alone(program, node);
+    for (index, input) in alone.nodes[0].inputs.iter().enumerate() {
+        if let Some(input) = input.filter(|_| node.op.definition.role(index) == Role::Data) {
+            alone.values[input.0].constant.take_if(|array| array.size() > array.dtype().size());
+        }
+    }
+    let mut way = match find_way(device, &alone, &alone.nodes[0])? {
+        Err(_) => find_way(device.cpu(), &alone, &alone.nodes[0])?.ok(),
+        found => found.ok(),
+    };
+    if let Some(Way::Host(inner)) = way {
+        way = Some(*inner);
+    }
+    let casts = |parts: &Program| parts.nodes.last().is_some_and(|last| last.op.is("Cast"));
+    Ok(matches!(way, Some(Way::Decomposed(parts, _)) if casts(&parts)))
+}
+
 fn find_way(device: &Device, program: &Program, node: &Node) -> Found<Way> {
     search(device, program, node, 0)
 }
@@ -119,7 +146,8 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
     };
     let widens = !node.op.is("Cast")
         && definition.custom.is_none()
-        && inputs.iter().flatten().any(|input| is_half(input.dtype));
+        && inputs.iter().flatten().any(|input| is_half(input.dtype))
+        && !has_own_product(device, &site)?;
     // No decomposition leads back to its own op, so this limit only stops a mistake in one.
     let rewrites = [widens.then_some(widen as Rewrite), definition.decompose]
         .into_iter()
@@ -128,6 +156,9 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
     let mut lacking = None;
     for rewrite in rewrites {
         let Some(parts) = rewritten(device, program, node, rewrite)? else { continue };
+        if rounds_midway(&parts) {
+            continue;
+        }
         let ways = parts.nodes.iter().map(|part| search(device, &parts, part, depth + 1));
         match ways.collect::<Found<Vec<_>>>()? {
             Ok(ways) => return Ok(Ok(Way::Decomposed(Box::new(parts), ways))),
@@ -158,8 +189,24 @@ pub(crate) fn rewritten(
         .map(|outputs| Program { outputs: outputs.into_vec(), ..builder.program }))
 }
 
-fn is_half(dtype: DType) -> bool {
-    matches!(dtype, DType::F16 | DType::BF16)
+/// Whether it is a FusedMatMul whose 16-bit product the device has a kernel for. That is much faster
+/// than one in `float32`, and its weights take half the memory.
+fn has_own_product(device: &Device, site: &Site<'_>) -> Result<bool> {
+    if site.op.definition.name != "FusedMatMul" {
+        return Ok(false);
+    }
+    let product =
+        Site { op: &Op::new::<&str>(builtin("MatMul"), &[], 1)?, inputs: &site.inputs[..2] };
+    Ok(find_kernel(device, &product, &(product.op.definition.infer)(&product)?)?.is_ok())
+}
+
+/// Whether a decomposition would round to 16 bits between its steps, other than after a product.
+fn rounds_midway(parts: &Program) -> bool {
+    let gives_half =
+        |node: &&Node| parts.facts(node.outputs[0]).ty.as_ref().is_some_and(|ty| is_half(ty.dtype));
+    let steps = || parts.nodes.iter().filter(gives_half).map(|node| node.op.numerics());
+    let rounds = |step: &_| matches!(step, Numerics::Rounds | Numerics::Sums | Numerics::Computes);
+    steps().filter(rounds).count() > 1 && steps().all(|step| step != Numerics::Multiplies)
 }
 
 /// Computes an op on 16-bit floats in `float32`, and rounds its results.

@@ -227,7 +227,7 @@ impl Replay<'_> {
 }
 
 /// A program of one node, and which of the node's inputs are that program's.
-fn alone(program: &Program, node: &Node) -> (Program, Vec<usize>) {
+pub(super) fn alone(program: &Program, node: &Node) -> (Program, Vec<usize>) {
     let (mut alone, mut variables) = (Program::default(), Vec::new());
     let mut add = |value: Value| {
         alone.values.push(program.facts(value).clone());

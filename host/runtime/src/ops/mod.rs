@@ -15,6 +15,7 @@ mod formula;
 mod kind;
 mod op;
 mod partial;
+mod precision;
 mod program;
 mod site;
 mod step;
@@ -27,11 +28,14 @@ pub(crate) use custom::stated_type;
 pub(crate) use definition::{
     Action, Arrange, Arrangement, Definition, Feed, Holding, Rewrite, Role,
 };
+pub(crate) use families::angle::atan2;
 pub(crate) use families::attention::flex_attention;
+pub(crate) use families::batch_norm::LARGEST_OFFSET;
 pub(crate) use families::convolving;
 pub(crate) use families::random::is_seeded;
 pub(crate) use families::sequences::{check_length, index as sequence_index, part_lengths};
 pub(crate) use op::Op;
+pub(crate) use precision::{Numerics, is_half};
 pub(crate) use program::{Builder, Facts, Node, Program, Value, Values};
 pub(crate) use site::{HostValue, Operand, Site, Type, Types};
 

@@ -6,6 +6,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::kind::Kind;
 use super::partial::{self, Partial};
+use super::precision::Unrounded;
 use super::{Action, Op, Operand, Site, Type, catalog};
 use crate::ir::dtype_to_onnx;
 use crate::tensor::shape;
@@ -106,6 +107,8 @@ pub(crate) struct Builder<'a> {
     budget: usize,
     /// The folded constants that no node reads, and their sizes.
     unread: HashMap<Value, usize>,
+    /// What some of those were before they were rounded to 16 bits.
+    pub(super) unrounded: HashMap<Value, Unrounded>,
     /// The elements of the sequences for which they are known.
     pub(super) sequences: HashMap<Value, Vec<Value>>,
 }
@@ -119,6 +122,7 @@ impl<'a> Builder<'a> {
             fold,
             budget: ALLOWANCE,
             unread: HashMap::new(),
+            unrounded: HashMap::new(),
             sequences: HashMap::new(),
         }
     }
@@ -164,7 +168,7 @@ impl<'a> Builder<'a> {
         self.value(Facts { ty, constant: Some(array), from_shapes: true, ..Facts::default() })
     }
 
-    fn folded(&mut self, array: Array) -> Value {
+    pub(super) fn folded(&mut self, array: Array) -> Value {
         let (size, budget) = (array.size(), self.budget);
         let value = self.constant(array);
         self.budget = budget.saturating_sub(size);
@@ -174,6 +178,7 @@ impl<'a> Builder<'a> {
 
     /// Says that no op added from now on uses `value`. If it was only a step in folding, it is freed.
     pub(crate) fn release(&mut self, value: Value) {
+        self.unrounded.remove(&value);
         if let Some(size) = self.unread.remove(&value) {
             self.program.values[value.0].constant = None;
             self.budget += size;
@@ -185,6 +190,9 @@ impl<'a> Builder<'a> {
         let definition = &op.definition;
         let inputs = &inputs[..inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)];
         definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        if let Some(y) = self.fold_in_single(&op, inputs)? {
+            return Ok(smallvec![y]);
+        }
         if self.keeps_whole && self.can_stay_whole(&op, inputs) {
             let facts =
                 inputs.iter().map(|input| input.map(|value| self.program.facts(value).clone()));
@@ -211,7 +219,9 @@ impl<'a> Builder<'a> {
             let site = Site { op: &op, inputs: &operands };
             types = (definition.infer)(&site)?;
             if let Some(arrays) = self.try_fold(&site, &types)? {
-                return Ok(arrays.into_iter().map(|array| self.folded(array)).collect());
+                let outputs: Values = arrays.into_iter().map(|array| self.folded(array)).collect();
+                self.note_rounding(&op, inputs, outputs[0]);
+                return Ok(outputs);
             }
         }
         let mut known = None;
@@ -268,7 +278,10 @@ impl<'a> Builder<'a> {
         inputs: &[Option<Value>],
         outputs: impl IntoIterator<Item = Facts>,
     ) -> Values {
-        inputs.iter().flatten().for_each(|input| _ = self.unread.remove(input));
+        for input in inputs.iter().flatten() {
+            self.unread.remove(input);
+            self.unrounded.remove(input);
+        }
         let outputs: Values = outputs.into_iter().map(|facts| self.value(facts)).collect();
         self.program.nodes.push(Node {
             op,

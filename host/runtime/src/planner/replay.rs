@@ -1,8 +1,9 @@
 //! A model's graph as a script, for the tapes, traces and wrappers that take it op by op.
 
+use super::fuse::take_as_atan2;
 use super::import::{Origin, import, import_as_written};
 use super::plan::fuse_with_bodies;
-use crate::dispatch::Script;
+use crate::dispatch::{Script, widen_norms};
 use crate::ir::Module;
 use crate::ops::{Node, Program};
 use crate::{Device, Error, Result, ValueInfo};
@@ -18,8 +19,17 @@ pub(crate) fn script_as_written(
     inputs: &[ValueInfo],
     device: &Device,
 ) -> Result<Script> {
-    import_as_written(module, inputs, device)
-        .map(|(program, origins)| script(&program, &origins, false))
+    let (mut program, origins) = import_as_written(module, inputs, device)?;
+    correct(&mut program, device.cpu())?;
+    Ok(script(&program, &origins, false))
+}
+
+/// The rewrites of a plan that are for the result's sake, and not for speed.
+fn correct(program: &mut Program, cpu: &Device) -> Result<()> {
+    take_as_atan2(program)?;
+    widen_norms(program, cpu)?;
+    let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);
+    ops.try_for_each(|op| op.edit_bodies(|body| correct(body, cpu)))
 }
 
 /// Each op is as a plan for the wrapper's first member would have it: lowered, folded and fused.

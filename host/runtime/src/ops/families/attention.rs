@@ -117,17 +117,20 @@ impl<'a> Groups<'a> {
     /// The scaled products of queries and keys, with their heads split.
     fn scores(self, b: &mut Builder<'_>, q: Value, k: Value) -> Result<Value> {
         let (dtype, given) = (b.dtype(q)?, self.op.get("scale").map(|_| self.op.float("scale")));
-        let (mut q, mut k) = (self.split(b, q)?, self.split(b, k)?);
-        if dtype.size() < 4 && given.is_none_or(|scale| scale >= 0.0) {
-            // Each takes the root, so that neither they nor their product overflows.
-            let root = formula!(b, Sqrt({ scale(b, given, q, DType::F32)? }))?;
-            let root = b.cast(root, dtype)?;
-            (q, k) = (formula!(b, Mul(q, root))?, formula!(b, Mul(k, root))?);
-        } else {
-            q = formula!(b, Mul(q, { scale(b, given, q, dtype)? }))?;
-        }
+        let (q, k) = (self.split(b, q)?, self.split(b, k)?);
         let rank = b.rank_of(k)?;
-        formula!(b, MatMul(q, { b.permuted(k, (0..rank - 2).chain([rank - 1, rank - 2]))? }))
+        let (k, like) = (b.permuted(k, (0..rank - 2).chain([rank - 1, rank - 2]))?, q);
+        let scaled = |b: &mut Builder<'_>, x| {
+            let x = b.single(x)?;
+            let y = formula!(b, Mul(x, { scale(b, given, like, b.dtype(x)?)? }))?;
+            b.cast(y, dtype)
+        };
+        // In this order, 16 bits overflow only where the scores themselves do.
+        if dtype.size() < 4 && given.is_some_and(|scale| scale.abs() > 1.0) {
+            formula!(b, MatMul(q, k)).and_then(|products| scaled(b, products))
+        } else {
+            formula!(b, MatMul({ scaled(b, q)? }, k))
+        }
     }
 
     /// The sums of values under split weights, with their heads still split.

@@ -1,6 +1,7 @@
 //! Matrix products.
 
 use super::*;
+use crate::ops::{builtin, is_half};
 
 const ACTIVATIONS: &[&str] = &["none", "relu", "gelu", "gelu_tanh"];
 
@@ -160,6 +161,16 @@ fn gemm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option
             *matrix = b.call_with("Transpose", &[*matrix], &[("perm", perm.into())])?;
         }
     }
+    let mut c = optional(inputs, 2).filter(|_| op.float("beta") != 0.0);
+    let dtype = b.dtype(matrices[0])?;
+    if is_half(dtype) {
+        b.takes(op, inputs, Takes::Floats)?;
+        if let Some(y) = gemm_in_16_bits(b, op, matrices, c)? {
+            return gives(Ok(y));
+        }
+        matrices = [b.single(matrices[0])?, b.single(matrices[1])?];
+        c = c.map(|c| b.single(c)).transpose()?;
+    }
     let scaled = |b: &mut Builder<'_>, value, name| match op.float(name) {
         1.0 => Ok(value),
         factor if factor.fract() != 0.0 && !b.dtype(value)?.is_float() => {
@@ -170,10 +181,36 @@ fn gemm(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option
         factor => b.with_number("Mul", value, factor),
     };
     let product = b.call("MatMul", &matrices)?;
-    let product = scaled(b, product, "alpha")?;
-    let Some(c) = optional(inputs, 2).filter(|_| op.float("beta") != 0.0) else {
-        return gives(Ok(product));
-    };
-    let c = scaled(b, c, "beta")?;
-    gives(b.call("Add", &[product, c]))
+    let mut y = scaled(b, product, "alpha")?;
+    if let Some(c) = c {
+        y = formula!(b, Add(y, { scaled(b, c, "beta")? }))?;
+    }
+    gives(b.cast(y, dtype))
+}
+
+/// A Gemm as one 16-bit product, which rounds once, if its constants can take in its factors.
+fn gemm_in_16_bits(
+    b: &mut Builder<'_>,
+    op: &Op,
+    [left, right]: [Value; 2],
+    c: Option<Value>,
+) -> Result<Option<Value>> {
+    let Some(right) = scaled_exactly(b, right, op.float("alpha"))? else { return Ok(None) };
+    let Some(c) = c else { return b.call("MatMul", &[left, right]).map(Some) };
+    let Some(c) = scaled_exactly(b, c, op.float("beta"))? else { return Ok(None) };
+    let n = b.ty(right)?.shape[1];
+    let is_bias = n != UNKNOWN && b.ty(c)?.shape[..] == [n];
+    let inputs = [Some(left), Some(right), is_bias.then_some(c), (!is_bias).then_some(c)];
+    Ok(Some(b.apply(Op::new::<&str>(builtin("plugbay.FusedMatMul"), &[], 1)?, &inputs)?[0]))
+}
+
+/// `x` times a factor, if that is known to round nothing.
+fn scaled_exactly(b: &mut Builder<'_>, x: Value, factor: f64) -> Result<Option<Value>> {
+    if factor == 1.0 {
+        return Ok(Some(x));
+    }
+    let Some(given) = b.program.facts(x).constant.clone() else { return Ok(None) };
+    let y = formula!(b, CastLike(Mul({ b.single(x)? }, factor), x))?;
+    let is_exact = |y: &Array| given.numbers().zip(y.numbers()).all(|(x, y)| x * factor == y);
+    Ok(b.program.facts(y).constant.as_ref().is_some_and(is_exact).then_some(y))
 }

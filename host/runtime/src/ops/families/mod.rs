@@ -1,8 +1,9 @@
 //! The host's ops, by family. Adding an op touches its family, and a kernel.
 
 mod activations;
+pub(super) mod angle;
 pub(super) mod attention;
-mod batch_norm;
+pub(super) mod batch_norm;
 mod bitwise;
 mod block_formats;
 mod channel_sums;

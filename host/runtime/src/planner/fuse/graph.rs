@@ -55,6 +55,11 @@ impl<'a> Graph<'a> {
         self.maker(value, 1).filter(|(_, node)| node.op.is(op))
     }
 
+    /// The node of this op that makes `value`, whatever else uses `value`.
+    pub(super) fn made_by(&self, value: Value, op: &str) -> Option<&'a Node> {
+        Some(&self.program.nodes[self.links.makers[value.0]?]).filter(|node| node.op.is(op))
+    }
+
     pub(super) fn shape(&self, value: Value) -> Option<&'a [i64]> {
         self.program.facts(value).ty.as_ref().map(|ty| &ty.shape[..])
     }
@@ -66,12 +71,17 @@ impl<'a> Graph<'a> {
     /// The value of a constant with one element, which broadcasts to `x` without changing its shape.
     pub(super) fn number(&self, value: Value, x: Value) -> Option<f64> {
         let array = self.constant(value)?;
-        (array.shape().len() <= self.shape(x)?.len()).then(|| array.only_number())?
+        (array.shape().len() <= self.shape(x).map_or(0, <[_]>::len)).then(|| array.only_number())?
     }
 
-    /// Whether `value` is such a constant, and is `expected` as `float32` holds it.
+    /// Whether `value` is such a constant, and is `expected` as its dtype or `float32` holds it.
     pub(super) fn is(&self, value: Value, expected: f64, x: Value) -> bool {
-        self.number(value, x).is_some_and(|number| (number - expected).abs() <= expected * 1e-7)
+        let Some((number, array)) = self.number(value, x).zip(self.constant(value)) else {
+            return false;
+        };
+        let held = Array::number(array.dtype(), expected).ok().and_then(|it| it.only_number());
+        (number - expected).abs() <= expected.abs() * 1e-7
+            || array.dtype().is_float() && held == Some(number)
     }
 
     /// Whether `value` is a constant vector as long as the last axis of `x`.

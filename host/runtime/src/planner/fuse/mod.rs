@@ -1,13 +1,15 @@
 //! Replaces runs of nodes with one op, where a kernel accepts that op. Every replacement is right
 //! for all values of the sizes that are not known yet.
 
+mod angles;
 mod epilogue;
 mod graph;
 mod scaling;
 mod spelled;
 
+pub(super) use self::angles::take_as_atan2;
 use self::graph::Links;
-use crate::dispatch::{has_kernel, runs_on};
+use crate::dispatch::{has_kernel, runs_on, widen_runs};
 use crate::ops::{self, Node, Op, Program, Site, Value};
 use crate::{Attribute, Device, Result};
 
@@ -20,6 +22,16 @@ struct Match {
 }
 
 pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
+    take_as_atan2(program)?;
+    // What the device can fuse in 16 bits stays so. What is widened may then fuse in `float32`.
+    fuse_patterns(program, device)?;
+    if widen_runs(program, device)? {
+        fuse_patterns(program, device)?;
+    }
+    Ok(())
+}
+
+fn fuse_patterns(program: &mut Program, device: &Device) -> Result<()> {
     scaling::fold_into_convolutions(program, device)?;
     // Activations first, so that a product can take them in.
     for pattern in [spelled::gelu, spelled::layer_norm, spelled::log_softmax, epilogue::epilogue] {
@@ -57,15 +69,22 @@ fn replacement(
     if !fits {
         return Ok(None);
     }
-    // LogSoftmax is more exact than its spelling even when it is widened or decomposed.
-    let serves = if node.op.is("LogSoftmax") { runs_on } else { has_kernel };
+    // LogSoftmax is more exact than its spelling even when it is widened or decomposed. So is a
+    // 16-bit Gelu, whose spelling has rounded constants.
+    let is_half = |types: Vec<ops::Type>| ops::is_half(types[0].dtype);
+    let is_better = node.op.is("LogSoftmax")
+        || node.op.is("Gelu") && program.types(&node.outputs).is_some_and(is_half);
+    let serves = if is_better { runs_on } else { has_kernel };
     if serves(device, program, &node)? {
         return Ok(Some(node));
+    }
+    if !has_kernel(device.cpu(), program, &node)? {
+        return Ok(None);
     }
     for part in parts() {
         if runs_on(device, program, part)? {
             return Ok(None);
         }
     }
-    Ok(has_kernel(device.cpu(), program, &node)?.then_some(node))
+    Ok(Some(node))
 }
