@@ -33,7 +33,7 @@ class Grower:
         self.values: dict[str, NDArray[Any]] = {}
         self.weights: dict[str, NDArray[Any]] = {}
         shape = self.random.integers(1, 6, self.random.integers(2, 5))
-        self.inputs = {name: self.floats(*shape) for name in "xz"}
+        self.inputs = {name: self.input(*shape) for name in "xz"}
         self.values |= self.inputs
         # The float32 values, of rank 1 to 4, that later steps may read.
         self.pool = list(self.inputs)
@@ -51,6 +51,9 @@ class Grower:
 
     def floats(self, *shape: int) -> NDArray[np.float32]:
         return np.asarray(self.random.uniform(-1, 1, shape), np.float32)
+
+    def input(self, *shape: int) -> NDArray[np.float32]:
+        return self.floats(*shape)
 
     def name(self, value: Any) -> str:
         """A value's name, or that of a new weight."""
@@ -214,3 +217,109 @@ class Grower:
         condition = self.add("Less", *self.pick([(size, 3), (total, 0.123)]))
         branches = {name: self.body(x, nesting, []) for name in ("then_branch", "else_branch")}
         return self.add("If", condition, **branches)
+
+
+class Exposer(Grower):
+    """Grows the runs that the planner fuses, folds or widens, on values that would expose a fault.
+
+    Its own values are the plain ones: float32, a node at a time.
+    """
+
+    KINDS = ("whole", "huge", "offset", "nan", "inf", "float16")
+
+    def __init__(self, seed: int, kind: str) -> None:
+        self.kind, self.dtype = kind, np.dtype("f2" if kind == "float16" else "f4")
+        self.results: list[str] = []
+        with np.errstate(all="ignore"):
+            super().__init__(seed)
+        self.outputs = self.results
+
+    def floats(self, *shape: int) -> NDArray[np.float32]:
+        values = super().floats(*shape)
+        return self.held(np.round(values * 1.6) if self.kind == "whole" else values)
+
+    def held(self, values: Any) -> NDArray[np.float32]:
+        return np.asarray(values).astype(self.dtype).astype(np.float32)
+
+    def input(self, *shape: int) -> NDArray[np.float32]:
+        x = self.floats(*shape)
+        if self.kind == "offset":
+            return np.round(x * 4) + np.float32(2**20)
+        if self.kind == "float16":
+            return self.held(x * self.pick([1e-4, 300, 65504]))
+        special = {"whole": 0, "huge": 1e18, "nan": np.nan, "inf": np.inf}[self.kind]
+        x.flat[self.pick(range(x.size))] = special * self.pick([1, -1])
+        return x
+
+    def name(self, value: Any) -> str:
+        is_float = not isinstance(value, str) and np.asarray(value).dtype.kind == "f"
+        return super().name(self.held(value) if is_float else value)
+
+    def grow(self, steps: int, nesting: int) -> None:
+        for _ in range(steps):
+            x = self.pick(list(self.inputs))
+            if self.random.random() < 0.3:
+                x = self.add("Transpose", x)
+            kinds = [self.product, self.scaled, self.spelled, self.norm, self.formula]
+            self.results.append(self.pick(kinds)(x))
+        self.pool += self.results
+
+    def scaled(self, x: str) -> Any:
+        """A convolution, and then a scale or a batch normalisation with extreme constants."""
+        if self.values[x].ndim == 2:
+            x = self.add("Unsqueeze", x, [0])
+        shape = self.values[x].shape
+        spatial = [1] * (len(shape) - 2)
+        sizes = [0, 1 / 3, 2, 1e-4, 1e4] if self.kind == "float16" else [0, 1 / 3, 1e-25, 1e25]
+        weight = self.floats(3, shape[1], *spatial) * self.pick([1, 1, *sizes[-2:]])
+        y = self.add("Conv", x, weight, self.floats(3))
+        scale = np.array([self.pick([1, 1, np.inf, *sizes]) for _ in range(3)], float)
+        if self.random.random() < 0.5:
+            return self.add("Mul", y, scale.reshape(3, *spatial))
+        first = np.moveaxis(self.values[y], 1, 0).reshape(3, -1)[:, 0]
+        mean = np.nan_to_num(first + 0.5).clip(-6e4, 6e4)
+        variance = np.array([self.pick([0, 1, 4.0]) for _ in range(3)], float)
+        return self.add("BatchNormalization", y, scale, self.floats(3), mean, variance)
+
+    def norm(self, x: str) -> Any:
+        axis = [self.axis(x)[0]]
+        if self.random.random() < 0.3:
+            power = self.add("Exp", self.add("Sub", x, self.add("ReduceMax", x, axis)))
+            return self.add("Div", power, self.add("ReduceSum", power, axis))
+        if self.random.random() < 0.4:
+            x = self.add("Sub", x, self.add("ReduceMean", x, axis))
+        square = self.add(*self.pick([("Mul", x, x), ("Pow", x, 2.0)]))
+        total = self.add(self.pick(["ReduceMean", "ReduceSum"]), square, axis)
+        root = self.add("Sqrt", self.add(self.pick(["Add", "Max"]), total, 1e-6))
+        choices = [
+            lambda: self.add("Div", x, root),
+            lambda: self.add("Mul", x, self.add("Reciprocal", root)),
+        ]
+        return self.pick(choices)()
+
+    def formula(self, x: str) -> Any:
+        """One op that the host writes as several."""
+        curves = ["Softplus", "Mish", "Elu", "Selu", "Softsign", "Sinh", "Cosh", "Asinh"]
+        reductions = ["ReduceL2", "ReduceLogSumExp", "ReduceSumSquare", "ReduceL1"]
+        axis = self.axis(x)[0]
+        choices = [
+            lambda: self.add(self.pick(curves), x),
+            lambda: self.add(self.pick(reductions), x, [axis]),
+            lambda: self.add("LpNormalization", x, axis=axis),
+            lambda: self.add("Mean", x, x, self.partner(x)),
+        ]
+        return self.pick(choices)()
+
+    def typed(self, dtype: Any, fold: bool) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
+        """The graph in a float type, and its inputs. Weights are among them unless `fold`."""
+        arrays = {
+            name: array.astype(dtype) if array.dtype.kind == "f" else array
+            for name, array in (self.inputs | self.weights).items()
+        }
+        feeds = {
+            name: array
+            for name, array in arrays.items()
+            if name in self.inputs or (not fold and array.dtype.kind == "f")
+        }
+        weights = {name: array for name, array in arrays.items() if name not in feeds}
+        return models.model(self.nodes, feeds, self.outputs, weights, OPSET), feeds

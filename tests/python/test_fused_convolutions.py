@@ -84,3 +84,36 @@ def test_a_value_that_is_not_finite_reaches_only_its_own_windows(plugbay, specia
     x = floats(6, 1, CHANNELS, 30, 30)
     x[0, 3, 13, 14] = special
     kernels(plugbay, [CONV], {"x": x}, outputs=["c"])
+
+
+def convolved(plugbay, x, w, rest, **constants):
+    """The result of nodes from `c` to `y`, after a convolution."""
+    weights = {name: np.asarray(value, F32) for name, value in {"w": w, **constants}.items()}
+    nodes = [node("Conv", "x w b" if "b" in weights else "x w", "c"), *rest]
+    inputs = {"x": np.asarray(x, F32)}
+    path = save(model(nodes, inputs, ["y"], weights), plugbay.folder / "model.onnx")
+    return plugbay.run(path, inputs).outputs["y"].ravel()
+
+
+SCALE = [node("Mul", "c f", "y")]
+
+
+@pytest.mark.parametrize(("w", "f", "x"), [(1e25, 2.0**80, 1e-30), (1e-25, 2.0**-80, 1e30)])
+def test_a_scale_is_not_folded_into_weights_that_cannot_hold_it(plugbay, w, f, x):
+    np.testing.assert_allclose(convolved(plugbay, [[[x]]], [[[w]]], SCALE, f=f), x * w * f, 1e-6)
+
+
+def test_a_sum_of_whole_numbers_is_exact_before_it_is_scaled(plugbay):
+    x = np.random.default_rng(0).integers(0, 4, (1, 1, 200))
+    w = np.array([3, -1, 5, -7, 1, 1, -2])
+    y = convolved(plugbay, x, w[None, None], SCALE, f=0.1)
+    np.testing.assert_array_equal(y, np.correlate(x.ravel(), w).astype(F32) * F32(0.1))
+
+
+def test_a_large_mean_or_bias_cancels_before_anything_rounds(plugbay):
+    x, w, mean = [[[1e7, 1e7 + 1]]], [[[1]]], [1e7]
+    norm = node("BatchNormalization", "c f small mean one", "y", epsilon=0.0)
+    y = convolved(plugbay, x, w, [norm], f=[0.3], small=[0.25], mean=mean, one=[1])
+    np.testing.assert_allclose(y, [0.25, 0.55], 1e-6)
+    y = convolved(plugbay, x, w, [node("Add", "c small", "y")], b=[-1e7], small=0.25)
+    assert y.tolist() == [0.25, 1.25]

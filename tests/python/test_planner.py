@@ -115,6 +115,13 @@ def test_a_fused_residual_broadcasts_either_way(plugbay, a, r):
     assert set(agrees(plugbay, model(nodes, declared, ["y"], weights), inputs)) == {"fused"}
 
 
+def test_a_bias_is_not_moved_before_a_residual_that_cancels_the_product(plugbay):
+    nodes = [node("MatMul", "a w", "p"), node("Add", "p r", "sum"), node("Add", "sum bias", "y")]
+    inputs = {"a": np.full((3, 2), 1e9, F32), "r": np.full((3, 2), -1e9, F32)}
+    weights = {"w": np.eye(2, dtype=F32), "bias": floats(0, 2)}
+    agrees(plugbay, model(nodes, inputs, ["y"], weights), inputs)
+
+
 def test_a_weight_that_one_kernel_packs_is_still_whole_for_another(plugbay):
     nodes = [node("MatMul", "x w", "product"), node("Add", "product w", "y")]
     graph = model(nodes, {"x": (F32, [6, 6])}, ["y", "product", "w"], {"w": floats(1, 6, 6)})

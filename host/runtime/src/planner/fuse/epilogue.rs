@@ -55,7 +55,8 @@ fn with_addend(graph: &Graph<'_>, y: Value, addend: Value) -> Option<Match> {
         own.iter().rev().zip(other.iter().rev()).any(|(&own, &other)| own == 1 && other != 1);
     // A size that turns out to be 1 is broadcast, which the fused ops do only along leading axes.
     let fixed = if found.op == PRODUCT { &own[own.len() - 1..] } else { &own[1..] };
-    let is_bias = found.op == PRODUCT && graph.is_row(addend, y) && found.inputs[2].is_none();
+    // The bias is added first. After a residual that cancels the product, it would be rounded away.
+    let is_bias = found.op == PRODUCT && graph.is_row(addend, y) && found.inputs[2..] == [None; 2];
     let fits = !repeats && other.len() <= own.len() && !fixed.contains(&UNKNOWN);
     (fits && found.inputs[if is_bias { 2 } else { 3 }].replace(addend).is_none()).then_some(found)
 }

@@ -2,7 +2,7 @@
 //! into the weights of the convolution before it. That helps on every device.
 
 use super::graph::{Graph, Links, either_way};
-use crate::ops::{Facts, Node, Op, Program, Type, Value};
+use crate::ops::{Facts, LARGEST_OFFSET, Node, Op, Program, Type, Value};
 use crate::tensor::shape::Dims;
 use crate::{Array, Code, DType, Device, Result};
 
@@ -13,10 +13,13 @@ pub(super) fn fold_into_convolutions(program: &mut Program, device: &Device) -> 
         let Some((convolution, values)) = find(&links.over(program), last) else { continue };
         let mut node = Node { outputs: last.outputs.clone(), ..convolution.clone() };
         node.origins.extend_from_slice(&last.origins);
-        let weights = match folded(device, program, &node, &last.op, values) {
+        let weights = match folded(device, program, &node, &last.op, &values) {
             Err(error) if error.code() == Code::Unimplemented => continue,
             weights => weights?,
         };
+        if !is_as_exact(program, &node, &weights, &values) {
+            continue;
+        }
         node.inputs.resize(3, None);
         for (input, array) in node.inputs[1..].iter_mut().zip(weights) {
             let Some(array) = array else { continue };
@@ -63,14 +66,14 @@ fn folded(
     program: &Program,
     convolution: &Node,
     op: &Op,
-    values: Array,
+    values: &Array,
 ) -> Result<[Option<Array>; 2]> {
     let weight = |index: usize| program.facts((*convolution.inputs.get(index)?)?).constant.as_ref();
     let apply =
         |a: &Array, b: &Array| device.fold(op, &[Some(a), Some(b)]).map(|mut y| y.remove(0));
-    let bias = weight(2).map(|bias| apply(bias, &values)).transpose()?;
+    let bias = weight(2).map(|bias| apply(bias, values)).transpose()?;
     if op.is("Add") {
-        return Ok([None, bias.or(Some(values))]);
+        return Ok([None, bias.or_else(|| Some(values.clone()))]);
     }
     let scale = |filters: &Array| {
         let mut sizes = Dims::from_elem(1, filters.shape().len());
@@ -78,4 +81,49 @@ fn folded(
         apply(filters, &Array::from_bytes(values.dtype(), &sizes, values.bytes().clone())?)
     };
     Ok([weight(1).map(scale).transpose()?, bias])
+}
+
+/// Whether the folded weights give as good a result as the convolution and then the op.
+fn is_as_exact(
+    program: &Program,
+    convolution: &Node,
+    [filters, bias]: &[Option<Array>; 2],
+    values: &Array,
+) -> bool {
+    let old = |index: usize| program.facts((*convolution.inputs.get(index)?)?).constant.as_ref();
+    // A large bias may be there to cancel a large sum, which must happen before anything rounds.
+    let is_small = |bias: &Array| bias.numbers().all(|value| value.abs() <= LARGEST_OFFSET);
+    if old(2).is_some_and(|old| !is_small(old) || !bias.as_ref().is_none_or(is_small)) {
+        return false;
+    }
+    let Some((old, new)) = old(1).zip(filters.as_ref()).filter(|(old, _)| !old.is_withheld())
+    else {
+        return true;
+    };
+    let factors = values.to_f64();
+    // Filters such as a box or a Sobel's give exact sums of whole numbers, unless they are scaled
+    // by other than a power of two.
+    let rounds = |factor: &f64| factor.to_bits() << 12 != 0;
+    if factors.iter().any(rounds) && old.numbers().all(|weight| (weight * 256.0).fract() == 0.0) {
+        return false;
+    }
+    let length = (old.size() / factors.len()).max(1);
+    let pairs = old.bytes().chunks(length).zip(new.bytes().chunks(length));
+    pairs.zip(factors).all(|((before, after), factor)| {
+        factor == 0.0
+            || match old.dtype() {
+                DType::F32 => stay_normal(before, after, |it| f32::from_le_bytes(it).is_normal()),
+                _ => stay_normal(before, after, |it| f64::from_le_bytes(it).is_normal()),
+            }
+    })
+}
+
+/// Whether no weight has overflowed, or become too small to keep its digits.
+fn stay_normal<const N: usize>(
+    before: &[u8],
+    after: &[u8],
+    is_normal: impl Fn([u8; N]) -> bool,
+) -> bool {
+    let pairs = before.as_chunks().0.iter().zip(after.as_chunks().0);
+    pairs.fold(true, |all, (&before, &after)| all & (is_normal(after) | !is_normal(before)))
 }
