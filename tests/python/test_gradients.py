@@ -17,7 +17,7 @@ from exported import torch_python
 
 # The ops that must be refused by name. One that gains a gradient fails here.
 NO_GRADIENT = {"CumProd", "Det", "GroupedMatMul", "LogCumSumExp", "Range"}
-# These are refused only where they reduce by a product or an extreme.
+# These are refused only where they reduce by a product.
 NO_GRADIENT |= {"ScatterElements", "ScatterND"}
 
 # Their results are random, or cannot be float64 just because their inputs are.

@@ -61,6 +61,9 @@ def test_resize_of_integers_rounds_and_saturates_and_nan_stays_near(check):
             use("Resize", lone, None, None, ints(5), mode="linear", **corners).gives(
                 floats(1, np.nan, np.nan, np.nan, 3)
             ),
+            use("Resize", floats(1, -np.inf), None, None, ints(3), mode="linear", **corners).gives(
+                floats(1, -np.inf, -np.inf)
+            ),
             use("Resize", np.array([True, False]), None, floats(2)).gives(
                 np.array([1, 1, 0, 0], bool)
             ),
@@ -81,6 +84,25 @@ def test_older_spellings_of_resize(check, op, opset):
     attributes = {"scales": scales.tolist()} if opset == 7 else {}
     uses = [use(op, x, *inputs, mode=mode, slack=5, **attributes) for mode in ("nearest", "linear")]
     check(uses, opset, by=models.reference)
+
+
+def test_resize_at_opset_10_rounds_up_along_the_axes_that_shrink(check):
+    x = np.arange(1, 9, dtype=np.float32).reshape(1, 1, 2, 4)
+    uses = [use("Resize", x, floats(1, 1, 0.6, 0.6)).gives(floats(1, 3).reshape(1, 1, 1, 2))]
+    for scales in itertools.product([0.3, 0.7, 1, 1.7], [1 / 3, 0.6, 2.5]):
+        uses.append(use("Resize", Noise()(1, 2, 10, 21), floats(1, 1, *scales)))
+    check(uses, 10, by=models.reference)
+
+
+def test_resize_keeps_ties_and_the_axes_that_it_does_not_scale(check):
+    x, uses = Noise()(2, 3, 10, 21), []
+    for transform, rounding in itertools.product(
+        ["half_pixel", "tf_half_pixel_for_nn"], ["floor", "ceil", "round_prefer_ceil"]
+    ):
+        attributes = {TRANSFORM: transform, "nearest_mode": rounding}
+        uses.append(use("Resize", x, floats(), floats(1, 1, 1 / 3, 0.6), **attributes))
+        uses.append(use("Resize", x, floats(), floats(1, 1, 1.2, 0.3), **attributes))
+    check(uses, 11, by=models.reference)
 
 
 def test_conv_transpose(check):
@@ -116,6 +138,9 @@ def test_conv_transpose(check):
             slack=10,
         )
     )
+    # Integers have no kernel, so they are decomposed.
+    blocks = use("Col2Im", np.int32([[[1, 2, 3], [10, 20, 30]]]), ints(4), ints(2))
+    uses.append(blocks.gives(np.int32([[[1, 12, 23, 30]]])))
     check(uses, 19, by=models.reference)
 
 
@@ -132,6 +157,7 @@ def test_grid_sample(check):
         use("AffineGrid", noise(2, 2, 3), ints(2, 1, 3, 4), align_corners=a, slack=5)
         for a in (0, 1)
     ]
+    uses.append(use("AffineGrid", noise(2, 3, 4), ints(2, 1, 5, 3, 4), slack=5))
     check(uses, 20, by=models.reference)
 
 
@@ -178,6 +204,9 @@ def test_pools_and_rearrangements(check):
         for each in (x, ties + 1)
         for order in (0, 1)
     ]
+    # Wide integers have no kernel, so they are decomposed.
+    wide = use("MaxPool", np.int32([[[1, 7, 7, -3]]]), kernel_shape=[2], pads=[0, 1])
+    uses.append(wide.gives(np.int32([[[7, 7, 7, -3]]]), ints(1, 1, 2, 3).reshape(1, 1, 4)))
     uses += [use("LpPool", x, p=p, slack=5, **window) for p in (1, 2, 3)]
     uses += [use("GlobalLpPool", x, p=3, slack=5), use("SpaceToDepth", x, blocksize=2)]
     uses += [use("DepthToSpace", x, blocksize=2, mode=mode) for mode in ("DCR", "CRD")]

@@ -5,6 +5,7 @@ use plugbay_api::Result;
 use crate::kernels::{Kernels, Spec, input, output, sizes, with_type};
 use crate::number::{FLOATS, Number};
 use crate::room::ensure_room;
+use crate::simd::Simd;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("Det", FLOATS), |machine, call| {
@@ -18,7 +19,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
                 for (at, y) in (first..).zip(y) {
                     matrix.clear();
                     matrix.extend(x[at * n * n..][..n * n].iter().map(|x| x.widen()));
-                    *y = T::narrow(determinant(&mut matrix, n));
+                    *y = T::narrow(determinant(machine.simd, &mut matrix, n));
                 }
             });
             Ok(())
@@ -26,7 +27,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     })
 }
 
-fn determinant(mut rows: &mut [f64], n: usize) -> f64 {
+fn determinant(simd: Simd, mut rows: &mut [f64], n: usize) -> f64 {
     // The exponent is kept apart, so that only the final product has to be in range.
     let (mut product, mut exponent) = (1.0, 0_i32);
     for column in 0..n {
@@ -40,10 +41,21 @@ fn determinant(mut rows: &mut [f64], n: usize) -> f64 {
         }
         let (fraction, power) = libm::frexp(product * pivot[column]);
         (product, exponent) = (fraction, exponent.saturating_add(power));
-        for row in rows.chunks_mut(n).filter(|_| pivot[column] != 0.0) {
-            let factor = row[column] / pivot[column];
-            row.iter_mut().zip(&*pivot).skip(column + 1).for_each(|(x, p)| *x -= factor * p);
+        if pivot[column] != 0.0 {
+            simd.run(
+                #[inline(always)]
+                |_| eliminate(pivot, column, rows),
+            );
         }
     }
     libm::ldexp(product, exponent)
+}
+
+/// Takes from each row the multiple of `pivot` that would make this column zero.
+#[inline(always)]
+fn eliminate(pivot: &[f64], column: usize, rows: &mut [f64]) {
+    for row in rows.chunks_exact_mut(pivot.len()) {
+        let factor = row[column] / pivot[column];
+        row[column + 1..].iter_mut().zip(&pivot[column + 1..]).for_each(|(x, p)| *x -= factor * p);
+    }
 }

@@ -25,6 +25,13 @@ pub fn out_of_range(index: i64, size: i64) -> Error {
 /// Refuses an index that is not within an axis of size `n`, counted from either end.
 pub fn check_indices(indices: &[i64], n: usize) -> Result<()> {
     let size = n as i64;
+    // With no early exit, the loop is vectorised.
+    let strays = indices
+        .iter()
+        .fold(0, |bits, &index| bits | index.wrapping_add(size) | (size - 1).wrapping_sub(index));
+    if strays >= 0 {
+        return Ok(());
+    }
     let stray = indices.iter().find(|index| !(-size..size).contains(index));
     stray.map_or(Ok(()), |&index| Err(out_of_range(index, size)))
 }

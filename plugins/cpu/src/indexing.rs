@@ -32,8 +32,14 @@ fn gather_elements<T: Element>(machine: &Machine, call: &Call) -> Result<()> {
     machine.for_rows(y, count * inner, 4 * indices.len(), &|first, y| {
         let slabs = x.chunks(n * inner).zip(indices.chunks(count * inner)).skip(first);
         for (y, (x, indices)) in y.chunks_mut(count * inner).zip(slabs) {
-            for ((y, &index), column) in y.iter_mut().zip(indices).zip((0..inner).cycle()) {
-                *y = x[from_start(index, n) * inner + column];
+            if inner == 1 {
+                y.iter_mut().zip(indices).for_each(|(y, &index)| *y = x[from_start(index, n)]);
+                continue;
+            }
+            for (y, indices) in y.chunks_mut(inner).zip(indices.chunks(inner)) {
+                for (column, (y, &index)) in y.iter_mut().zip(indices).enumerate() {
+                    *y = x[from_start(index, n) * inner + column];
+                }
             }
         }
     });
@@ -58,6 +64,13 @@ fn scatter<T: Element>(call: &Call, combine: impl Fn(T, T) -> T) -> Result<()> {
         y.copy_from_slice(input(call, 0)?);
     }
     for (y, updates) in y.chunks_mut(n * inner).zip(updates.chunks((count * inner).max(1))) {
+        if inner == 1 {
+            for (&index, &update) in indices.iter().zip(updates) {
+                let y = &mut y[from_start(index, n)];
+                *y = combine(*y, update);
+            }
+            continue;
+        }
         for (&index, row) in indices.iter().zip(updates.chunks_exact(inner)) {
             let target = &mut y[from_start(index, n) * inner..][..inner];
             target.iter_mut().zip(row).for_each(|(y, &update)| *y = combine(*y, update));

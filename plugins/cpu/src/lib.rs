@@ -8,6 +8,7 @@
 
 mod activation;
 mod arg_extreme;
+mod arg_pool;
 mod cast;
 mod conv;
 mod copy;
@@ -28,12 +29,15 @@ mod matmul;
 mod non_zero;
 mod norms;
 mod number;
+mod overlap;
+mod pad;
 mod pool;
 mod random;
 mod range;
 mod reduce;
 mod room;
 mod rotary;
+mod sampling;
 mod scan;
 mod simd;
 mod softmax;
@@ -64,6 +68,7 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     let kind = registrar.host_device("cpu", move |_| Ok(vec![device::describe(simd)]))?;
     let kernels = &mut Kernels { registrar, kind, simd };
     arg_extreme::register(kernels)?;
+    arg_pool::register(kernels)?;
     cast::register(kernels)?;
     conv::register(kernels)?;
     copy::register(kernels)?;
@@ -76,11 +81,14 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     matmul::register(kernels)?;
     non_zero::register(kernels)?;
     norms::register(kernels)?;
+    overlap::register(kernels)?;
+    pad::register(kernels)?;
     pool::register(kernels)?;
     random::register(kernels)?;
     range::register(kernels)?;
     reduce::register(kernels)?;
     rotary::register(kernels)?;
+    sampling::register(kernels)?;
     scan::register(kernels)?;
     sort::register(kernels)?;
     suppression::register(kernels)?;

@@ -1,55 +1,66 @@
 //! `NonMaxSuppression`: for each class, the best boxes that no better one overlaps too much.
 
-use plugbay_api::{DType, Error, Result};
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
-use crate::kernels::{Call, Kernels, Spec, input};
+use plugbay_api::{DType, Result};
+
+use crate::kernels::{Call, Kernels, Spec, input, sizes, with_type};
+use crate::number::{FLOATS, Number};
 use crate::room::ensure_room;
+
+/// A score as an integer of the same order, and its box. Of equal scores, the earlier box is greater.
+type Candidate = (i64, Reverse<usize>);
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(
-        Spec::new("NonMaxSuppression", &[DType::F32, DType::F64]).defines_outputs(),
-        |_, call| {
-            let &[batches, classes, count] = call.input(1)?.shape() else {
-                return Err(Error::invalid("scores must be [batch, classes, n]"));
-            };
-            // Each number is widened, each box gets its spans, and each score may be chosen.
-            ensure_room(call.input(0)?.count() + 3 * call.input(1)?.count(), 24)?;
-            let (boxes, scores, count) = (floats(call, 0)?, floats(call, 1)?, count as usize);
-            let (most, overlap) =
-                (usize::try_from(input::<i64>(call, 2)?[0]).unwrap_or(0), floats(call, 3)?[0]);
-            let least = call
-                .optional_input(4)
-                .map(|_| floats(call, 4).map(|least| least[0]))
-                .transpose()?;
-            let centred = call.attribute("center_point_box").int()? != 0;
-            let mut rows = Vec::new();
-            for batch in 0..batches {
-                let boxes = boxes[4 * count * batch as usize..][..4 * count].as_chunks().0;
-                let boxes: Vec<_> =
-                    boxes.iter().map(|numbers| Spans::new(numbers, centred)).collect();
-                for class in 0..classes {
-                    let scores = &scores[(batch * classes + class) as usize * count..][..count];
-                    rows.extend(
-                        choose(&boxes, scores, least, overlap, most)
-                            .into_iter()
-                            .map(|index| [batch, class, index as i64]),
-                    );
-                }
-            }
-            call.define_output(0, DType::I64, &[rows.len() as i64, 3])?
-                .values()?
-                .copy_from_slice(rows.as_flattened());
-            Ok(())
-        },
+        Spec::new("NonMaxSuppression", FLOATS).defines_outputs(),
+        |_, call| with_type!(call.input(0)?.dtype(), floats, T => suppress::<T>(call)),
     )
 }
 
-/// The values of a `float32` or `float64` input.
-fn floats(call: &Call, index: usize) -> Result<Vec<f64>> {
-    Ok(match call.input(index)?.dtype() {
-        DType::F32 => input::<f32>(call, index)?.iter().map(|&value| value.into()).collect(),
-        _ => input(call, index)?.to_vec(),
-    })
+fn suppress<T: Number<Wide = f64>>(call: &Call) -> Result<()> {
+    let [_, classes, count] = sizes(call, 1)?;
+    let (boxes, scores) = (input::<T>(call, 0)?.as_chunks::<4>().0, input::<T>(call, 1)?);
+    let (most, overlap) =
+        (usize::try_from(input::<i64>(call, 2)?[0]).unwrap_or(0), number(call, 3)?);
+    let least = call.optional_input(4).map(|_| number(call, 4)).transpose()?;
+    let centred = call.attribute("center_point_box").int()? != 0;
+    // Each box of a class may be a candidate and be chosen, and a vector may grow to twice that.
+    ensure_room(2 * count + scores.len() / count.max(1) * most.min(count), 48)?;
+    let (mut rows, mut chosen) = (Vec::new(), Vec::<Spans>::new());
+    for (list, scores) in scores.chunks(count.max(1)).enumerate() {
+        let (batch, scores) = (list / classes, scores.iter().map(|score| score.widen()));
+        let high = scores.enumerate().filter(|&(_, score)| least.is_none_or(|least| score > least));
+        // A heap sorts only those that are looked at.
+        let mut candidates: BinaryHeap<_> = high.map(candidate).collect();
+        chosen.clear();
+        while chosen.len() < most
+            && let Some((_, Reverse(index))) = candidates.pop()
+        {
+            let own = Spans::new(&boxes[batch * count + index].map(T::widen), centred);
+            // Overlaps are compared in `float32`, as their limit is one.
+            if !chosen.iter().any(|better| better.overlap(&own) as f32 > overlap as f32) {
+                chosen.push(own);
+                rows.push([batch, list % classes, index].map(|number| number as i64));
+            }
+        }
+    }
+    call.define_output(0, DType::I64, &[rows.len() as i64, 3])?
+        .values()?
+        .copy_from_slice(rows.as_flattened());
+    Ok(())
+}
+
+fn candidate((index, score): (usize, f64)) -> Candidate {
+    // Adding zero makes the two zeros equal.
+    let bits = (score + 0.0).to_bits() as i64;
+    (if bits < 0 { bits ^ i64::MAX } else { bits }, Reverse(index))
+}
+
+/// The one value of a `float32` or `float64` input.
+fn number(call: &Call, index: usize) -> Result<f64> {
+    with_type!(call.input(index)?.dtype(), floats, T => Ok(input::<T>(call, index)?[0].widen()))
 }
 
 /// A box's least and greatest coordinate on each axis.
@@ -75,31 +86,4 @@ impl Spans {
         .area();
         common / (self.area() + other.area() - common)
     }
-}
-
-/// Of equal scores, the earlier box comes first. Overlaps are compared in `float32`, as their limit is one.
-fn choose(
-    boxes: &[Spans],
-    scores: &[f64],
-    least: Option<f64>,
-    overlap: f64,
-    most: usize,
-) -> Vec<usize> {
-    let mut order: Vec<_> =
-        (0..scores.len()).filter(|&at| least.is_none_or(|least| scores[at] > least)).collect();
-    // Adding zero makes the two zeros equal.
-    order.sort_by(|&a, &b| (scores[b] + 0.0).total_cmp(&(scores[a] + 0.0)));
-    let mut chosen = Vec::new();
-    for index in order {
-        if chosen.len() == most {
-            break;
-        }
-        if !chosen
-            .iter()
-            .any(|&better: &usize| boxes[better].overlap(&boxes[index]) as f32 > overlap as f32)
-        {
-            chosen.push(index);
-        }
-    }
-    chosen
 }

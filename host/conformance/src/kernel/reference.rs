@@ -29,7 +29,7 @@ pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
         inputs.push(Some(Array::vector([1_i64])));
     } else if op == "DFT" {
         inputs.push(Some(Array::scalar(1_i64)));
-    } else if matches!(op, "MaxPool" | "AveragePool" | "Conv" | "plugbay.FusedConv") {
+    } else if op.ends_with("Pool") || op.ends_with("Conv") {
         // The node has its pads as an attribute.
         inputs.pop();
     }

@@ -98,6 +98,9 @@ pub(super) fn of(
             scaled(summing(problem.input(1).shape()[1..].iter().product()) + 16.0)?
         }
         "AveragePool" => scaled(summing(window(problem)) + 4.0)?,
+        "plugbay.OverlapAdd" => scaled(summing(shape[2..shape.len() / 2 + 1].iter().product()))?,
+        "GridSample" | "RoiAlign" => vec![sampling(problem); y.len()],
+        "DeformConv" => deformed(problem, answer),
         "Det" => y.iter().map(|y| 8.0 * shape[1] as f64 * y.abs()).collect(),
         "DFT" => vec![64.0 * y.iter().chain(&x).fold(0.0, |peak, y| y.abs().max(peak)); y.len()],
         "Softmax" => each(&|x, y| (16.0 + summing(shape[1]) + 2.0 * (x + y.ln().abs())) * y),
@@ -139,6 +142,33 @@ pub(super) fn early_rounding(
         if partial.is_finite() { 1.13 * 0.5 * epsilon * partial } else { 0.0 }
     };
     sums.to_f64().into_iter().zip(addends).map(bound).collect()
+}
+
+/// The greatest size of an input's finite elements, or `absent`.
+fn peak(problem: &Problem, input: usize, absent: f64) -> f64 {
+    let Some(Some(values)) = problem.inputs.get(input) else { return absent };
+    values.to_f64().into_iter().filter(|x| x.is_finite()).fold(0.0, |peak, x| x.abs().max(peak))
+}
+
+/// For a value that is read between the pixels of input 0. A coordinate's rounding grows with the
+/// size of the image, and moves the value towards a neighbour's.
+fn sampling(problem: &Problem) -> f64 {
+    let sides: i64 = problem.input(0).shape()[2..].iter().sum();
+    16.0 * (4 + sides) as f64 * peak(problem, 0, 0.0)
+}
+
+/// Each term may be off as a sample is, and then they are added up.
+fn deformed(problem: &Problem, answer: &Array) -> Vec<f64> {
+    let (w, [_, filters, sizes @ ..]) = (problem.input(1), answer.shape()) else { unreachable!() };
+    let (depth, w) = (w.shape()[1..].iter().product::<i64>(), w.to_f64());
+    let term = sampling(problem) + summing(depth) * peak(problem, 0, 0.0);
+    let (term, bias) = (term * peak(problem, 4, 1.0), summing(depth) * peak(problem, 3, 0.0));
+    let plane = |filter: i64| {
+        let weights = &w[(filter * depth) as usize..][..depth as usize];
+        let units = term * weights.iter().map(|w| w.abs()).sum::<f64>() + bias;
+        vec![units; sizes.iter().product::<i64>() as usize]
+    };
+    (0..*filters).flat_map(plane).collect::<Vec<_>>().repeat(answer.shape()[0] as usize)
 }
 
 /// The number of elements in a pool's window.

@@ -144,7 +144,8 @@ fn search_device(device: &Device, program: &Program, node: &Node, depth: usize) 
         Ok(callee) => return Ok(Ok(Way::Kernel(Box::new(callee)))),
         Err(reason) => reason,
     };
-    let widens = !node.op.is("Cast")
+    // A Pad only moves bits.
+    let widens = !matches!(&*definition.name, "Cast" | "Pad")
         && definition.custom.is_none()
         && inputs.iter().flatten().any(|input| is_half(input.dtype))
         && !has_own_product(device, &site)?;

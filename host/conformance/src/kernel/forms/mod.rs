@@ -5,8 +5,10 @@ mod indexing;
 pub(super) mod norms;
 mod numerical;
 mod ordering;
+mod placing;
 mod products;
 mod reductions;
+mod sampling;
 mod scattering;
 mod uneven;
 mod windows;
@@ -65,6 +67,12 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("Conv-11 plugbay.FusedConv-1", FLOATS, windows::convolution),
     ("MaxPool-10", NUMBERS, windows::pool),
     ("AveragePool-19", FLOATS, windows::pool),
+    ("plugbay.ArgMaxPool-1", NUMBERS, placing::greatest),
+    ("plugbay.OverlapAdd-1", NUMBERS, placing::overlap),
+    ("plugbay.Pad-1", ANY, placing::pad),
+    ("GridSample-20", FLOATS, sampling::grid),
+    ("RoiAlign-16", FLOATS, sampling::regions),
+    ("DeformConv-19", FLOATS, sampling::deformed),
     ("GatherElements-11", ANY, scattering::gather_elements),
     ("plugbay.Scatter-1", ANY, scattering::scatter),
     ("plugbay.Ravel-1", |dtype| dtype == DType::I64, scattering::ravel),

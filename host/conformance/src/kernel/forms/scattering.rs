@@ -25,7 +25,7 @@ fn shapes(set: Set) -> &'static [([i64; 3], i64)] {
 }
 
 /// The problem with its first or last index replaced by each that is outside an axis of size 5.
-fn strays(sound: &Problem, input: usize) -> Vec<Problem> {
+pub(super) fn strays(sound: &Problem, input: usize) -> Vec<Problem> {
     let shape = sound.input(input).shape();
     // 2^32 + 1 is in range once it is cut to 32 bits.
     let indices = [5, -6, 1000, (1 << 32) + 1, i64::MAX, i64::MIN].into_iter().enumerate();

@@ -1,6 +1,6 @@
 //! Gradients of the ops that take indices. Gathering and scattering are each other's.
 
-use super::Keeps::{Nothing, Outputs};
+use super::Keeps::{All, Nothing, Outputs};
 use super::*;
 use crate::{Attribute, DType};
 
@@ -22,8 +22,24 @@ pub(super) fn find(name: &str, op: &Op) -> Option<Rule> {
 
 /// The host's own scatter is the mirror of Gather, and what the others are lowered to.
 pub(super) fn find_internal(op: &Op) -> Option<Rule> {
-    let gradient: Gradient = |s, i| scatter(s, i, "Gather", &[("axis", s.op.int("axis").into())]);
-    rule(Nothing, gradient).filter(|_| op.to_string() == "plugbay.Scatter" && is_linear(op))
+    if op.to_string() != "plugbay.Scatter" {
+        return None;
+    }
+    match op.choice("reduction", &["none", "add", "max", "min"]).ok()? {
+        "max" | "min" => rule(All, scatter_extreme),
+        _ => rule(Nothing, |s, i| scatter(s, i, "Gather", &[("axis", s.op.int("axis").into())])),
+    }
+}
+
+/// Those that equal an element's result share its gradient evenly, as in ReduceMax.
+fn scatter_extreme(s: &Step<'_>, index: usize) -> Result<Tensor> {
+    let (axis, dtype) = (("axis", s.op.int("axis").into()), s.g().dtype());
+    let gathered = |all: &Tensor| all.apply("Gather", &[s.x(1)], std::slice::from_ref(&axis));
+    let kept = s.x(0).equal(s.y(0))?.cast(dtype)?;
+    let taken = s.x(2).equal(&gathered(s.y(0))?)?.cast(dtype)?;
+    let ties = kept.apply("plugbay.Scatter", &[s.x(1), &taken], &[axis.clone(), adding()])?;
+    let share = (s.g() / ties.maximum(1.0))?;
+    if index == 0 { kept * share } else { taken * gathered(&share) }
 }
 
 /// Whether a scatter replaces or adds.

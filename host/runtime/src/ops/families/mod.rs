@@ -10,10 +10,12 @@ mod channel_sums;
 mod constants;
 mod control;
 mod convolution;
+mod deformable;
 mod einsum;
 mod elementwise;
 mod functions;
 mod gathering;
+mod grids;
 mod heads;
 mod images;
 mod indexing;
@@ -33,6 +35,7 @@ mod quantization;
 pub(super) mod random;
 mod recurrent;
 mod reduction;
+mod regions;
 mod reshaping;
 mod resizing;
 mod sampling;
@@ -70,10 +73,12 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         constants::ops,
         control::ops,
         convolution::ops,
+        deformable::ops,
         einsum::ops,
         elementwise::ops,
         functions::ops,
         gathering::ops,
+        grids::ops,
         images::ops,
         indexing::ops,
         linear_attention::ops,
@@ -91,9 +96,9 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         random::ops,
         recurrent::ops,
         reduction::ops,
+        regions::ops,
         reshaping::ops,
         resizing::ops,
-        sampling::ops,
         scans::ops,
         scattering::ops,
         sequences::ops,

@@ -1,5 +1,5 @@
-//! ConvTranspose and Col2Im, which add up blocks that overlap. Each output element gathers its terms,
-//! so no device needs a scatter.
+//! ConvTranspose and Col2Im, and `plugbay.OverlapAdd`, by which both add up blocks that overlap. In
+//! its decomposition each output element gathers its terms, so no device needs a scatter.
 
 use super::convolution::per_channel;
 use super::phases::{self, Spread};
@@ -18,7 +18,18 @@ pub(super) fn ops() -> Vec<Definition> {
         [data("input"), host("image_shape"), host("block_shape")],
         col2im,
     );
+    let text = "X [N, C, kernel.., blocks..]; sizes and leading pads, each host-valued int64 with one value for each \
+                spatial axis → Y [N, C, sizes..], the sum of the blocks, as in Col2Im. Along each axis, element t of \
+                block i is added at i × stride + t × dilation − pad, if that is in Y. There may be no blocks.";
+    let inputs = [data("X"), host("sizes"), host("pads")];
+    let action = Action::Kernel(Arrange::AsIs, text);
     vec![
+        Definition::new("plugbay.OverlapAdd", 1, inputs, infer_sum, action)
+            .with("strides", Presence::Required, list())
+            .shown()
+            .with("dilations", Presence::Required, list())
+            .shown()
+            .decompose(by_gathering),
         (filtering(transposed).attribute("group", 1))
             .with("output_padding", Presence::Optional, list())
             .with("output_shape", Presence::Optional, list()),
@@ -83,7 +94,7 @@ fn table_type(axes: &[Overlap]) -> Result<Types> {
 /// `[terms, sizes..]` positions in `[kernel.., blocks..]`. The position after the last stands for none.
 fn table(axes: &[Overlap]) -> Result<Option<Array>> {
     let sizes = table_type(axes)?.swap_remove(0).shape;
-    if !shape::is_known(&sizes) || axes.iter().any(|axis| axis.blocks == UNKNOWN) {
+    if !shape::is_known(&sizes) || axes.iter().any(|axis| axis.blocks.min(axis.before) == UNKNOWN) {
         return Ok(None);
     }
     let [kernel, blocks] = [|axis: &Overlap| axis.kernel, |axis: &Overlap| axis.blocks]
@@ -106,12 +117,89 @@ fn table(axes: &[Overlap]) -> Result<Option<Array>> {
     })
 }
 
-/// From `[N, C, kernel × blocks]` and the table to `[N, C, sizes..]`.
-fn add_up(b: &mut Builder<'_>, columns: Value, table: Value) -> Result<Value> {
+/// The axes of a `plugbay.OverlapAdd`.
+fn stated_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
+    let x = site.input(0).shape;
+    let [strides, dilations] =
+        ["strides", "dilations"].map(|name| site.op.ints(name).unwrap_or_default());
+    let (rank, is_step) = (strides.len(), |step| (1..1 << 31).contains(step));
+    let list = |index| {
+        site.expect_shape(index, &[rank as i64])?;
+        match (site.input(index).dtype, site.list(index)?) {
+            (DType::I64, List::Known(list)) if list.iter().all(|&value| value >= 0) => Ok(list),
+            (DType::I64, List::Unknown(_)) => Ok(Dims::from_elem(UNKNOWN, rank)),
+            _ => Err(Error::invalid("sizes and pads must be int64, and not negative")),
+        }
+    };
+    if rank == 0
+        || [x.len(), dilations.len()] != [2 + 2 * rank, rank]
+        || !strides.iter().chain(dilations).all(is_step)
+        || x[2..2 + rank].iter().any(|size| *size != UNKNOWN && !is_step(size))
+    {
+        return Err(Error::invalid(
+            "X must be [N, C, kernel.., blocks..], with a kernel size, a stride and a dilation from 1 to 2^31 for each spatial axis",
+        ));
+    }
+    let (sizes, pads) = (list(1)?, list(2)?);
+    let axis = |at: usize| Overlap {
+        kernel: x[2 + at],
+        blocks: x[2 + rank + at],
+        size: sizes[at],
+        stride: strides[at],
+        dilation: dilations[at],
+        before: pads[at],
+    };
+    Ok((0..rank).map(axis).collect())
+}
+
+fn infer_sum(site: &Site<'_>) -> Result<Types> {
+    let sizes = stated_axes(site)?.into_iter().map(|axis| axis.size);
+    let sizes: Dims = site.input(0).shape[..2].iter().copied().chain(sizes).collect();
+    Type::one(site.dtype(Takes::Numbers)?, sizes)
+}
+
+fn by_gathering(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    let places = (b.step(op, "places", inputs))
+        .table(|site| table_type(&stated_axes(site)?), |site| table(&stated_axes(site)?))?;
+    let columns = b.merge(x, &[1, 1, b.rank_of(x)? - 2])?;
     let (pads, axes) = (b.ints([0, 0, 0, 0, 0, 1]), b.ints([2]));
     let columns = b.call("Pad", &[columns, pads])?;
-    let terms = b.along("Gather", &[columns, table], 2)?;
-    b.call_with("ReduceSum", &[terms, axes], &[("keepdims", 0.into())])
+    let terms = b.along("Gather", &[columns, places], 2)?;
+    gives(b.call_with("ReduceSum", &[terms, axes], &[("keepdims", 0.into())]))
+}
+
+/// The axes of a ConvTranspose or a Col2Im.
+fn implied_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
+    // A step of the op has a longer name.
+    match site.op.definition.name.starts_with("Col2Im") {
+        true => column_axes(site),
+        false => transposed_axes(site),
+    }
+}
+
+/// Checks a ConvTranspose or a Col2Im, and gives the sizes and the pads of its `plugbay.OverlapAdd`.
+fn placement(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<[Value; 2]> {
+    let mut list = |name, which: usize| {
+        b.step(op, name, inputs).given([which]).table(
+            |site| Type::one(DType::I64, &[implied_axes(site)?.len() as i64][..]),
+            |site| {
+                let (axes, which) = (implied_axes(site)?, site.numbers()[0] as usize);
+                let is_known =
+                    |axis: &Overlap| shape::is_known(&[axis.kernel, axis.blocks, axis.size]);
+                let list = axes.iter().map(|axis| [axis.size, axis.before][which]);
+                Ok(axes.iter().all(is_known).then(|| Array::vector(list.collect::<Vec<_>>())))
+            },
+        )
+    };
+    Ok([list("sizes", 0)?, list("pads", 1)?])
+}
+
+fn add_up(b: &mut Builder<'_>, op: &Op, blocks: Value, [sizes, pads]: [Value; 2]) -> Result<Value> {
+    let op = completed(op, &vec![1; b.rank_of(blocks)? / 2 + 1])?;
+    let steps = ["strides", "dilations"]
+        .map(|name| (name, op.ints(name).unwrap_or_default().to_vec().into()));
+    b.call_with("plugbay.OverlapAdd", &[blocks, sizes, pads], &steps)
 }
 
 fn transposed_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
@@ -231,9 +319,7 @@ fn conv_transpose(
         return gives(phases::convolve(b, op, &[Some(x), Some(w), optional(inputs, 2)], &axes));
     }
     let (x, w) = (b.single(x)?, b.single(w)?);
-    let places = b
-        .step(op, "places", inputs)
-        .table(|site| table_type(&transposed_axes(site)?), |site| table(&transposed_axes(site)?))?;
+    let places = placement(b, op, inputs)?;
     let rank = b.rank_of(x)?;
     let grouped = |b: &mut Builder<'_>, value, axis| {
         b.step(op, "group", &[Some(value)]).given([axis]).reshape(|site| {
@@ -248,9 +334,10 @@ fn conv_transpose(
     let (rows, filters) = (grouped(b, x, 1)?, grouped(b, w, 0)?);
     let filters = b.permuted(filters, [0, 2, 1])?;
     let blocks = formula!(b, MatMul(filters, rows))?;
-    let within = (2..rank).map(|axis| (w, axis)).chain([(blocks, 3)]).collect();
-    let columns = b.regroup(blocks, &[vec![(blocks, 0)], vec![(blocks, 1), (w, 1)], within])?;
-    let mut y = add_up(b, columns, places)?;
+    let mut groups = vec![vec![(blocks, 0)], vec![(blocks, 1), (w, 1)]];
+    groups.extend([w, x].into_iter().flat_map(|of| (2..rank).map(move |axis| vec![(of, axis)])));
+    let blocks = b.regroup(blocks, &groups)?;
+    let mut y = add_up(b, op, blocks, places)?;
     if let Some(bias) = optional(inputs, 2) {
         let bias = b.single(bias).and_then(|bias| per_channel(b, bias, rank))?;
         y = b.call("Add", &[y, bias])?;
@@ -305,16 +392,14 @@ fn col2im(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
         return Ok(later);
     }
     b.takes(op, inputs, Takes::Numbers)?;
-    let places = b
-        .step(op, "places", inputs)
-        .table(|site| table_type(&column_axes(site)?), |site| table(&column_axes(site)?))?;
-    let columns = b.step(op, "columns", inputs).reshape(|site| {
-        let (x, kernel) = (
-            site.input(0).shape,
-            shape::product(&column_axes(site)?.iter().map(|axis| axis.kernel).collect::<Dims>()),
-        );
-        let channels = if x[1] == UNKNOWN || kernel == UNKNOWN { UNKNOWN } else { x[1] / kernel };
-        site.reshaped(&[x[0], channels, shape::product(&[kernel, x[2]])])
+    let places = placement(b, op, inputs)?;
+    let blocks = b.step(op, "blocks", inputs).reshape(|site| {
+        let (x, axes) = (site.input(0).shape, column_axes(site)?);
+        let kernel: Dims = axes.iter().map(|axis| axis.kernel).collect();
+        let blocks: Dims = axes.iter().map(|axis| axis.blocks).collect();
+        let taps = shape::product(&kernel);
+        let channels = if x[1] == UNKNOWN || taps == UNKNOWN { UNKNOWN } else { x[1] / taps };
+        site.reshaped(&[&[x[0], channels], &kernel[..], &blocks].concat())
     })?;
-    gives(add_up(b, columns, places))
+    gives(add_up(b, op, blocks, places))
 }

@@ -13,7 +13,22 @@ pub(super) fn ops() -> Vec<Definition> {
         fixed("value").optional().attribute_before(11),
         host("axes").optional(),
     ];
+    let text = "X, of rank at least 1; pads, host-valued int64, every leading pad and then every trailing one, none \
+                negative; value, a scalar → Y, as in Pad. Only the mode `constant` reads the value, or pads an empty \
+                axis. With `reflect` and `wrap`, a pad may be longer than its axis.";
+    let arrange = Arrange::With(|site, output| {
+        let (x, each) = (site.input(0).shape, pads(site, output.len())?);
+        let side =
+            |side: usize| each.iter().map(move |pads| pads.map_or(UNKNOWN, |pads| pads[side]));
+        let pads = Feed::Ints(side(0).chain(side(1)).collect());
+        arrangement([Feed::reshape(x), pads, Feed::reshape(&[])], output)
+    });
+    let margins = [data("X"), host("pads"), data("value"), host("axes").optional()];
     vec![
+        Definition::new("plugbay.Pad", 1, margins, infer_margins, Action::Kernel(arrange, text))
+            .attribute("mode", "constant")
+            .shown()
+            .decompose(axis_by_axis),
         Definition::composite("Pad", inputs, pad).attribute("mode", "constant"),
         Definition::composite("Tile", [data("input"), host("repeats")], tile),
     ]
@@ -39,7 +54,6 @@ fn pads(site: &Site<'_>, rank: usize) -> Result<Vec<Option<[i64; 2]>>> {
 
 /// What padding makes of one axis: a margin, the elements kept from `start` on, and another margin.
 struct Padded {
-    axis: usize,
     start: i64,
     kept: i64,
     margins: [i64; 2],
@@ -47,18 +61,22 @@ struct Padded {
 }
 
 impl Padded {
+    /// For each axis of one of the site's inputs.
+    fn all(site: &Site<'_>, input: usize) -> Result<Vec<Self>> {
+        let sizes = site.input(input).shape;
+        let axes = sizes.iter().zip(pads(site, sizes.len())?).enumerate();
+        axes.map(|(axis, (&n, pads))| Self::new(axis, n, pads)).collect()
+    }
+
     /// For the step's axis of one of its inputs.
     fn of(site: &Site<'_>, input: usize) -> Result<Self> {
         let (sizes, axis) = (site.input(input).shape, site.numbers()[0] as usize);
-        let n = sizes[axis];
-        let Some([before, after]) = pads(site, sizes.len())?[axis].filter(|_| n != UNKNOWN) else {
-            return Ok(Self {
-                axis,
-                start: 0,
-                kept: UNKNOWN,
-                margins: [UNKNOWN; 2],
-                size: UNKNOWN,
-            });
+        Self::new(axis, sizes[axis], pads(site, sizes.len())?[axis])
+    }
+
+    fn new(axis: usize, n: i64, pads: Option<[i64; 2]>) -> Result<Self> {
+        let Some([before, after]) = pads.filter(|_| n != UNKNOWN) else {
+            return Ok(Self { start: 0, kept: UNKNOWN, margins: [UNKNOWN; 2], size: UNKNOWN });
         };
         let size = i64::try_from(i128::from(n) + i128::from(before) + i128::from(after));
         let size = size.ok().filter(|&size| size >= 0).ok_or_else(|| {
@@ -66,12 +84,13 @@ impl Padded {
         })?;
         let [start, cut] = [before, after].map(|pad| -pad.clamp(-n, 0));
         let (kept, first) = ((n - start - cut).max(0), before.clamp(0, size));
-        Ok(Self { axis, start, kept, margins: [first, size - kept - first], size })
+        Ok(Self { start, kept, margins: [first, size - kept - first], size })
     }
 }
 
+/// Negative pads are a view, and the rest are left to `plugbay.Pad`.
 fn pad(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let ([mut x, amounts], mode) = (required(inputs), op.choice("mode", MODES)?);
+    let ([mut x, mut amounts], mode) = (required(inputs), op.choice("mode", MODES)?);
     let (dtype, rank) = (b.dtype(x)?, b.rank_of(x)?);
     let fill = match optional(inputs, 2).filter(|_| mode == "constant") {
         Some(value) => {
@@ -79,6 +98,79 @@ fn pad(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<
         }
         None => b.number(x, 0.0)?,
     };
+    let known = b.inspect(op, inputs, |site| pads(site, rank))?;
+    let may_have = |sign: i64| {
+        known.iter().any(|pads| pads.is_none_or(|pads| pads.iter().any(|pad| pad.signum() == sign)))
+    };
+    let lists = &[Some(x), Some(amounts), None, optional(inputs, 3)];
+    if may_have(-1) {
+        x = b.step(op, "crop", lists).view(
+            |site| {
+                let kept: Dims = Padded::all(site, 0)?.iter().map(|axis| axis.kept).collect();
+                Type::one(site.input(0).dtype, kept)
+            },
+            |site, layout, _| {
+                let axes = Padded::all(site, 0)?.into_iter().enumerate();
+                Ok(smallvec![axes.fold(
+                    layout.clone(),
+                    |layout, (axis, Padded { start, kept, .. })| {
+                        layout.sliced(axis, start, kept, 1)
+                    }
+                )])
+            },
+        )?;
+        amounts = (b.step(op, "margins", lists))
+            .table(|site| Type::one(DType::I64, site.input(1).shape), margins)?;
+    }
+    if !may_have(1) {
+        return gives(Ok(x));
+    }
+    let inputs: Vec<_> = [x, amounts, fill].into_iter().chain(lists[3]).collect();
+    gives(b.call_with("plugbay.Pad", &inputs, &[("mode", mode.into())]))
+}
+
+/// The pads that are left once the negative ones have been cropped.
+fn margins(site: &Site<'_>) -> Result<Option<Array>> {
+    let (all, rank) = (Padded::all(site, 0)?, site.input(0).shape.len());
+    let axes = match site.list(3)? {
+        List::Known(axes) => shape::axes(&axes, rank)?,
+        _ => (0..rank).collect(),
+    };
+    let given = pads(site, rank)?;
+    // Pads that crop nothing need no size.
+    let left = |axis: usize| {
+        given[axis].filter(|pads| pads[0].min(pads[1]) >= 0).unwrap_or(all[axis].margins)
+    };
+    let list: Vec<_> =
+        (0..2).flat_map(|side| axes.iter().map(move |&axis| left(axis)[side])).collect();
+    Ok(shape::is_known(&list).then(|| Array::vector(list)))
+}
+
+fn infer_margins(site: &Site<'_>) -> Result<Types> {
+    let (mode, rank) = (site.op.choice("mode", MODES)?, site.input(0).shape.len());
+    site.expect_shape(2, &[])?;
+    if rank == 0 || pads(site, rank)?.iter().flatten().flatten().any(|&pad| pad < 0) {
+        return Err(Error::invalid("X must not be a scalar, and no pad may be negative"));
+    }
+    let all = Padded::all(site, 0)?;
+    for (axis, padded) in all.iter().enumerate().filter(|_| mode != "constant") {
+        expect_elements(axis, padded, mode)?;
+    }
+    Type::one(site.dtype(Takes::Any)?, all.iter().map(|axis| axis.size).collect::<Dims>())
+}
+
+fn expect_elements(axis: usize, padded: &Padded, mode: &str) -> Result<()> {
+    if padded.kept == 0 && padded.size > 0 {
+        return Err(Error::invalid(format!(
+            "axis {axis} has no elements for the mode {mode} to repeat"
+        )));
+    }
+    Ok(())
+}
+
+fn axis_by_axis(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let ([mut x, amounts, fill], mode) = (required(inputs), op.choice("mode", MODES)?);
+    let rank = b.rank_of(x)?;
     // The last axis comes first: its rows are the shortest, so it gains most from having fewer.
     for (axis, known) in
         b.inspect(op, inputs, |site| pads(site, rank))?.into_iter().enumerate().rev()
@@ -100,49 +192,30 @@ fn pad(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<
                 step.view(margin, |_, fill, types| Ok(smallvec![fill.broadcast(&types[0].shape)]))?,
             );
         }
-        if known.is_none_or(|pads| pads[0] < 0 || pads[1] < 0) {
-            x = b.step(op, "crop", inputs).given([axis]).view(
-                |site| {
-                    Padded::of(site, 0).and_then(|padded| site.resized(padded.axis, padded.kept))
-                },
-                |site, layout, _| {
-                    let Padded { axis, start, kept, .. } = Padded::of(site, 0)?;
-                    Ok(smallvec![layout.sliced(axis, start, kept, 1)])
-                },
-            )?;
-        }
-        if !parts.is_empty() {
-            parts.insert(known.is_none_or(|pads| pads[0] > 0).into(), x);
-            x = b.along("Concat", &parts, axis)?;
-        }
+        parts.insert(known.is_none_or(|pads| pads[0] > 0).into(), x);
+        x = b.along("Concat", &parts, axis)?;
     }
     gives(Ok(x))
 }
 
 fn margin(site: &Site<'_>) -> Result<Types> {
-    let (x, padded) = (site.input(4), Padded::of(site, 4)?);
+    let (x, [axis, side]) = (site.input(4), [0, 1].map(|at| site.numbers()[at] as usize));
     let mut sizes = Dims::from_slice(x.shape);
-    sizes[padded.axis] = padded.margins[site.numbers()[1] as usize];
+    sizes[axis] = Padded::of(site, 4)?.margins[side];
     Type::one(x.dtype, sizes)
 }
 
 /// The index that each element of a padded axis is copied from.
 fn sources(site: &Site<'_>) -> Result<Option<Array>> {
-    let Padded { axis, start, kept, margins, size } = Padded::of(site, 0)?;
-    let mode = site.op.choice("mode", MODES)?;
-    if kept == 0 && size > 0 {
-        return Err(Error::invalid(format!(
-            "axis {axis} has no elements for the mode {mode} to repeat"
-        )));
-    }
-    tabulate(&[size], |at| {
-        let (at, last) = (at - margins[0], kept - 1);
-        start
-            + match mode {
-                "wrap" => at.rem_euclid(kept),
-                "reflect" if last > 0 => last - (at.rem_euclid(2 * last) - last).abs(),
-                _ => at.clamp(0, last),
-            }
+    let (padded, mode) = (Padded::of(site, 0)?, site.op.choice("mode", MODES)?);
+    expect_elements(site.numbers()[0] as usize, &padded, mode)?;
+    tabulate(&[padded.size], |at| {
+        let (at, last) = (at - padded.margins[0], padded.kept - 1);
+        match mode {
+            "wrap" => at.rem_euclid(padded.kept),
+            "reflect" if last > 0 => last - (at.rem_euclid(2 * last) - last).abs(),
+            _ => at.clamp(0, last),
+        }
     })
 }
 

@@ -1,5 +1,8 @@
 //! Resize and Upsample. Each axis in turn is a weighted sum of gathered elements, from two tables.
 
+use std::convert::identity;
+
+use super::sampling::entry;
 use super::*;
 
 const MODES: &[&str] = &["nearest", "linear", "cubic"];
@@ -16,6 +19,8 @@ const TRANSFORMS: &[&str] = &[
     "asymmetric",
     CROP,
 ];
+/// The most taps that are read one at a time, which needs no tensor that holds them all.
+const UNROLLED: i64 = 64;
 const ROI: usize = 1;
 const SCALES: usize = 2;
 const SIZES: usize = 3;
@@ -42,13 +47,27 @@ pub(super) fn ops() -> Vec<Definition> {
     vec![resize, upsample.upgrade(i64::MAX, by_scales).attribute("mode", "nearest")]
 }
 
-/// Upsample, and Resize before opset 11, took only scales, and placed pixels by their corners.
+/// Upsample, and Resize before opset 11, took only scales, and placed pixels by their corners. The
+/// nearest pixel is the next one along an axis that shrinks, as in ONNX Runtime, and otherwise the
+/// one before. A newer Resize has one rule for all axes, so shrinking and growing are one each.
 fn by_scales(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let mode = op.choice("mode", &["nearest", "linear"])?;
-    let attributes =
-        [("mode", mode.into()), (TRANSFORM, "asymmetric".into()), ("nearest_mode", "floor".into())];
-    let resize = Op::new(crate::ops::builtin("Resize"), &attributes, 1)?;
-    b.apply(resize, &[inputs[0], None, optional(inputs, 1)]).map(Some)
+    let resized = |b: &mut Builder<'_>, x, scales, rounding: &str| {
+        let attributes = [("mode", mode), (TRANSFORM, "asymmetric"), ("nearest_mode", rounding)]
+            .map(|(name, value)| (name, value.into()));
+        b.apply(Op::new(crate::ops::builtin("Resize"), &attributes, 1)?, &[x, None, scales])
+    };
+    let may_shrink = |scales: &Value| {
+        let known = b.program.facts(*scales).constant.as_ref();
+        mode == "nearest" && known.is_none_or(|known| known.to_f64().iter().any(|&by| by < 1.0))
+    };
+    let Some(scales) = optional(inputs, 1).filter(may_shrink) else {
+        return resized(b, inputs[0], optional(inputs, 1), "floor").map(Some);
+    };
+    let (scales, one) = (b.cast(scales, DType::F32)?, b.constant(Array::scalar(1.0_f32)));
+    let (down, up) = (b.call("Min", &[scales, one])?, b.call("Max", &[scales, one])?);
+    let smaller = resized(b, inputs[0], Some(down), "ceil")?[0];
+    resized(b, Some(smaller), Some(up), "floor").map(Some)
 }
 
 /// What becomes of one axis.
@@ -144,14 +163,12 @@ impl Stretch {
         self.from != UNKNOWN && self.to != UNKNOWN
     }
 
-    fn is_idle(&self, op: &Op) -> bool {
-        self.scale[0] == self.scale[1]
-            && self.roi == [0.0, 1.0]
-            && op.choice(TRANSFORM, &["tf_half_pixel_for_nn"]).is_err()
+    fn is_idle(&self) -> bool {
+        self.scale[0] == self.scale[1] && self.roi == [0.0, 1.0]
     }
 
-    /// Where an output element lies in the input.
-    fn coordinate(&self, transform: &str, at: i64) -> f64 {
+    /// Where an output element lies in the input. `round` is applied before half a pixel is taken off.
+    fn coordinate(&self, transform: &str, at: i64, round: impl Fn(f64) -> f64) -> f64 {
         let (at, from, to) = (at as f64, self.from as f64, self.to as f64);
         let back = |position: f64| position * self.scale[1] / self.scale[0];
         let [start, end] = self.roi.map(|fraction| fraction * (from - 1.0));
@@ -162,7 +179,7 @@ impl Stretch {
             "pytorch_half_pixel" | "align_corners" if self.to == 1 => 0.0,
             CROP if self.to == 1 => start.midpoint(end),
             "align_corners" | CROP => start + at * (end - start) / (to - 1.0),
-            _ => back(at + 0.5) - 0.5,
+            _ => round(back(at + 0.5)) - 0.5,
         }
     }
 
@@ -180,14 +197,14 @@ impl Stretch {
         let radius = if op.choice("mode", &["cubic"]).is_ok() { 2.0 } else { 1.0 };
         match self.is_known() {
             false => UNKNOWN,
-            true if self.is_idle(op) => 1,
+            true if self.is_idle() => 1,
             true => ((radius / self.sharpness(op)).ceil() as i64).saturating_mul(2),
         }
     }
 
     /// An output element's taps, as positions that may lie outside the input, and their weights.
     fn filter(self, op: &Op, transform: &str, at: i64) -> impl Iterator<Item = (i64, f64)> {
-        let (centre, taps) = (self.coordinate(transform, at), self.taps(op));
+        let (centre, taps) = (self.coordinate(transform, at, identity), self.taps(op));
         let (cubic, excludes) =
             (op.choice("mode", &["cubic"]).is_ok(), op.int("exclude_outside") != 0);
         let (a, sharpness) = (op.float("cubic_coeff_a"), self.sharpness(op));
@@ -201,9 +218,17 @@ impl Stretch {
         let first = centre.floor().clamp(-1e15, 1e15) as i64 + 1 - taps / 2;
         let sum: f64 = (first..first + taps).map(weigh).sum();
         // A tap of no weight reads the nearest element, so that a NaN further off does not spread.
+        // It takes a share of that one's weight, so that an infinity stays one; but not among a
+        // cubic's four, whose shares would not add up exactly.
+        let (nearest, idle) =
+            (centre.round() as i64, (first..first + taps).map(weigh).filter(|&w| w == 0.0));
+        let share = if cubic { 0.0 } else { weigh(nearest) / (idle.count() + 1) as f64 };
         let tap = move |position| match weigh(position) {
             _ if taps == 1 => (at, 1.0),
-            0.0 => (centre.round() as i64, 0.0),
+            0.0 if share == 0.0 => (nearest, 0.0),
+            weight if share != 0.0 && (weight == 0.0 || position == nearest) => {
+                (nearest, share / sum)
+            }
             weight => (position, weight / sum),
         };
         (first..first + taps).map(tap)
@@ -246,7 +271,7 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
             .map(|axis| Ok((axis, Stretch::of(site, axis)?)))
             .collect::<Result<Vec<_>>>()
     })?;
-    axes.retain(|(_, stretch)| !stretch.is_idle(op));
+    axes.retain(|(_, stretch)| !stretch.is_idle());
     // Gathering is slowest along the last axis, so that comes while the tensor is at its smallest.
     axes.sort_by_key(|&(axis, stretch)| match stretch.scale[0] > stretch.scale[1] {
         true => (1, rank - axis),
@@ -258,7 +283,7 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
         _ if dtype.is_float() => dtype,
         _ => DType::F64,
     };
-    let mut x = b.cast(given, wide)?;
+    let mut x = given;
     for &(axis, _) in &axes {
         if mode == "nearest" {
             let infer = |site: &Site<'_>| Type::one(DType::I64, &[Stretch::of_step(site)?.to][..]);
@@ -276,18 +301,16 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
             |site| filters(site, DType::F64),
             |site| Stretch::table(site, |_, (_, weight)| weight),
         )?;
-        let (sources, weights) = (b.permuted(sources, [1, 0])?, b.permuted(weights, [1, 0])?);
-        let (taps, weights) = (b.along("Gather", &[x, sources], axis)?, b.cast(weights, wide)?);
-        let (weights, axes) = (b.with_axes(weights, 2, rank - 1 - axis)?, b.ints([axis as i64]));
-        let terms = formula!(b, Mul(taps, weights))?;
-        x = b.call_with("ReduceSum", &[terms, axes], &[("keepdims", 0.into())])?;
+        let weights = b.cast(weights, wide)?;
+        x = weighted_sum(b, x, axis, [sources, weights])?;
     }
     for &(axis, _) in axes.iter().filter(|_| transform == CROP) {
         let infer = |site: &Site<'_>| Type::one(DType::BOOL, &[Stretch::of_step(site)?.to][..]);
         let inside = b.step(op, "inside", inputs).given([axis]).table(infer, |site| {
             let stretch = Stretch::of_step(site)?;
-            let within =
-                |at| (0.0..=(stretch.from - 1) as f64).contains(&stretch.coordinate(CROP, at));
+            let within = |at| {
+                (0.0..=(stretch.from - 1) as f64).contains(&stretch.coordinate(CROP, at, identity))
+            };
             tabulate(&[if stretch.is_known() { stretch.to } else { UNKNOWN }], within)
         })?;
         let (inside, outside) = (
@@ -305,6 +328,28 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     gives(b.cast(x, dtype))
 }
 
+/// Applies `[to, taps]` tables along an axis. Only the elements that are read are widened.
+fn weighted_sum(b: &mut Builder<'_>, x: Value, axis: usize, tables: [Value; 2]) -> Result<Value> {
+    let (taps, after) = (b.ty(tables[0])?.shape[1], b.rank_of(x)? - 1 - axis);
+    let terms = |b: &mut Builder<'_>, sources, weights| {
+        let (values, weights) = (
+            b.along("Gather", &[x, sources], axis)?,
+            b.with_axes(weights, b.rank_of(weights)?, after)?,
+        );
+        formula!(b, Mul(CastLike(values, weights), weights))
+    };
+    if !(1..=UNROLLED).contains(&taps) {
+        let [sources, weights] = tables.map(|table| b.permuted(table, [1, 0]));
+        let (terms, axes) = (terms(b, sources?, weights?)?, b.ints([axis as i64]));
+        return b.call_with("ReduceSum", &[terms, axes], &[("keepdims", 0.into())]);
+    }
+    let term = |b: &mut Builder<'_>, tap| {
+        let [sources, weights] = tables.map(|table| entry(b, table, 1, tap));
+        terms(b, sources?, weights?)
+    };
+    (1..taps as usize).try_fold(term(b, 0)?, |sum, tap| formula!(b, Add(sum, { term(b, tap)? })))
+}
+
 fn filters(site: &Site<'_>, dtype: DType) -> Result<Types> {
     Stretch::of_step(site)
         .and_then(|stretch| Type::one(dtype, &[stretch.to, stretch.taps(site.op)][..]))
@@ -314,18 +359,21 @@ fn nearest(site: &Site<'_>) -> Result<Option<Array>> {
     let (stretch, transform) = (Stretch::of_step(site)?, site.op.choice(TRANSFORM, TRANSFORMS)?);
     let rounding = site.op.choice("nearest_mode", ROUNDINGS)?;
     tabulate(&[if stretch.is_known() { stretch.to } else { UNKNOWN }], |at| {
+        if stretch.is_idle() {
+            return at;
+        }
         // A scale is a float32, so a coordinate that misses a tie only by that rounding is the tie.
-        let exact = stretch.coordinate(transform, at);
-        let coordinate = if stretch.scale[1] == 1.0 && exact < 65536.0 {
-            f64::from(exact as f32)
-        } else {
-            exact
+        let round = |exact: f64| match stretch.scale[1] == 1.0 && exact < 65536.0 {
+            true => f64::from(exact as f32),
+            false => exact,
         };
+        let coordinate = round(stretch.coordinate(transform, at, round));
+        let slack = if stretch.scale[1] == 1.0 { 1e-6 } else { 0.0 };
         let index = match rounding {
             "floor" => coordinate.floor(),
             "ceil" => coordinate.ceil(),
-            "round_prefer_ceil" => (coordinate + 0.5).floor(),
-            _ => (coordinate - 0.5).ceil(),
+            "round_prefer_ceil" => (coordinate + 0.5 + slack).floor(),
+            _ => (coordinate - 0.5 - slack).ceil(),
         };
         (index as i64).clamp(0, stretch.from - 1)
     })

@@ -62,8 +62,12 @@ pub(super) fn ops() -> Vec<Definition> {
                 b.apply(op, inputs).map(Some)
             }),
         Definition::composite("MelWeightMatrix", mel.map(host), |b, op, inputs| {
-            let infer = |site: &Site<'_>| Type::one(DType::F64, &mel_shape(site)?[..]);
-            let weights = b.step(op, "weights", inputs).table(infer, mel_weights)?;
+            let infer = |site: &Site<'_>| Type::one(mel_dtype(site), &mel_shape(site)?[..]);
+            let weights =
+                b.step(op, "weights", inputs).table(infer, |site| match mel_dtype(site) {
+                    DType::F32 => mel_weights(site, |weight| weight as f32),
+                    _ => mel_weights(site, |weight| weight),
+                })?;
             gives(b.cast(weights, dtype_from_onnx(op.int("output_datatype"))?))
         })
         .attribute("output_datatype", 1),
@@ -190,8 +194,8 @@ fn window(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
         };
         let period = (size - i64::from(op.int("periodic") == 0)) as f64;
         tabulate(&[size], |at| {
-            let phase = TAU * at as f64 / period;
-            level - first * phase.cos() + second * (2.0 * phase).cos()
+            let cosine = (TAU * at as f64 / period).cos();
+            level - first * cosine + second * (2.0 * cosine * cosine - 1.0)
         })
     })?;
     gives(b.cast(weights, dtype_from_onnx(op.int("output_datatype"))?))
@@ -202,8 +206,19 @@ fn mel_shape(site: &Site<'_>) -> Result<[i64; 2]> {
     Ok([if length == UNKNOWN { UNKNOWN } else { length / 2 + 1 }, count(site, 0, 0, 0)?])
 }
 
+/// The dtype that the weights are made in, before they are cast.
+fn mel_dtype(site: &Site<'_>) -> DType {
+    match dtype_from_onnx(site.op.int("output_datatype")) {
+        Ok(DType::F32) => DType::F32,
+        _ => DType::F64,
+    }
+}
+
 /// Triangles whose corners are evenly spaced in mels, and then rounded down to whole bins.
-fn mel_weights(site: &Site<'_>) -> Result<Option<Array>> {
+fn mel_weights<T: crate::Element + bytemuck::Zeroable>(
+    site: &Site<'_>,
+    narrow: fn(f64) -> T,
+) -> Result<Option<Array>> {
     if !site.is_settled() {
         return Ok(None);
     }
@@ -220,16 +235,21 @@ fn mel_weights(site: &Site<'_>) -> Result<Option<Array>> {
     let [low, high] = [low, high].map(|hertz| (hertz / 700.0).ln_1p());
     let corner =
         |at: i64| bin(700.0 * (low + at as f64 * (high - low) / (sizes[1] as f64 + 2.0)).exp_m1());
-    tabulate(&sizes, |at| {
-        let row = (at / sizes[1]) as f64;
-        let [left, peak, right] = [0, 1, 2].map(|offset| corner(at % sizes[1] + offset));
-        let foot = if row < peak { left } else { right };
-        if row == peak {
-            1.0
-        } else if left < row && row < right {
-            (row - foot) / (peak - foot)
-        } else {
-            0.0
+    let count = shape::byte_size(T::DTYPE, &sizes)? / size_of::<T>();
+    let mut weights = bytemuck::try_zeroed_vec(count).map_err(|()| {
+        let message = format!("there is no memory for a table of {count} values");
+        Error::new(crate::Code::ResourceExhausted, message)
+    })?;
+    let [rows, columns] = sizes.map(|size| size as usize);
+    let [mut left, mut peak] = [0, 1].map(corner);
+    for column in 0..columns {
+        let right = corner(column as i64 + 2);
+        for row in left as usize..rows.min((right as usize).saturating_add(1)) {
+            let (at, foot) = (row as f64, if (row as f64) < peak { left } else { right });
+            let weight = if at == peak { 1.0 } else { ((at - foot) / (peak - foot)).abs() };
+            weights[row * columns + column] = narrow(weight);
         }
-    })
+        (left, peak) = (peak, right);
+    }
+    Array::new(&sizes, weights).map(Some)
 }

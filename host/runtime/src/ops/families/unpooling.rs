@@ -2,7 +2,8 @@
 
 use smallvec::smallvec;
 
-use super::windows::{pooling, unfold};
+use super::scattering::scatter;
+use super::windows::{Sliding, geometry, pooling, unfold};
 use super::*;
 
 /// Stands for the padding among positions, and is greater than them all.
@@ -10,7 +11,33 @@ const NOWHERE: f64 = (1_u64 << 62) as f64;
 
 pub(super) fn ops() -> Vec<Definition> {
     let inputs = [data("X"), fixed("I"), host("output_shape").optional()];
-    vec![pooling(Definition::composite("MaxUnpool", inputs, max_unpool))]
+    let text = "X, pads, as for MaxPool → Y [N, C, spatial..], fixed as int64: the row-major position in all of X of \
+                the first greatest element of each window. NaN is the greatest. A window with no element of X gives −1.";
+    let infer = |site: &Site<'_>| {
+        let x = site.input(0).shape;
+        let sliding = site.dtype(Takes::Numbers).and_then(|_| Sliding::of(site.op, x, None))?;
+        Type::one(DType::I64, sliding.output(x[0], x[1]))
+    };
+    let arrange = Arrange::With(|site, output| {
+        let x = site.input(0).shape;
+        arrangement([Feed::reshape(x), Feed::Ints(Sliding::of(site.op, x, None)?.pads)], output)
+    });
+    let action = Action::Kernel(arrange, text);
+    vec![
+        pooling(Definition::new("plugbay.ArgMaxPool", 1, [data("X")], infer, action))
+            .fixed_output()
+            .decompose(by_comparing),
+        pooling(Definition::composite("MaxUnpool", inputs, max_unpool)),
+    ]
+}
+
+/// Adds another pool, with the windows of `op`.
+fn pool(b: &mut Builder<'_>, name: &str, op: &Op, x: Value) -> Result<Value> {
+    b.call_with(
+        name,
+        &[x],
+        &[geometry(op), vec![("ceil_mode", op.int("ceil_mode").into())]].concat(),
+    )
 }
 
 /// The numbers from 0 on, in row-major order, in the shape of `x`.
@@ -28,17 +55,9 @@ pub(super) fn with_indices(
     if op.outputs == 1 {
         return Ok(None);
     }
-    let ([x], y) = (required(inputs), b.apply(Op { outputs: 1, ..op.clone() }, inputs)?[0]);
-    let (rank, positions) = (b.rank_of(x)?, numbered(b, x)?);
-    let (values, positions) =
-        (unfold(b, op, (x, None), [0.0; 2])?, unfold(b, op, (positions, None), [NOWHERE; 2])?);
-    let (greatest, window) =
-        (b.with_axes(y, 2, rank - 2)?, b.ints((2..rank as i64).collect::<Vec<_>>()));
-    let candidates = formula!(
-        b,
-        Where(Or(Equal(values, greatest), Not(Equal(values, values))), positions, NOWHERE)
-    )?;
-    let mut indices = b.call_with("ReduceMin", &[candidates, window], &[("keepdims", 0.into())])?;
+    let [x] = required(inputs);
+    let (y, rank) = (pool(b, "MaxPool", op, x)?, b.rank_of(x)?);
+    let mut indices = pool(b, "plugbay.ArgMaxPool", op, x)?;
     if op.int("storage_order") != 0 {
         let turned = || [0, 1].into_iter().chain((2..rank).rev());
         let by_columns = b.permuted(x, turned()).and_then(|turned| numbered(b, turned))?;
@@ -47,6 +66,21 @@ pub(super) fn with_indices(
         indices = b.call("Gather", &[by_columns, indices])?;
     }
     Ok(Some(smallvec![y, indices]))
+}
+
+fn by_comparing(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let [x] = required(inputs);
+    let (y, rank, positions) = (pool(b, "MaxPool", op, x)?, b.rank_of(x)?, numbered(b, x)?);
+    let (values, positions) =
+        (unfold(b, op, (x, None), [0.0; 2])?, unfold(b, op, (positions, None), [NOWHERE; 2])?);
+    let (greatest, window) =
+        (b.with_axes(y, 2, rank - 2)?, b.ints((2..rank as i64).collect::<Vec<_>>()));
+    let candidates = formula!(
+        b,
+        Where(Or(Equal(values, greatest), Not(Equal(values, values))), positions, NOWHERE)
+    )?;
+    let first = b.call_with("ReduceMin", &[candidates, window], &[("keepdims", 0.into())])?;
+    gives(formula!(b, Where(Equal(first, NOWHERE), { -1.0 }, first)))
 }
 
 fn unpooled(site: &Site<'_>) -> Result<Types> {
@@ -91,10 +125,7 @@ fn max_unpool(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
     let (zero, rank) = (b.number(x, 0.0)?, b.rank_of(x)?);
     let zeros = (b.step(op, "zeros", inputs).of(zero))
         .view(unpooled, |_, zero, types| Ok(smallvec![zero.broadcast(&types[0].shape)]))?;
-    let flat = [zeros, indices, x]
-        .into_iter()
-        .map(|value| b.merge(value, &[rank]))
-        .collect::<Result<Vec<_>>>()?;
-    let filled = b.call("ScatterElements", &flat)?;
+    let [flat, indices, x] = [zeros, indices, x].map(|value| b.merge(value, &[rank]));
+    let filled = scatter(b, [flat?, indices?, x?], 0, "none")?;
     gives(b.shaped_as(filled, zeros))
 }
