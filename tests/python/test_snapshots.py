@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import threading
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -113,6 +114,18 @@ def test_a_checkpoint_outlives_its_file(tmp_path, name):
     os.truncate(path, 0)
     for key, array in w.items():
         assert_array_equal(loaded[key].numpy(), array)
+
+
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_file_is_mapped_only_when_that_is_asked_for(tmp_path, mmap):
+    w, paths = weights(1), [tmp_path / "c.safetensors", tmp_path / "m.onnx"]
+    SAVERS["c.safetensors"](paths[0], w)
+    write_model(paths[1], w, external=False)
+    tensors, loaded = pb.load_checkpoint(paths[0], mmap=mmap), pb.load(paths[1], mmap=mmap)
+    maps = Path("/proc/self/maps").read_text()
+    assert [str(path) in maps for path in paths] == [mmap, mmap]
+    assert_array_equal(tensors["table"].numpy(), w["table"])
+    assert_allclose(loaded.run({"x": X, "rows": np.arange(2)})["y"], expected(w), atol=1e-4)
 
 
 def test_a_checkpoint_can_be_saved_over_its_own_file(tmp_path):

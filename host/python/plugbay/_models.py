@@ -82,12 +82,12 @@ def _placed(origin: Origin, device: Device, strict: bool) -> Model:
     return model
 
 
-def _from_file(runtime: Runtime, uri: Location) -> Origin:
-    graph, text = Graph.load(runtime, uri), os.fsdecode(uri)
-    return Origin.loaded(runtime, text if _SCHEME.match(text) else absolute(text), graph)
+def _from_file(runtime: Runtime, uri: Location, mmap: bool) -> Origin:
+    graph, text = Graph.load(runtime, uri, mmap), os.fsdecode(uri)
+    return Origin.loaded(runtime, text if _SCHEME.match(text) else absolute(text), graph, mmap)
 
 
-def _from_bytes_or_file(runtime: Runtime, data: bytes) -> Origin:
+def _from_bytes_or_file(runtime: Runtime, data: bytes, mmap: bool) -> Origin:
     try:
         return Origin.loaded(runtime, None, Graph.decode(data))
     except (OSError, ValueError, NotImplementedError) as error:
@@ -96,7 +96,7 @@ def _from_bytes_or_file(runtime: Runtime, data: bytes) -> Origin:
             raise
         as_content = error
     try:
-        return _from_file(runtime, data)
+        return _from_file(runtime, data, mmap)
     except (OSError, ValueError):
         if _BINARY.search(data):
             raise as_content from None
@@ -121,6 +121,7 @@ def load(
     device: Device | str | None = None,
     *,
     strict: bool = False,
+    mmap: bool = False,
     runtime: Runtime | None = None,
 ) -> Model:
     """Reads an ONNX model from a path, from any scheme that a plugin serves, or from its bytes.
@@ -132,13 +133,15 @@ def load(
         device: Where it runs, by default the CPU. What the device cannot run falls back to the
             CPU, with a `FallbackWarning`.
         strict: Makes that a `NotImplementedError`, raised here.
+        mmap: Maps local files instead of copying them, so that processes share the memory. They
+            must then not be rewritten in place, which changes the weights or raises `SIGBUS`.
         runtime: Whose plugins to use. By default the device's, or else the default runtime's.
     """
     target = resolve(device, runtime)
     if isinstance(uri, str | os.PathLike):
-        origin = _from_file(target.runtime, uri)
+        origin = _from_file(target.runtime, uri, mmap)
     elif isinstance(uri, bytes):
-        origin = _from_bytes_or_file(target.runtime, uri)
+        origin = _from_bytes_or_file(target.runtime, uri, mmap)
     else:
         origin = Origin.loaded(target.runtime, None, Graph.decode(_content(uri)))
     return _placed(origin, target, strict)

@@ -18,6 +18,7 @@ class Origin:
     def __init__(self, runtime: Runtime, uri: str | None, token: bytes) -> None:
         self.runtime, self.uri, self._token = runtime, uri, token
         self._graph: Graph | None = None
+        self._mmap = False
         # The process that read the graph.
         self._reader = 0
         # Of a model in a file, its fingerprint once something has needed that.
@@ -28,9 +29,9 @@ class Origin:
         self._locks: dict[int, threading.Lock] = {}
 
     @classmethod
-    def loaded(cls, runtime: Runtime, uri: str | None, graph: Graph) -> Self:
+    def loaded(cls, runtime: Runtime, uri: str | None, graph: Graph, mmap: bool = False) -> Self:
         self = cls(runtime, uri, os.urandom(16))
-        self._graph, self._reader = graph, os.getpid()
+        self._graph, self._reader, self._mmap = graph, os.getpid(), mmap
         return self
 
     def __str__(self) -> str:
@@ -60,7 +61,7 @@ class Origin:
         since = "since another process loaded the model; load it again there"
         changed = f"{self}: it or a file of its weights has changed {since}"
         try:
-            graph = Graph.load(self.runtime, uri)
+            graph = Graph.load(self.runtime, uri, self._mmap)
         except FileNotFoundError as error:
             gone = FileNotFoundError(f"{error}. It is not on this machine, or is gone {since}")
             gone.errno = errno.ENOENT
@@ -77,6 +78,6 @@ class Origin:
             # To keep the bytes that it came as would be to hold each weight twice.
             state = {"_content": self._content or self.graph().encode()}
         else:
-            state = {"_fingerprint": self._pinned()}
+            state = {"_fingerprint": self._pinned(), "_mmap": self._mmap}
             uri = uri if self.runtime._settings.pickle_secrets else guard_uri(uri)
         return Origin, (self.runtime, uri, self._token), state

@@ -143,7 +143,15 @@ def save_checkpoint(
 
 
 def load_checkpoint(
-    uri: Location, device: Device | str | None = None, *, runtime: Runtime | None = None
+    uri: Location,
+    device: Device | str | None = None,
+    *,
+    mmap: bool = False,
+    runtime: Runtime | None = None,
 ) -> dict[str, Tensor]:
-    """Puts every tensor of a safetensors or `.npz` file, or of an index's shards, on a device."""
-    return dict(_native.load_checkpoint(resolve(device, runtime), uri))
+    """Puts every tensor of a safetensors or `.npz` file, or of an index's shards, on a device.
+
+    The tensors are copies. With `mmap` they are views of a local file, which must then not be
+    rewritten in place.
+    """
+    return dict(_native.load_checkpoint(resolve(device, runtime), uri, mmap))

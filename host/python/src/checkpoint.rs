@@ -29,9 +29,10 @@ pub(crate) fn save_checkpoint<'py>(
 pub(crate) fn load_checkpoint(
     device: &Bound<'_, Device>,
     uri: Location,
+    mmap: bool,
 ) -> PyResult<Vec<(String, Tensor)>> {
     let Device { inner, runtime, .. } = device.get();
-    let files = runtime.get().inner.files();
+    let files = runtime.get().files_to_load(mmap);
     let tensors = call::interruptible(device.py(), |flag| {
         checkpoint::load(&files.with_cancellation(flag.clone()), uri.0, inner)
     });

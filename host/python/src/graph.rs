@@ -73,10 +73,10 @@ pub(crate) struct Graph(Function);
 #[pymethods]
 impl Graph {
     #[staticmethod]
-    fn load(py: Python<'_>, runtime: &Runtime, uri: Location) -> PyResult<Self> {
+    fn load(py: Python<'_>, runtime: &Runtime, uri: Location, mmap: bool) -> PyResult<Self> {
         let model = call::interruptible(py, |flag| {
             Model::load_with(
-                &runtime.inner.files().with_cancellation(flag.clone()),
+                &runtime.files_to_load(mmap).with_cancellation(flag.clone()),
                 uri.0,
                 |_, _| {},
             )

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use plugbay::fs::Files;
 use plugbay::{Placement, PluginInfo};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -14,6 +15,12 @@ use crate::failure::Failure;
 #[pyclass(frozen, subclass, module = "plugbay._native")]
 pub(crate) struct Runtime {
     pub(crate) inner: plugbay::Runtime,
+}
+
+impl Runtime {
+    pub(crate) fn files_to_load(&self, mmap: bool) -> Files {
+        if mmap { self.inner.files().with_mapping() } else { self.inner.files().clone() }
+    }
 }
 
 /// `_runtime.Settings`.
