@@ -18,7 +18,6 @@ const BLOCK: usize = 8192;
 /// the runs that are read for them are long enough for the CPU to fetch ahead.
 const OUTPUTS: usize = 2048;
 
-
 /// Small reductions allocate nothing.
 type Totals<A> = SmallVec<[A; 32]>;
 

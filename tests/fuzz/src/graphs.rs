@@ -56,7 +56,7 @@ fn try_model(input: &[u8]) -> Option<bool> {
         let is_stored = count <= MOST_STORED;
         let data = fitted(&tensor, dtype, if is_stored { count as usize } else { 1 });
         if known != CONSTANT {
-            graph.input.push(declaration(&tensor, known));
+            graph.input.push(declaration(&tensor, known).encode_to_vec());
             given.insert(tensor.name, (dtype, tensor.dims, data, is_stored));
             continue;
         }
@@ -96,7 +96,7 @@ fn declaration(tensor: &proto::TensorFields, known: i32) -> proto::ValueInfo {
         tensor: Some(proto::TensorType { elem_type: tensor.data_type, shape }),
         ..Default::default()
     };
-    proto::ValueInfo { name: tensor.name.clone(), value_type: Some(value_type) }
+    proto::ValueInfo { name: tensor.name.clone(), value_type: Some(value_type), rest: None }
 }
 
 /// Makes `tensor` a scalar, and adds the nodes that give its name to that in its old shape.

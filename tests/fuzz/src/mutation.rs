@@ -142,7 +142,7 @@ fn change_graph(graph: &mut proto::Graph, random: &mut Rng) -> Option<()> {
         11 if random.u8(..4) == 0 => {
             let name = format!("output {}", random.u16(..));
             pick(&mut graph.node, random)?.output.push(name.clone());
-            graph.output.push(proto::ValueInfo { name, value_type: None });
+            graph.output.push(proto::ValueInfo { name, ..Default::default() }.encode_to_vec());
         }
         _ => {
             let node = pick(&mut graph.node, random)?;

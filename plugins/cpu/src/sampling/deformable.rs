@@ -174,7 +174,7 @@ impl Work<'_> {
                 let b = Matrix::dense(&windows[rows(run.start)..], a.columns, count);
                 pack(self.simd, b, kernel.width, packed);
                 let stride = a.columns * kernel.width;
-                let b = Panels { elements: packed, stride, columns: count, next: 0 };
+                let b = Panels { elements: packed, stride, columns: count, ahead: &[] };
                 // SAFETY: the caller's promise.
                 unsafe {
                     kernel.multiply(a, b, &self.y, (start(group * filters), size), true, |_| ())

@@ -119,7 +119,15 @@ fn decoded_module(mut tensors: TensorReader<'_>, mut model: proto::Model) -> Res
     let remote = RemoteWeights::take_from(&mut graph, &weights.origins);
     weights.fetch_the_rest()?;
     Ok((
-        Module { graph, opsets, functions, producer, metadata, annotations, draws: Default::default() },
+        Module {
+            graph,
+            opsets,
+            functions,
+            producer,
+            metadata,
+            annotations,
+            draws: Default::default(),
+        },
         weights.uris(),
         remote,
     ))

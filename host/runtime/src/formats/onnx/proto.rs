@@ -7,8 +7,6 @@ use bytes::{Buf, BufMut, Bytes};
 use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
-use super::annotations::Rest;
-
 #[derive(Message)]
 pub(super) struct Model {
     #[prost(int64, tag = "1")]
@@ -306,5 +304,45 @@ impl Message for Tensor {
 
     fn clear(&mut self) {
         *self = Self::default();
+    }
+}
+
+/// The fields of a message that are kept as they were encoded, and never looked into.
+///
+/// prost has no place for unknown fields, so this is declared as a `oneof` of their numbers, and has
+/// the methods that the derived code calls on one.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Rest(Vec<u8>);
+
+impl Rest {
+    fn merge(
+        rest: &mut Option<Self>,
+        tag: u32,
+        wire_type: WireType,
+        buffer: &mut impl Buf,
+        context: DecodeContext,
+    ) -> Result<(), DecodeError> {
+        let Self(kept) = rest.get_or_insert_default();
+        match wire_type {
+            WireType::Varint => {
+                encoding::uint64::encode(tag, &encoding::decode_varint(buffer)?, kept);
+            }
+            WireType::LengthDelimited => {
+                let mut value = Vec::new();
+                encoding::bytes::merge(wire_type, &mut value, buffer, context)?;
+                encoding::bytes::encode(tag, &value, kept);
+            }
+            // None of the fields has another type.
+            _ => encoding::skip_field(wire_type, tag, buffer, context)?,
+        }
+        Ok(())
+    }
+
+    fn encode(&self, buffer: &mut impl BufMut) {
+        buffer.put_slice(&self.0);
+    }
+
+    fn encoded_len(&self) -> usize {
+        self.0.len()
     }
 }
