@@ -178,7 +178,8 @@ def test_a_tape_over_ever_new_sizes_keeps_a_bounded_part_of_their_masks():
 
 
 SLICED = """g (float[n] x) => (float[n, n] y)
-    <int64[2] sizes = {{{0}, {0}}}, int64[2] zeros = {{0, 0}}, int64 two = {{2}}, bool yes = {{1}}> {{
+    <int64[2] sizes = {{{0}, {0}}}, int64[2] zeros = {{0, 0}},
+     int64 two = {{2}}, bool yes = {{1}}> {{
     ones = ConstantOfShape<value = float[1] {{1}}>(sizes)
     {1}
     n = Shape(x) square = Concat<axis = 0>(n, n) corner = Slice(table, zeros, square)

@@ -40,7 +40,9 @@ USES = {
         "DeformConv", zeros(1, 128, 64, 64), zeros(8, 128, 5, 5), zeros(1, 50, 64, 64), **SAME
     ),
     "Col2Im": lambda: use("Col2Im", zeros(1, 25, 400 * 400), ints(400, 400), ints(5, 5), **SAME),
-    "MaxPool": lambda: use("MaxPool", zeros(1, 8, 200, 200), outputs=2, kernel_shape=[5, 5], **SAME),
+    "MaxPool": lambda: use(
+        "MaxPool", zeros(1, 8, 200, 200), outputs=2, kernel_shape=[5, 5], **SAME
+    ),
     "Resize": lambda: use(
         "Resize",
         zeros(1, 3, 1080, 1920, dtype=np.uint8),

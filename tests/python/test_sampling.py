@@ -62,7 +62,7 @@ def test_boxes_of_every_size_choose_their_own_samples(check):
 
 
 def test_a_box_far_larger_than_the_image_costs_only_what_is_in_it(check):
-    """There is a sample at the centre of each of the 4 × 5 pixels, and a ring just outside them."""
+    """There is a sample at the centre of each of the 20 pixels, and a ring just outside them."""
     side = 2.0**21
     box = np.float32([[-side, -side, side, side]])
     each = use("RoiAlign", np.ones((1, 1, 4, 5), np.float32), box, ints(0))

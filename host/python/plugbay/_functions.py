@@ -165,7 +165,7 @@ class Function:
         return tuple(info.name for info in self.optional_inputs if info.name in given)
 
     def _is_planned(self) -> bool:
-        """Whether a call runs a plan, as it does unless a wrapper, a tape or a trace must see it."""
+        """Whether a call runs a plan: it does unless a wrapper, a tape or a trace must see it."""
         return not self._here().is_wrapper and not _native.is_recording()
 
     def _call(self, given: dict[str, Tensor]) -> list[Tensor]:
