@@ -110,3 +110,11 @@ def test_what_needs_no_secret_works_without_it(signed, gcs):
 
 def test_fsspecs_json_leaves_secrets_out_when_asked():
     assert SECRET not in FileSystem("gs", token=SECRET).to_json(include_password=False)
+
+
+def test_a_model_that_moves_to_another_runtime_leaves_the_firsts_secrets_behind():
+    options = {"object-store.s3.secret_access_key": "hunter2"}
+    runtime = pb.Runtime(pickle_secrets=True, options=options)
+    model = pb.load(ROOT / "examples/digits/model.onnx", runtime=runtime)
+    assert b"hunter2" in pickle.dumps(model)
+    assert b"hunter2" not in pickle.dumps(model.to(pb.device("cpu:0")))

@@ -17,9 +17,9 @@ TENSORS = {"a": np.float32([1, 2]), "b": np.int64([[3]]), "c": np.float16([4, 5,
 WEIGHT_MAP = {"a": FIRST, "b": SECOND, "c": FIRST}
 
 
-def checkpoint(**changes):
+def checkpoint(note=600, **changes):
     """Its files by name, laid out as transformers saves them."""
-    index = {"metadata": {"total_size": 22, "note": "x" * 600}, "weight_map": WEIGHT_MAP | changes}
+    index = {"metadata": {"total_size": 22, "note": "x" * note}, "weight_map": WEIGHT_MAP | changes}
     shards = {
         shard: save({name: it for name, it in TENSORS.items() if WEIGHT_MAP[name] == shard})
         for shard in (FIRST, SECOND)
@@ -42,6 +42,12 @@ def assert_whole(loaded):
 def test_it_loads_on_any_scheme(place):
     runtime = pb.Runtime(options={f"gcs.{key}": it for key, it in place.options.items()})
     assert_whole(pb.load_checkpoint(put(place, checkpoint()), runtime=runtime))
+
+
+def test_its_map_may_follow_long_metadata(tmp_path):
+    for name, content in checkpoint(note=50_000).items():
+        (tmp_path / name).write_bytes(content)
+    assert_whole(pb.load_checkpoint(tmp_path / INDEX))
 
 
 def test_the_command_reads_all_of_it_or_only_one_tensors_shard(plugbay, tmp_path):

@@ -287,3 +287,52 @@ def test_layers_that_share_a_weight_share_its_repacked_copy(python, tmp_path):
         y = y @ w
     assert_allclose(figures["y"], y, atol=1e-3)
     assert figures["peak"] < WEIGHTS_MIB / 2
+
+
+def test_a_checkpoints_tensor_is_shared_with_numpy(tmp_path):
+    for name, write in SAVERS.items():
+        write(tmp_path / name, w := weights(1))
+        for key, tensor in pb.load_checkpoint(tmp_path / name).items():
+            assert_array_equal(np.asarray(tensor, copy=False), w[key])
+
+
+SPILLED = """
+import os, numpy as np, plugbay
+
+def spilled():
+    with open("/proc/self/maps") as maps:
+        return sum(os.environ["TMPDIR"] in line for line in maps)
+"""
+
+
+def test_shards_that_do_not_fit_in_memory_go_to_files(python, tmp_path):
+    """Each shard is within the budget of 70 MiB, and the third takes them past it."""
+    for shard in "abc":
+        content = {shard: np.full(30 << 20, ord(shard), np.uint8)}
+        safetensors.numpy.save_file(content, tmp_path / shard)
+    (tmp_path / "index.json").write_text(json.dumps({"weight_map": {it: it for it in "abc"}}))
+    (tmp_path / "spill").mkdir()
+    program = """
+tensors = plugbay.load_checkpoint("index.json")
+print(spilled(), *(chr(it.min().item()) + chr(it.max().item()) for it in tensors.values()))
+"""
+
+    def limit():
+        resource.setrlimit(resource.RLIMIT_RSS, (140 << 20, 140 << 20))
+
+    done = python.using(TMPDIR=str(tmp_path / "spill"))("-c", SPILLED + program, preexec_fn=limit)
+    assert done.stdout.split() == ["1", "aa", "bb", "cc"]
+
+
+def test_a_forked_child_writes_no_copy_of_its_parents_weights(python, tmp_path):
+    write_model(tmp_path / "m.onnx", weights(1), external=False)
+    (tmp_path / "spill").mkdir()
+    program = """
+model = plugbay.load("m.onnx")
+if child := os.fork():
+    os.waitpid(child, 0)
+model.run({"x": np.ones((2, 256), np.float32), "rows": np.arange(2)})
+print(spilled())
+"""
+    done = python.using(TMPDIR=str(tmp_path / "spill"))("-c", SPILLED + program)
+    assert done.stdout.split() == ["0", "1"]

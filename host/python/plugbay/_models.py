@@ -54,7 +54,8 @@ class Model(Function):
     def to(self, device: Device | str, *, strict: bool | None = None) -> Model:
         """The same model on another device. It stays as `strict` as it was, unless told."""
         target = resolve(device, self._runtime if isinstance(device, str) else None)
-        return _placed(self._origin, target, self._strict if strict is None else strict)
+        origin = self._origin.within(target.runtime)
+        return _placed(origin, target, self._strict if strict is None else strict)
 
     def __repr__(self) -> str:
         return f"<plugbay.Model {self._origin} on {self._device_name}>"

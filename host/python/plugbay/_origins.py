@@ -34,6 +34,14 @@ class Origin:
         self._graph, self._reader, self._mmap = graph, os.getpid(), mmap
         return self
 
+    def within(self, runtime: Runtime) -> Origin:
+        """The same load in a runtime, whose settings and secrets its pickles then have."""
+        if runtime is self.runtime:
+            return self
+        moved = Origin.loaded(runtime, self.uri, self.graph(), self._mmap)
+        moved._fingerprint = self._fingerprint
+        return moved
+
     def __str__(self) -> str:
         return "from bytes" if self.uri is None else without_secrets(self.uri) or escaped(self.uri)
 

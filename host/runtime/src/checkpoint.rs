@@ -49,7 +49,11 @@ pub fn load(
 ) -> Result<BTreeMap<String, Tensor>> {
     let mut tensors = BTreeMap::new();
     formats::read(files, &uri.into(), None, &mut |name, array| {
-        let tensor = device.upload(&array);
+        let tensor = match files.wants_mapping() {
+            true => device.upload(&array),
+            // SAFETY: it was read into writable memory, and no two tensors of a file overlap.
+            false => unsafe { device.upload_private(array) },
+        };
         let tensor = tensor.map_err(|error| error.context(format_args!("tensor {name:?}")))?;
         tensors.insert(name, tensor);
         Ok(())

@@ -94,7 +94,7 @@ fn harm(tensor: &Tensor, view: &View, format: Format) -> Option<&'static str> {
         _ if view.layout.count() == 0 || view.storage.is(Provenance::WritableImport) => None,
         Format::Legacy => Some("legacy DLPack cannot say that memory is read-only"),
         _ if view.storage.has_one_holder() && tensor.is_sole_handle() => None,
-        _ => Some("a model, a tape or another tensor or array relies on its memory"),
+        _ => Some("a model, a tape, a mapped file or another tensor or array has its memory"),
     }
 }
 

@@ -82,6 +82,9 @@ fn read_from(
         Content::Zip => npz::read(source, only, sink),
         Content::Safetensors => safetensors::read(source, only, sink),
         Content::ShardIndex => shards::read(files, source, only, sink),
+        Content::Text(start) if start.starts_with('{') && shards::is_index(source)? => {
+            shards::read(files, source, only, sink)
+        }
         Content::OnnxTensor => {
             let (name, array) = onnx::read_tensor(files, &source.file, source.head())?;
             sink(name, array)

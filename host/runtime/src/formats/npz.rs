@@ -31,6 +31,9 @@ pub(super) fn read(source: &Source, only: Option<&str>, sink: &mut Sink) -> Resu
     if archive.has_duplicate_names() {
         return Err(damaged(FORMAT, "two of its members have one name"));
     }
+    if archive.has_overlapping_files().map_err(broken)? {
+        return Err(damaged(FORMAT, "two of its members have the same bytes"));
+    }
     let members: Vec<String> = (archive.file_names().map(|name| name.map(String::from)))
         .collect::<Result<_, _>>()
         .map_err(broken)?;

@@ -24,6 +24,12 @@ struct Index {
     weight_map: BTreeMap<String, String>,
 }
 
+/// Whether JSON whose start does not say so is an index.
+pub(super) fn is_index(json: &mut Source) -> Result<bool> {
+    const KEY: &[u8] = b"\"weight_map\"";
+    Ok(json.size() <= MAX_INDEX && json.all()?.windows(KEY.len()).any(|window| window == KEY))
+}
+
 /// Reads the tensors that an index lists, a shard at a time. Shards are confined to its
 /// folder as a model's weights are, and one that holds no wanted tensor is not opened.
 pub(super) fn read(

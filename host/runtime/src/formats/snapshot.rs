@@ -10,7 +10,7 @@ use super::elements;
 use crate::tensor::{Arena, Pages};
 use crate::{Array, DType, Result};
 
-/// A load of up to this many bytes does not ask how much memory there is.
+/// Until this many bytes are loaded, nothing asks how much memory there is.
 const SURELY_FITS: usize = 64 << 20;
 
 #[derive(Default)]
@@ -18,8 +18,7 @@ pub(super) struct Snapshot {
     arena: Arena,
     /// The large buffers, by address and size.
     buffers: HashMap<(usize, usize), Weak<Pages>>,
-    total: usize,
-    /// Past this total, each buffer is spilled as soon as it is filled.
+    /// While all loads together hold more, each buffer is spilled as soon as it is filled.
     budget: Option<usize>,
 }
 
@@ -41,10 +40,8 @@ impl Snapshot {
         let (bytes, pages) = match self.arena.take(size) {
             Some(mut pages) => {
                 pages.fill(fill)?;
-                self.total += size;
-                if self.total > SURELY_FITS
-                    && self.total > *self.budget.get_or_insert_with(|| memory() / 2)
-                {
+                let held = Pages::resident();
+                if held > SURELY_FITS && held > *self.budget.get_or_insert_with(|| memory() / 2) {
                     pages.spill();
                 }
                 let pages = Arc::new(pages);
@@ -87,40 +84,15 @@ fn key(bytes: &Bytes) -> (usize, usize) {
     (bytes.as_ptr().addr(), bytes.len())
 }
 
-/// The machine's memory, or its container's if that is less.
+/// The machine's memory, or less if the container or `ulimit -m` says so, as a batch system's job does.
 fn memory() -> usize {
     // SAFETY: `sysconf` takes any name and touches no memory of ours.
     let ask = |name| unsafe { libc::sysconf(name) } as usize;
     let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"]
         .map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
     let machine = ask(libc::_SC_PHYS_PAGES).saturating_mul(ask(libc::_SC_PAGESIZE));
-    limits.into_iter().flatten().fold(machine, usize::min)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Whether the kernel lists the mapping that holds `bytes` as one of an unlinked file.
-    fn is_in_a_file(bytes: &Bytes) -> bool {
-        let start = format!("{:x}-", bytes.as_ptr().addr());
-        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
-        maps.lines().any(|line| line.starts_with(&start) && line.ends_with("(deleted)"))
-    }
-
-    #[test]
-    fn what_does_not_fit_the_budget_goes_to_a_file_as_it_is_read() {
-        let size = 3 << 20;
-        let (total, budget) = (SURELY_FITS, Some(SURELY_FITS + size));
-        let mut snapshot = Snapshot { total, budget, ..Snapshot::default() };
-        let [first, second] = [1, 2].map(|byte| {
-            let fill = |buffer: &mut [u8]| {
-                buffer.fill(byte);
-                Ok(())
-            };
-            snapshot.buffer(size, fill).unwrap()
-        });
-        assert!(!is_in_a_file(&first) && is_in_a_file(&second));
-        assert!(first == vec![1; size] && second == vec![2; size]);
-    }
+    let mut own = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: 0 };
+    // SAFETY: it writes only `own`.
+    unsafe { libc::getrlimit(libc::RLIMIT_RSS, &mut own) };
+    limits.into_iter().flatten().fold(machine.min(own.rlim_cur as usize), usize::min)
 }

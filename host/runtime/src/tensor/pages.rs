@@ -9,9 +9,11 @@ use std::mem::{self, MaybeUninit};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{env, ptr, slice};
+
+use crate::plugin::Generation;
 
 const HUGE_PAGE: usize = 2 << 20;
 /// The most that an arena maps ahead of need.
@@ -20,8 +22,14 @@ const LARGEST_RESERVE: usize = 32 << 20;
 const MOST_MAPPINGS: usize = 32_000;
 /// What a spill leaves free on its disk for everything else.
 const DISK_RESERVE: u64 = 1 << 30;
+/// The filesystems of local disks: ext4, XFS, Btrfs, F2FS, ZFS, bcachefs and OverlayFS. One in memory
+/// would save none, and a remote one can lose a write that it has accepted.
+const DISKS: [u32; 7] =
+    [0xef53, 0x5846_5342, 0x9123_683e, 0xf2f5_2010, 0x2fc1_2fc1, 0xca45_1a4e, 0x794c_7630];
 
 static MAPPINGS: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of all pages that have not been spilled.
+static RESIDENT: AtomicUsize = AtomicUsize::new(0);
 
 /// Where the pages of one load come from. They are cut from large mappings, since filling huge pages
 /// takes a quarter of the time of filling small ones.
@@ -47,7 +55,8 @@ impl Arena {
         let start = ptr::with_exposed_provenance_mut(self.unused.start);
         (self.unused.start, self.taken) = (self.unused.start + length, self.taken + length);
         MAPPINGS.fetch_add(1, Relaxed);
-        Some(Pages { start, size, is_spilled: AtomicBool::new(false) })
+        RESIDENT.fetch_add(size, Relaxed);
+        Some(Pages { start, size, is_spilled: false.into(), owner: Generation::current() })
     }
 
     /// Maps `length` bytes, a number of whole pages, in place of what is unused.
@@ -55,7 +64,7 @@ impl Arena {
         // A huge page must be aligned.
         let slack = if length >= HUGE_PAGE { HUGE_PAGE } else { 0 };
         let (length, flags) = (length.checked_add(slack)?, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        let mapped = map(length, libc::PROT_READ | libc::PROT_WRITE, flags, -1).ok()?;
+        let mapped = map(length, flags, -1).ok()?;
         // SAFETY: the pages are ours, and the advice changes no content. It may be refused.
         unsafe { libc::madvise(mapped, length, libc::MADV_HUGEPAGE) };
         let start = mapped.expose_provenance();
@@ -85,6 +94,7 @@ pub(crate) struct Pages {
     start: *mut u8,
     size: usize,
     is_spilled: AtomicBool,
+    owner: Generation,
 }
 
 // SAFETY: it owns its mapping, whose content changes only through `&mut self`.
@@ -96,9 +106,14 @@ impl Pages {
     /// A weight below this size is not worth a mapping or a file.
     pub(crate) const LEAST: usize = 64 << 10;
 
+    /// The bytes that all of this process's loads hold in memory.
+    pub(crate) fn resident() -> usize {
+        RESIDENT.load(Relaxed)
+    }
+
     /// Fills it, which must come before any spill.
     pub(crate) fn fill<T>(&mut self, fill: impl FnOnce(&mut [u8]) -> T) -> T {
-        assert!(!*self.is_spilled.get_mut(), "a spilled weight is read-only");
+        assert!(!*self.is_spilled.get_mut(), "`trim` would undo it");
         // SAFETY: the mapping is writable and initialised, and `&mut self` excludes other access.
         fill(unsafe { slice::from_raw_parts_mut(self.start, self.size) })
     }
@@ -108,9 +123,16 @@ impl Pages {
         if self.is_spilled.load(Acquire) {
             return self.trim();
         }
-        for folder in folders() {
+        // A forked child shares the pages with its parent, so a file of its own would free nothing.
+        for folder in folders().into_iter().filter(|_| self.owner.is_current()) {
             match self.move_to(&folder) {
-                Ok(()) => return self.is_spilled.store(true, Release),
+                Ok(()) => {
+                    // Another thread may have spilled it meanwhile.
+                    if !self.is_spilled.swap(true, AcqRel) {
+                        RESIDENT.fetch_sub(self.size, Relaxed);
+                    }
+                    return;
+                }
                 Err(error) => tracing::debug!("a weight cannot be kept in {folder:?}: {error}"),
             }
         }
@@ -119,7 +141,8 @@ impl Pages {
     /// Drops from resident memory whatever has been read since a spill.
     pub(crate) fn trim(&self) {
         if self.is_spilled.load(Acquire) {
-            // SAFETY: the pages are clean ones of a file, so they read the same afterwards.
+            // SAFETY: only a model trims, and it never lends a weight. So the pages are clean ones of
+            // a file, and read the same afterwards.
             unsafe { libc::madvise(self.start.cast(), self.size, libc::MADV_DONTNEED) };
         }
     }
@@ -129,7 +152,7 @@ impl Pages {
         check_room(&file, self.size as u64)?;
         file.write_all(self.as_ref())?;
         // Mapping straight over the old pages would leave a hole if the filesystem then refused.
-        let copy = map(self.size, libc::PROT_READ, libc::MAP_PRIVATE, file.as_raw_fd())?;
+        let copy = map(self.size, libc::MAP_PRIVATE, file.as_raw_fd())?;
         let flags = libc::MREMAP_MAYMOVE | libc::MREMAP_FIXED;
         // SAFETY: both ranges are ours. One takes the other's place in a step that no thread can see
         // into, and has the same content, which nothing can change: the file has no name, and its
@@ -157,10 +180,15 @@ impl Drop for Pages {
         // SAFETY: the mapping is ours, and nothing borrows it any more.
         unsafe { libc::munmap(self.start.cast(), self.size) };
         MAPPINGS.fetch_sub(1, Relaxed);
+        if !*self.is_spilled.get_mut() {
+            RESIDENT.fetch_sub(self.size, Relaxed);
+        }
     }
 }
 
-fn map(length: usize, protection: i32, flags: i32, file: i32) -> io::Result<*mut libc::c_void> {
+/// Writable even in a file, since a checkpoint's tensor may be lent to a library that writes to it.
+fn map(length: usize, flags: i32, file: i32) -> io::Result<*mut libc::c_void> {
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: with no address given, it replaces nothing.
     match unsafe { libc::mmap(ptr::null_mut(), length, protection, flags, file, 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
@@ -188,8 +216,8 @@ fn check_room(file: &File, size: u64) -> io::Result<()> {
         }
         disk.assume_init()
     };
-    let refusal = if disk.f_type == libc::TMPFS_MAGIC {
-        "the temporary folder is itself in memory"
+    let refusal = if !DISKS.contains(&(disk.f_type as u32)) {
+        "the temporary folder is not on a local disk"
     } else if disk.f_bavail.saturating_mul(disk.f_bsize as u64) < size + DISK_RESERVE {
         "the temporary folder's disk is nearly full"
     } else if size > limit.rlim_cur {

@@ -12,7 +12,9 @@ fn runtime() -> Runtime {
 }
 
 fn encoded(mut graph: proto::Graph, output: &str) -> Bytes {
-    graph.output.push(proto::ValueInfo { name: output.into(), value_type: None });
+    graph
+        .output
+        .push(proto::ValueInfo { name: output.into(), ..Default::default() }.encode_to_vec());
     let opset_import = vec![proto::Opset { domain: String::new(), version: 17 }];
     let model =
         proto::Model { ir_version: 8, graph: Some(graph), opset_import, ..Default::default() };

@@ -49,9 +49,8 @@ fn save_external(files: &Files, path: &Path, byte: u8) {
     let output = ValueInfo { name: byte.to_string(), dtype: None, shape: None };
     let initializers = vec![(byte.to_string(), Array::vector(vec![byte; 2000]))];
     let graph = Graph { initializers, outputs: vec![output], ..Graph::default() };
-    let (opsets, functions) = ([(String::new(), 17)].into(), Default::default());
-    let module =
-        Module { graph, opsets, functions, producer: String::new(), draws: Default::default() };
+    let opsets = [(String::new(), 17)].into();
+    let module = Module { graph, opsets, ..Default::default() };
     save::save_with(files, &path.into(), &module, 0).unwrap();
 }
 
