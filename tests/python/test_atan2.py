@@ -15,9 +15,9 @@ VALUES = [0.0, -0.0, 1, -1, 1e-3, -250, 1e-40, np.inf, -np.inf, np.nan]
 POINTS = dict(zip("yx", np.array([*itertools.product(VALUES, VALUES)], "f4").T, strict=True))
 
 
-def spelled(dtype="f4", shape=(None,), turn=np.pi):
+def spelled(dtype="f4", shape=(None,), turn=np.pi, above="Greater"):
     """As PyTorch exports `atan2` and `angle`."""
-    steps = ["Div y x slope", "Atan slope a", "Greater y zero above", "Less x zero left"]
+    steps = ["Div y x slope", "Atan slope a", f"{above} y zero above", "Less x zero left"]
     steps += ["Add a pi raised", "Sub a pi lowered", "Where above raised lowered turned"]
     steps += ["Where left turned a angle"]
     nodes = [models.node(op, " ".join(ins), out) for op, *ins, out in map(str.split, steps)]
@@ -34,13 +34,20 @@ def test_zeros_and_infinities_give_numpys_angles(agrees_everywhere, dtype, shape
     agrees_everywhere(spelled(dtype, shape), points, expected, np.finfo(dtype).eps * 2)
 
 
+def test_a_spelling_that_takes_either_zero_as_above_keeps_doing_so(agrees_everywhere):
+    expected = {"angle": np.arctan2(POINTS["y"] + 0, POINTS["x"])}
+    agrees_everywhere(spelled(above="GreaterOrEqual"), POINTS, expected)
+
+
 def test_what_only_resembles_it_is_left_alone(agrees_everywhere):
     agrees_everywhere(spelled(turn=3), POINTS)
 
 
 def test_a_tape_gives_its_gradient_and_zeros_at_the_origin(tmp_path):
     function = pb.load(models.save(spelled(), tmp_path / "model.onnx"))
-    values = np.array([[1, -2, 3, -1, 0.5, 0], [1, 2, -3, -4, 2, 0]], "f4")
+    values = np.array(
+        [[1, -2, 3, -1, 0.5, 0, 0, 0, 2, -1], [1, 2, -3, -4, 2, 0, 2, -2, 0, 0]], "f4"
+    )
     y, x = map(pb.tensor, values)
     with pb.Tape([y, x]) as tape:
         total = function(y, x).sum()

@@ -64,6 +64,15 @@ def reshaped(g, x):
     return g("Div", x, g("Unsqueeze", g("Sqrt", g("Div", total, g.floats(4))), last(g)))
 
 
+def summed_squares(g, x):
+    return g("ReduceSum", g("Mul", x, x), last(g))
+
+
+def dot_product(g, x):
+    row, column = (g("Unsqueeze", x, g.exactly([axis])) for axis in (1, 2))
+    return g("Div", x, g("Sqrt", g("Squeeze", g("MatMul", row, column), last(g))))
+
+
 SPELLINGS = {
     "product": lambda g, x: g("Div", x, g("Sqrt", g("ReduceMean", g("Mul", x, x), last(g)))),
     "reciprocal": lambda g, x: g(
@@ -85,6 +94,10 @@ SPELLINGS = {
     "magnitude": lambda g, x: g(
         "Sqrt", g("Add", g("Mul", x, x), g("Pow", g.floats(9), g.floats(2)))
     ),
+    "in float64": lambda g, x: g("Div", x, g("Sqrt", g.cast(summed_squares(g, g.cast(x, F64))))),
+    "dot product": dot_product,
+    "sum op": lambda g, x: g("Div", x, g("Sqrt", g("Sum", mean_square(g, x), g.floats(2**-23)))),
+    "tiled": lambda g, x: g("Div", x, g("Sqrt", g("Tile", mean_square(g, x), g.exactly([1, 4])))),
     "keras": keras_layer_norm,
     "blocked": blocked_max,
     "softmax": softmax,
@@ -145,8 +158,9 @@ def test_so_does_one_in_bfloat16(run):
     assert_rounded_once(run(*norms(dtype, dtype, "static")), dtype)
 
 
-def test_so_does_one_that_a_tape_follows(tmp_path):
-    model, inputs = norms(F16, F16, "static")
+@pytest.mark.parametrize("style", ["static", "undeclared"])
+def test_so_does_one_that_a_tape_follows(tmp_path, style):
+    model, inputs = norms(F16, F16, style)
     function = pb.load(models.save(model, tmp_path / "model.onnx"))
     x = pb.tensor(inputs["x"])
     with pb.Tape(x):
@@ -161,6 +175,40 @@ def test_a_rounding_that_the_model_asks_for_is_kept(run):
     outputs = run(models.parse(text, opset=20), {"x": np.array([2049, 0.25], F32)})
     assert outputs["y"] == 2048.25
     assert outputs["lost"].tolist() == [True, False]
+
+
+def test_a_trace_keeps_a_norm_that_is_cast_like_its_input_in_range():
+    text = """g (float16[1, 4] x) => (float16[1, 4] y) {
+        wide = Cast<to = 1>(x)  square = Mul(wide, wide)  narrow = CastLike(square, x)
+        mean = ReduceMean(narrow)  root = Sqrt(mean)  y = Div(x, root) }"""
+    function = pb.load(models.parse(text).SerializeToString())
+    y = pb.trace(lambda x: function(x), {"x": ("float16", [1, 4])})(ROWS[:1].astype(F16))
+    np.testing.assert_allclose(y.numpy()[0], [2, 0.00667, 0.01333, 0.02], 1e-3)
+
+
+@pytest.mark.parametrize("source", ["x", "constant"])
+def test_so_is_one_that_a_view_separates_from_the_cast_back(run, source):
+    text = f"""g (float[2] x) => (float lost)
+        <int64[1] at = {{0}}, float[2] constant = {{2049, 1}}> {{
+        h = Cast<to = 10>({source})  row = Unsqueeze(h, at)  w = Cast<to = 1>(row)
+        errors = Sub(x, w)  lost = ReduceSum<keepdims = 0>(errors) }}"""
+    assert run(models.parse(text), {"x": np.array([2049, 1], F32)})["lost"] == 1
+
+
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_guard_sees_the_value_that_it_guards(run, constant):
+    """Each product lies just past a step. Rounded or not, it is one value to all that read it."""
+    g = Graph(F16, F16)
+    factors = np.array([[3, 1e-4, 3, 101], [0.3335, -1e-4, 0.3333, 101]], F16)
+    x = g("Mul", *(map(g.floats, factors) if constant else map(g.input, "ab", factors)))
+    zero, one = g.floats(0), g.floats(1)
+    angle = g("Where", g("LessOrEqual", x, one), g("Acos", x), zero)
+    root = g("Where", g("Less", x, zero), zero, g("Sqrt", x))
+    whole = [g("Floor", x), g.cast(g.cast(x, np.dtype("i4")))]
+    rows = g("Concat", angle, root, *(g("Sub", x, it) for it in whole), axis=0)
+    y = run(g.model(rows), g.inputs)["y"].reshape(4, 4)
+    assert np.isfinite(y).all()
+    assert y[2:, [0, 2]].min() >= 0 and y[2, 3] == 0
 
 
 def full(value, *shape):

@@ -19,6 +19,7 @@ use crate::dispatch::{Scope, Script, cancellation};
 use crate::formats::onnx::{self, RemoteWeights, Report};
 use crate::fs::{Files, Uri};
 use crate::ir::Module;
+use crate::ops::is_half;
 use crate::planner;
 use crate::{Device, Error, NodePlan, Plan, PlanOptions, Result, Tensor, ValueInfo, spelling};
 
@@ -171,17 +172,26 @@ impl Function {
 
     fn replay(&self, scope: &Scope, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let source = &self.0.source;
-        let script = source.scripts.get(device, || {
+        let make = |inputs: Vec<ValueInfo>| {
             Ok(Arc::new(match &source.recording {
                 Some(recording) => recording.script(&source.module, device),
                 None => {
-                    let inputs: Vec<_> =
-                        self.inputs().iter().cloned().chain(self.weight_infos()).collect();
+                    let inputs: Vec<_> = inputs.into_iter().chain(self.weight_infos()).collect();
                     let module = source.stored.whole(&source.module)?;
                     planner::script_as_written(&module, &inputs, device)?
                 }
             }))
-        })?;
+        };
+        // A script keeps a 16-bit norm in `float32` only where it knows the types.
+        let given = self.inputs().iter().zip(inputs);
+        let script = if given.clone().any(|(info, x)| info.shape.is_none() && is_half(x.dtype())) {
+            let ranked = |(info, x): (&ValueInfo, &&Tensor)| {
+                ValueInfo::new(&info.name, x.dtype(), x.shape().iter().copied())
+            };
+            make(given.map(ranked).collect())?
+        } else {
+            source.scripts.get(device, || make(self.inputs().to_vec()))?
+        };
         let weights = self.weights_under(scope, device)?;
         for (name, weight) in weights.iter().filter(|_| scope.traces()) {
             scope.name(weight, name);

@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock};
 use super::definition::data;
 use super::program::{gives, required};
 use super::{Action, Arrange, Builder, Definition, Op, Role, Value};
-use crate::ir::dtype_to_onnx;
+use crate::ir::dtype_from_onnx;
 use crate::{Array, DType, Result};
 
 /// How an op's result depends on the precision that it is computed in.
@@ -23,9 +23,12 @@ pub(crate) enum Numerics {
     Multiplies,
     /// Any other kernel that computes floats.
     Computes,
+    /// It compares its inputs, or rounds them to whole numbers. Its result may guard or be taken from
+    /// other arithmetic on them, so it must see what that sees.
+    Steps,
     Casts,
-    /// It must see its inputs as they are stored. It compares them, rounds them to whole numbers,
-    /// reads their bits or is not the host's.
+    /// It must see its inputs as they are stored: it looks for an overflow, reads their bits or is
+    /// not the host's.
     Opaque,
 }
 
@@ -38,21 +41,24 @@ impl Op {
     /// stay whole while their inputs' types are unknown, and for a tape.
     pub(crate) fn numerics(&self) -> Numerics {
         let definition = &self.definition;
-        if definition.custom.is_some() || definition.fixed_output || !definition.pure {
+        if definition.custom.is_some() || !definition.pure {
             return Numerics::Opaque;
         }
         match (definition.name.as_str(), definition.action) {
             ("Cast", _) => Numerics::Casts,
-            ("BitCast" | "Ceil" | "Floor" | "Mod" | "Round" | "Sign", _) => Numerics::Opaque,
-            ("Gather" | "GatherElements" | "ReduceMax" | "ReduceMin" | "MaxPool", _)
+            ("Ceil" | "Floor" | "Mod" | "Round" | "Sign" | "NonZero", _)
+            | ("Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual", _)
+            | ("ArgMax" | "ArgMin" | "ArgTopK", _) => Numerics::Steps,
+            (name, _) if name == "BitCast" || definition.fixed_output => Numerics::Opaque,
+            ("Gather" | "GatherElements" | "ReduceMax" | "ReduceMin" | "MaxPool" | "Tile", _)
             | (_, Action::Reshape | Action::View(_) | Action::Concat) => Numerics::Moves,
             ("Abs" | "Clip" | "Max" | "Min" | "Neg" | "Relu" | "Where", _) => Numerics::Selects,
             ("AveragePool" | "GlobalAveragePool" | "ReduceL1" | "ReduceL2", _)
             | ("ReduceMean" | "ReduceSum" | "ReduceSumSquare", _) => Numerics::Sums,
-            ("Conv" | "FusedConv" | "FusedMatMul" | "GroupedMatMul" | "MatMul", _) => {
+            ("Conv" | "Einsum" | "FusedConv" | "FusedMatMul" | "GroupedMatMul" | "MatMul", _) => {
                 Numerics::Multiplies
             }
-            (_, Action::Kernel(Arrange::Broadcast, _)) => Numerics::Rounds,
+            ("Mean" | "Sum", _) | (_, Action::Kernel(Arrange::Broadcast, _)) => Numerics::Rounds,
             (_, Action::Kernel(..)) => Numerics::Computes,
             _ => Numerics::Opaque,
         }
@@ -90,15 +96,17 @@ impl Builder<'_> {
         let first = inputs.iter().enumerate().find(|(index, _)| is_data(*index));
         let dtype = first.and_then(|(_, x)| constant((*x)?)).map(Array::dtype);
         let Some(dtype) = dtype.filter(|&dtype| is_half(dtype)) else { return Ok(None) };
-        let was_rounded = |x| self.unrounded.contains_key(x);
-        if op.is("Cast") && op.int("to") == dtype_to_onnx(DType::F32) {
-            let [x] = required(inputs);
-            let array = self.unrounded.get(&x).filter(|it| !it.is_cast).map(|it| it.array.clone());
-            return Ok(array.map(|array| self.folded(array)));
+        let computed = |x: &Value| self.unrounded.get(x).filter(|it| !it.is_cast);
+        if op.is("Cast") && !dtype_from_onnx(op.int("to")).is_ok_and(is_half) {
+            let array = computed(&required::<1>(inputs)[0]).map(|it| it.array.clone());
+            let wide = array.map(|array| self.folded(array));
+            return wide.map(|wide| Ok(self.apply(op.clone(), &[Some(wide)])?[0])).transpose();
         }
         let gains = match op.numerics() {
-            Numerics::Rounds | Numerics::Sums => true,
-            Numerics::Moves | Numerics::Selects => inputs.iter().flatten().any(was_rounded),
+            Numerics::Rounds | Numerics::Sums | Numerics::Multiplies => true,
+            Numerics::Moves | Numerics::Selects | Numerics::Steps => {
+                inputs.iter().flatten().any(|x| computed(x).is_some())
+            }
             _ => false,
         };
         // Data of several dtypes is for the op itself to refuse or convert.
@@ -117,7 +125,7 @@ impl Builder<'_> {
             };
         }
         let y = self.apply(op.clone(), &wide)?[0];
-        let y = self.cast(y, dtype)?;
+        let y = if op.definition.fixed_output { y } else { self.cast(y, dtype)? };
         self.unrounded.entry(y).and_modify(|it| it.is_cast = false);
         let steps = (first_new..self.program.values.len()).map(Value);
         steps.filter(|&step| step != y).for_each(|step| self.release(step));

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::{cast_to, data, dtype, may_be_half};
 use crate::dispatch::Device;
 use crate::dispatch::route::is_widened;
-use crate::ops::{Node, Numerics, Program, Role, Value, is_half};
+use crate::ops::{Action, Node, Numerics, Program, Role, Value, is_half};
 use crate::{DType, Result};
 
 /// A square, a power or an exponential is followed through this many elementwise ops, in search of
@@ -76,7 +76,7 @@ impl<'a> Chooser<'a> {
         };
         !matches!(self.numerics[index], Numerics::Opaque | Numerics::Casts)
             && data(node).next().is_some_and(fits)
-            && node.outputs.iter().copied().all(fits)
+            && (node.op.definition.fixed_output || node.outputs.iter().copied().all(fits))
             && !node.inputs.iter().enumerate().any(is_needed_as_it_is)
     }
 
@@ -96,13 +96,31 @@ impl<'a> Chooser<'a> {
         matches!(self.numerics[index], Moves | Selects | Rounds | Casts)
     }
 
+    /// Whether it multiplies one value by itself, elementwise or as a dot product.
+    fn is_square(&self, index: usize) -> bool {
+        let source = |mut x: Value| {
+            while let Some(maker) = self.makers[x.0].map(|maker| &self.program.nodes[maker])
+                && (matches!(maker.op.definition.action, Action::Reshape)
+                    || maker.op.is("Transpose"))
+                && let Some(input) = maker.inputs[0]
+            {
+                x = input;
+            }
+            x
+        };
+        let node = &self.program.nodes[index];
+        ["Mul", "MatMul", "Einsum"].iter().any(|name| node.op.is(name))
+            && matches!(node.inputs[..], [Some(a), Some(b)] if source(a) == source(b))
+    }
+
     /// A norm, a variance or a softmax leaves the range of 16 bits in its terms, their sum and what
     /// is computed from sums, and is back in it once those have been applied to its input. So this
     /// goes by that shape, and not by any one spelling.
     fn norms(&mut self) {
         let count = self.program.values.len();
         let (mut is_statistic, mut reach) = (vec![false; count], vec![0_u8; count]);
-        let mut inside = vec![false; self.wishes.len()];
+        // A dot product of a value with itself counts as a sum only once it is seen to be shrunk.
+        let (mut inside, mut is_dot) = (vec![false; self.wishes.len()], vec![false; count]);
         for (index, node) in self.nodes() {
             let (numerics, name) = (self.numerics[index], node.op.definition.name.as_str());
             let grown = data(node).map(|x| reach[x.0]).max().unwrap_or(0);
@@ -117,25 +135,29 @@ impl<'a> Chooser<'a> {
             // An epsilon or a gain may be a variable, as it is for a tape.
             let rank = |x: Value| self.program.facts(x).ty.as_ref().map(|ty| ty.shape.len());
             let is_small = |x: Value| is_statistic[x.0] || rank(x).is_some_and(|rank| rank < 2);
+            let reads_dot = data(node).any(|x| is_dot[x.0]);
             let gives_statistic = sums
+                || shrinks && reads_dot && self.variables(node).all(|x| is_dot[x.0])
                 || matches!(name, "ReduceMax" | "ReduceMin")
                 || reads_sum && self.variables(node).all(is_small);
             let gives_reach = match (name, numerics) {
                 ("Pow" | "Exp", _) => REACH,
-                ("Mul", _) if node.inputs[0] == node.inputs[1] => REACH,
+                _ if self.is_square(index) => REACH,
                 ("Add" | "Sub" | "Mul", _) => grown.saturating_sub(1),
                 (_, Numerics::Moves | Numerics::Selects | Numerics::Casts) => grown,
                 _ => 0,
             };
             for output in &node.outputs {
                 (is_statistic[output.0], reach[output.0]) = (gives_statistic, gives_reach);
+                is_dot[output.0] =
+                    gives_reach > 0 && (reads_dot || numerics == Numerics::Multiplies);
             }
         }
         // The terms are whatever is computed only for those nodes.
         for (index, node) in self.nodes().rev() {
             let mut readers = node.outputs.iter().flat_map(|y| &self.readers[y.0]).peekable();
             let is_term = readers.peek().is_some() && readers.all(|&reader| inside[reader]);
-            inside[index] |= is_term && self.is_pointwise(index);
+            inside[index] |= is_term && (self.is_pointwise(index) || self.is_square(index));
             if inside[index] {
                 self.wishes[index] = Wish::Joined;
             }
@@ -163,37 +185,51 @@ impl<'a> Chooser<'a> {
 
     /// Whether a Cast's readers may have its input in place of its result. One that the model asks
     /// for is passed over only inside a norm, and never on the way to another Cast.
-    fn may_skip_rounding(&self, index: usize, node: &Node, untyped: bool) -> bool {
-        let (Some(x), y) = (node.inputs[0], node.outputs[0]) else { return false };
+    fn may_skip_rounding(&self, index: usize, is_cast_again: bool, untyped: bool) -> bool {
+        let node = &self.program.nodes[index];
+        let Some(x) = node.inputs[0] else { return false };
         let maker = self.makers[x.0].map(|maker| &self.program.nodes[maker]);
         let ends_an_op = maker.is_some_and(|maker| maker.origins.last() == node.origins.last());
-        let casts = |&reader: &usize| self.numerics[reader] == Numerics::Casts;
-        dtype(self.program, x).map_or(untyped, |dtype| dtype == DType::F32)
+        dtype(self.program, x).map_or(untyped, |dtype| matches!(dtype, DType::F32 | DType::F64))
             && cast_to(node).is_some_and(is_half)
-            && (ends_an_op
-                || self.wishes[index] != Wish::None && !self.readers[y.0].iter().any(casts))
+            && (ends_an_op || self.wishes[index] != Wish::None && !is_cast_again)
+    }
+
+    /// For each node, whether a Cast reads its result, directly or through exact ops.
+    fn are_cast_again(&self) -> Vec<bool> {
+        let mut found = vec![false; self.wishes.len()];
+        for (index, node) in self.nodes().rev() {
+            let mut readers = node.outputs.iter().flat_map(|y| &self.readers[y.0]);
+            found[index] = readers.any(|&reader| match self.numerics[reader] {
+                Numerics::Moves | Numerics::Selects => found[reader],
+                other => other == Numerics::Casts,
+            });
+        }
+        found
     }
 
     /// Grants the wishes that gain something, and adds the exact ops and the casts between them.
     fn settle(&self, untyped: bool) -> Vec<bool> {
-        let program = self.program;
+        let (program, is_cast_again) = (self.program, self.are_cast_again());
         let mut chosen = vec![false; self.wishes.len()];
         let mut is_wide = vec![false; program.values.len()];
         for (index, node) in self.nodes() {
             let (wish, is_fed) = (self.wishes[index], data(node).any(|x| is_wide[x.0]));
-            let widens = cast_to(node) == Some(DType::F32);
+            let widens = cast_to(node).is_some_and(|to| !is_half(to));
             chosen[index] = match self.numerics[index] {
                 Numerics::Casts if widens => is_fed,
-                Numerics::Casts => self.may_skip_rounding(index, node, untyped),
+                Numerics::Casts => self.may_skip_rounding(index, is_cast_again[index], untyped),
                 _ if !self.can_widen(index, untyped) => false,
                 _ if wish == Wish::Always => true,
+                Numerics::Steps => is_fed,
                 Numerics::Selects if wish == Wish::Joined => is_fed,
                 Numerics::Moves | Numerics::Selects => {
                     is_fed && self.variables(node).all(|x| is_wide[x.0])
                 }
                 _ => wish == Wish::Joined,
             };
-            node.outputs.iter().for_each(|y| is_wide[y.0] = chosen[index] && !widens);
+            let gives_wide = chosen[index] && !widens && !node.op.definition.fixed_output;
+            node.outputs.iter().for_each(|y| is_wide[y.0] = gives_wide);
         }
         for (index, node) in self.nodes().rev() {
             let mut readers = node.outputs.iter().flat_map(|y| &self.readers[y.0]);

@@ -29,6 +29,16 @@ pub(crate) fn widen_norms(program: &mut Program, cpu: &Device) -> Result<bool> {
     if !may_hold_halves(program) {
         return Ok(false);
     }
+    for index in 0..program.nodes.len() {
+        if let Node { op, inputs, .. } = &program.nodes[index]
+            && op.is("CastLike")
+            && let Some(to) = inputs[1].and_then(|like| dtype(program, like))
+        {
+            let node = &mut program.nodes[index];
+            node.op = cast(to)?;
+            node.inputs.truncate(1);
+        }
+    }
     let chosen = choice::for_any_device(program);
     rewrite(program, &chosen, cpu)
 }
@@ -103,17 +113,17 @@ impl Rewriter<'_> {
         match (node.inputs.first().copied().flatten(), node.outputs[0]) {
             (Some(x), y) if is_chosen && node.op.numerics() == Numerics::Casts => {
                 match (cast_to(&node).is_some_and(is_half), dtype(self.program, x)) {
-                    (true, Some(_)) => _ = self.wide.insert(y, x),
-                    (true, None) => {
+                    (true, Some(DType::F32)) => _ = self.wide.insert(y, x),
+                    (true, _) => {
                         let wide = self.single_like(y);
                         self.push(cast(DType::F32)?, &[x], wide);
                         self.wide.insert(y, wide);
                     }
-                    (false, Some(_)) => {
+                    (false, Some(_)) if cast_to(&node) == Some(DType::F32) => {
                         let wide = self.widened(x)?;
                         self.replaced.insert(y, wide);
                     }
-                    (false, None) => node.inputs[0] = Some(self.widened(x)?),
+                    (false, _) => node.inputs[0] = Some(self.widened(x)?),
                 }
             }
             _ if is_chosen => return self.add_widened(node),
@@ -140,6 +150,10 @@ impl Rewriter<'_> {
             {
                 *input = self.widened(*input)?;
             }
+        }
+        if node.op.definition.fixed_output {
+            self.program.nodes.push(node);
+            return Ok(());
         }
         let narrow = node.outputs.clone();
         node.outputs = narrow.iter().map(|&output| self.single_like(output)).collect();

@@ -1,28 +1,37 @@
 //! atan2. It is no op that a model or a kernel can name: the planner finds it spelled out.
 
-use std::f64::consts::PI;
+use std::f64::consts::{FRAC_PI_2, PI};
 use std::sync::{Arc, LazyLock};
 
 use super::elementwise::{FLOATS, binary};
 use super::*;
 
-/// Takes y and x. Zeros, their signs and infinities are as in C's `atan2`.
-pub(crate) fn atan2() -> Result<Op> {
-    static ATAN2: LazyLock<Arc<Definition>> =
-        LazyLock::new(|| Arc::new(binary("Atan/2", 0, FLOATS).decompose(by_quadrant)));
-    Op::new::<&str>(Arc::clone(&ATAN2), &[], 1)
+/// Takes y and x. Zeros and infinities are as in C's `atan2`, as is a y of −0 if zeros are `signed`.
+pub(crate) fn atan2(signed: bool) -> Result<Op> {
+    static ATAN2: LazyLock<Arc<Definition>> = LazyLock::new(|| {
+        Arc::new(binary("Atan/2", 0, FLOATS).attribute("signed", 1).decompose(by_quadrant))
+    });
+    Op::new(Arc::clone(&ATAN2), &[("signed", i64::from(signed).into())], 1)
 }
 
-fn by_quadrant(b: &mut Builder<'_>, _: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+fn by_quadrant(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let [y, x] = required(inputs);
-    let (rise, run) = (formula!(b, Abs(y))?, formula!(b, Abs(x))?);
-    // Two zeros or two infinities are not divided, so no gradient meets a NaN either.
-    let (is_even, even) = (formula!(b, Equal(rise, run))?, formula!(b, Sign(rise))?);
-    let is_bound = formula!(b, Or(Equal(rise, 0.0), Equal(rise, { f64::INFINITY })))?;
-    let is_open = formula!(b, And(is_even, is_bound))?;
-    let acute = formula!(b, Atan(Div(Where(is_open, even, rise), Where(is_open, 1.0, run))))?;
     // The reciprocal shows the sign of a zero.
     let is_negative = |b: &mut Builder<'_>, v| formula!(b, Less(Add(v, Reciprocal(v)), 0.0));
-    let size = formula!(b, Where({ is_negative(b, x)? }, Sub(PI, acute), acute))?;
-    gives(formula!(b, Where({ is_negative(b, y)? }, Neg(size), size)))
+    let is_below =
+        if op.int("signed") != 0 { is_negative(b, y)? } else { formula!(b, Less(y, 0.0))? };
+    let is_left = is_negative(b, x)?;
+    // On the axes, the gradient of Abs would be 0, and that of a quotient by the smaller side NaN.
+    let rise = formula!(b, Where(is_below, Neg(y), y))?;
+    let run = formula!(b, Where(is_left, Neg(x), x))?;
+    let is_steep = formula!(b, Greater(rise, run))?;
+    let less = formula!(b, Where(is_steep, run, rise))?;
+    let more = formula!(b, Where(is_steep, rise, run))?;
+    // Nor are two zeros or two infinities divided.
+    let is_bound = formula!(b, Or(Equal(rise, 0.0), Equal(rise, { f64::INFINITY })))?;
+    let is_open = formula!(b, And(Equal(rise, run), is_bound))?;
+    let flat = formula!(b, Atan(Div(Where(is_open, Sign(rise), less), Where(is_open, 1.0, more))))?;
+    let acute = formula!(b, Where(is_steep, Sub(FRAC_PI_2, flat), flat))?;
+    let size = formula!(b, Where(is_left, Sub(PI, acute), acute))?;
+    gives(formula!(b, Where(is_below, Neg(size), size)))
 }

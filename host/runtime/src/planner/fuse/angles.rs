@@ -10,17 +10,19 @@ use crate::ops::{Node, Program, Value, atan2};
 pub(in crate::planner) fn take_as_atan2(program: &mut Program) -> Result<()> {
     let links = Links::of(program);
     for index in 0..program.nodes.len() {
-        if let Some((y, x)) = spelled_atan2(&links.over(program), &program.nodes[index]) {
+        if let Some((y, x, is_strict)) = spelled_atan2(&links.over(program), &program.nodes[index])
+        {
             let node = &mut program.nodes[index];
-            (node.op, node.inputs) = (atan2()?, vec![Some(y), Some(x)]);
+            (node.op, node.inputs) = (atan2(is_strict)?, vec![Some(y), Some(x)]);
         }
     }
     program.prune();
     Ok(())
 }
 
-/// The y and the x of `x < 0 ? (y > 0 ? a + π : a − π) : a`, where a = atan(y / x).
-fn spelled_atan2(graph: &Graph<'_>, last: &Node) -> Option<(Value, Value)> {
+/// The y and the x of `x < 0 ? (y > 0 ? a + π : a − π) : a`, where a = atan(y / x), and whether
+/// it is spelled with that `>`. With `≥`, it already gives π for a y of either zero.
+fn spelled_atan2(graph: &Graph<'_>, last: &Node) -> Option<(Value, Value, bool)> {
     let choices = |node: &Node| match node.inputs[..] {
         [Some(condition), Some(a), Some(b)] if node.op.is("Where") => Some((condition, a, b)),
         _ => None,
@@ -40,10 +42,10 @@ fn spelled_atan2(graph: &Graph<'_>, last: &Node) -> Option<(Value, Value)> {
         graph.made_by(value, "Add").is_some_and(is_sum)
             || graph.made_by(value, "Sub").and_then(pair).is_some_and(is_difference)
     };
+    let is_strict = compares(is_above, y, ["Greater", "Less"]);
     let fits = compares(is_left, x, ["Less", "Greater"])
-        && (compares(is_above, y, ["Greater", "Less"])
-            || compares(is_above, y, ["GreaterOrEqual", "LessOrEqual"]))
+        && (is_strict || compares(is_above, y, ["GreaterOrEqual", "LessOrEqual"]))
         && moves(raised, PI)
         && moves(lowered, -PI);
-    fits.then_some((y, x))
+    fits.then_some((y, x, is_strict))
 }
