@@ -130,3 +130,28 @@ def test_the_inspector_names_the_eager_op_that_made_a_nan():
     assert inspector.non_finite == []
     x.sqrt().exp()
     assert inspector.non_finite == ["Sqrt(float32[2]) -> float32[2] makes a NaN from finite inputs"]
+
+
+def test_a_float16_overflow_is_laid_to_the_op_that_left_the_range(plugbay):
+    text = """g (float[2] x) => (float16[2] y) { h = Cast<to = 10>(x)
+        [square] a = Mul(h, h)  b = Add(a, h)  y = Relu(b) }"""
+    (line,) = notes(plugbay, text, [300, 1])
+    assert '"square"' in line and "leaves float16's range" in line
+
+
+def test_a_mask_or_a_nan_that_was_given_hides_no_op_that_makes_one(plugbay):
+    text = """g (float[2] x) => (float[2] b, float[2] y) {
+        a = Neg(x)  [square] b = Mul(a, a)  [root] y = Sqrt(a) }"""
+    (line,) = notes(plugbay, text, [-np.inf, -1e30])
+    assert '"square"' in line and "makes an infinity" in line
+    given, made = notes(plugbay, text, [np.nan, 1])
+    assert "no op made" in given and '"root"' in made
+
+
+def test_a_node_is_judged_by_all_its_inputs_and_outputs(plugbay):
+    text = "g (float[2] x) => (float[1] y) { y = ReduceLogSumExp(x) }"
+    assert notes(plugbay, text, [-np.inf, -np.inf]) == []
+    text = """g (float[2, 1] x) => (float[2, 1] y, float[1] m, float[1] v) <float[1] k = {3e38}> {
+        [norm] y, m, v = BatchNormalization<training_mode = 1>(x, k, k, k, k) }"""
+    (line,) = notes(plugbay, text, [[1], [2]])
+    assert '"norm"' in line and "makes an infinity" in line

@@ -127,12 +127,13 @@ impl Inspector {
             Ok(format!(": not checked, as {reason}"))
         };
         let got = arrays(outputs)?;
-        let (mut given, made) = (Census::default(), Census::of(&got));
-        if !made.is_finite() {
-            let inputs = inputs.iter().flatten().map(|input| input.to_array());
-            given = Census::of(&inputs.collect::<Result<Vec<_>>>()?);
-        }
-        self.findings().note(call.node(), (given, made), || signature(call, outputs));
+        let mut given: Vec<_> =
+            inputs.iter().flatten().filter(|it| it.dtype().is_float()).collect();
+        given.dedup_by_key(|input| input.id());
+        let given = given.iter().map(|input| input.to_array()).collect::<Result<Vec<_>>>()?;
+        let (op, values) = ((call.node(), call.is_elementwise()), [&given, &got]);
+        self.findings()
+            .note(op, values.map(|it| Census::of(it)).into(), || signature(call, outputs));
         if !call.is_pure() {
             return unchecked("it is random or has effects");
         }
