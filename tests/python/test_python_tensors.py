@@ -287,3 +287,18 @@ def test_repr_shows_values_and_never_fetches_a_huge_tensor():
     assert repr(pb.zeros((2**20, 2**20))) == (
         "Tensor(shape=(1048576, 1048576), dtype=float32, device=cpu:0)"
     )
+
+
+@pytest.mark.parametrize("dtype", ["u1", "i1", "u2", "i2"])
+def test_a_sum_of_narrow_integers_does_not_wrap(dtype):
+    image = np.full((40, 40), 100, dtype)
+    same(pb.tensor(image).sum(), np.int64(160_000))
+
+
+@pytest.mark.parametrize(("dtype", "huge"), [("f2", 1e5), ("f2", 1e8), ("f4", 1e40)])
+def test_a_number_outside_a_tensors_range_keeps_its_value(dtype, huge):
+    x = np.array([0, 1e-3, 1000, 60000], dtype)
+    for compute in [lambda x: x / huge, lambda x: x * huge, lambda x: (1 / huge) * x]:
+        with np.errstate(over="ignore"):
+            same(compute(pb.tensor(x)), compute(x.astype("f8")).astype(dtype))
+    same(pb.tensor(x) < 1 / huge, x == 0)

@@ -7,6 +7,7 @@ import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
+import onnx_models as models
 import plugbay as pb
 from onnx_models import reference
 
@@ -32,9 +33,18 @@ def test_gradients_flow_through_indices_and_stop_at_detach_and_the_blocks_end():
     x = pb.tensor([1.0, 2.0, 3.0])
     with pb.Tape(x) as tape:
         y = x[[0, 0]].sum() + x[::-1][0] * 5 + x[x > 1].sum() + (x.detach() * 9).sum()
-    assert tape.gradient([y, x * 100], x).tolist() == [2, 1, 6]
+    with pytest.raises(RuntimeError, match="did not see the target"):
+        tape.gradient(y * 100, x)
+    assert tape.gradient(y, x).tolist() == [2, 1, 6]
     with pytest.raises(RuntimeError, match="make it persistent"):
         tape.gradient(y, x)
+
+
+def test_a_target_that_does_not_depend_on_the_source_gives_zeros():
+    x, earlier = pb.ones(2), pb.tensor(3.0)
+    with pb.Tape(x, persistent=True) as tape:
+        targets = [earlier, earlier * 2, pb.tensor(4.0)]
+    assert [tape.gradient(target, x).tolist() for target in targets] == [[0, 0]] * 3
 
 
 def test_nested_tapes_give_a_second_derivative():
@@ -154,6 +164,12 @@ def test_a_traced_tensor_has_no_value():
         lambda x: x * (1 / x.size),
         lambda x: x.maximum(x.shape[0]),
         lambda x: x[: x.shape[0]],
+        lambda x: x * (1.0 / x.shape[0]),
+        lambda x: x / int(x.shape[0]),
+        lambda x: x / np.prod(x.shape),
+        lambda x: x / np.sqrt(x.shape[0]),
+        lambda x: sum(x[row] for row in range(x.shape[0])),
+        lambda x: x if x.shape[0] > 1 else -x,
     ],
 )
 def test_a_size_that_may_vary_is_no_number(body):
@@ -161,6 +177,21 @@ def test_a_size_that_may_vary_is_no_number(body):
     with pytest.raises(TypeError, match="this size may vary"):
         pb.trace(body, declared)
     assert pb.trace(lambda x: x.reshape(x.shape[0], 1, x.shape[1]), declared)(X).shape == (5, 1, 3)
+
+
+@pytest.mark.parametrize("op", ["GridSample", "Trilu", "LRN"])
+def test_a_traced_gradient_saves_as_ops_that_onnx_runtime_has(tmp_path, op):
+    x = np.random.default_rng(0).standard_normal((1, 4, 3, 3), np.float32)
+    others = {"GridSample": [x[:, :2, :, :2].copy()], "Trilu": [np.int64(1)], "LRN": []}[op]
+
+    def gradient(x):
+        with pb.Tape(x) as tape:
+            y = x.apply(op, *map(pb.tensor, others), **({"size": 3} if op == "LRN" else {})) ** 2
+        return tape.gradient(y, x)
+
+    pb.trace(gradient, {"x": ("float32", x.shape)}, "g").save(tmp_path / "g.onnx")
+    saved = models.reference(tmp_path / "g.onnx", {"x": x})["g"]
+    np.testing.assert_allclose(saved, gradient(pb.tensor(x)).numpy(), 1e-5, 1e-6)
 
 
 def test_a_checkpoint_is_a_safetensors_file(tmp_path, queue_runtime):

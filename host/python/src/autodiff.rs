@@ -21,13 +21,12 @@ impl Recorder {
     }
 
     fn start(slf: &Bound<'_, Self>) {
-        let tape = &slf.get().0;
-        // A block with no op in it has been recorded too.
-        tape.record(|| ());
-        context::enter(slf, Setting::Tape(tape.clone()));
+        context::enter(slf, Setting::Tape(slf.get().0.clone()));
     }
 
     fn stop(slf: &Bound<'_, Self>) -> PyResult<()> {
+        // The record ends with the block, and not with its last op, if it has any.
+        slf.get().0.record(|| ());
         context::leave(slf)
     }
 

@@ -8,6 +8,7 @@ use pyo3::types::PyDict;
 
 use super::{Operand, Shape, Tensor};
 use crate::arrays::Dtype;
+use crate::invoke::Invoke;
 use crate::{by_name, call};
 
 macro_rules! elementwise {
@@ -116,10 +117,11 @@ impl Tensor {
         self.pair(py, otherwise, |this, other| this.select(condition, other))
     }
 
-    /// The sum over an axis or several, or over all. That of bools is their count, as `int64`.
+    /// The sum over an axis or several, or over all. That of bools, and of integers of 8 or 16
+    /// bits, is an `int64`.
     #[pyo3(signature = (axis = None, *, keepdims = false))]
     fn sum(&self, py: Python<'_>, axis: Option<Shape>, keepdims: bool) -> PyResult<Self> {
-        if self.inner.dtype() == DType::BOOL {
+        if !self.inner.dtype().is_float() && self.inner.dtype().size() < 4 {
             return self.astype(py, Dtype(DType::I64))?.sum(py, axis, keepdims);
         }
         self.reduce(py, axis, keepdims, Inner::sum)
@@ -155,7 +157,9 @@ impl Tensor {
 
     /// The same elements in the same order. One size may be -1, for whatever is left.
     #[pyo3(signature = (*shape))]
-    fn reshape(&self, py: Python<'_>, shape: Shape) -> PyResult<Self> {
+    fn reshape(&self, py: Python<'_>, shape: &Bound<'_, PyAny>) -> PyResult<Self> {
+        let spelled = || py.import("plugbay._sizes")?.getattr("spelled")?.invoke((shape,));
+        let shape: Shape = shape.extract().or_else(|_: PyErr| spelled()?.extract())?;
         self.compute(py, &[], |this| this.reshape(&shape.0))
     }
 

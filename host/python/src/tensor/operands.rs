@@ -25,9 +25,6 @@ impl<'py> FromPyObject<'_, 'py> for Operand<'py> {
         if let Ok(tensor) = value.cast_exact::<Tensor>() {
             return Ok(Self::Tensor(tensor.to_owned()));
         }
-        if value.is_instance_of::<PyInt>() && !value.is_exact_instance_of::<PyInt>() {
-            value.py().import("plugbay._sizes")?.getattr("check_known")?.invoke((value,))?;
-        }
         let is_data = value.is_instance_of::<PyFloat>()
             || value.is_instance_of::<PyInt>()
             || value.is_instance_of::<PyList>()
@@ -36,6 +33,7 @@ impl<'py> FromPyObject<'_, 'py> for Operand<'py> {
         if is_data {
             return Ok(Self::Data(value.to_owned()));
         }
+        value.py().import("plugbay._sizes")?.getattr("check_known")?.invoke((value,))?;
         let kind = value.get_type().name()?;
         Err(PyTypeError::new_err(format!("a {kind} is not a tensor, a number, a list or an array")))
     }

@@ -25,9 +25,7 @@ impl Tensor {
         op: impl Send + FnOnce(&Inner, &Inner) -> Result<Inner>,
     ) -> PyResult<Self> {
         if let Some(number) = other.number() {
-            return self.compute(py, &[], |this| {
-                op(this, &this.device().full(this.dtype(), &[], number)?)
-            });
+            return self.compute(py, &[], |this| this.with_number(number, op));
         }
         let other = other.like(py, self)?;
         let other = other.get();

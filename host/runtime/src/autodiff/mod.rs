@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 pub use self::custom::custom_gradient;
 use self::log::{Log, Recipe, Slots};
-use crate::dispatch::{Interceptor, Link, Operation, Scope, Tensors};
+use crate::dispatch::{Interceptor, Link, Operation, Scope, Tensors, new_id};
 use crate::{Code, Error, Result, Tensor};
 
 /// Records the ops that depend on watched tensors, and then gives their gradients.
@@ -39,8 +39,8 @@ struct Recorder {
 
 struct State {
     log: Log,
-    /// `record` has been called.
-    started: bool,
+    /// Once `record` has been called, an id above those of all that its thread made in it.
+    horizon: Option<u64>,
     /// It is one-shot, and has given its gradients.
     spent: bool,
 }
@@ -63,7 +63,7 @@ impl Tape {
     }
 
     fn of(persistent: bool) -> Self {
-        let state = Mutex::new(State { log: Log::recycled(), started: false, spent: false });
+        let state = Mutex::new(State { log: Log::recycled(), horizon: None, spent: false });
         Self(Arc::new(Recorder { persistent, state }))
     }
 
@@ -81,14 +81,19 @@ impl Tape {
     /// Runs `body`, and records the ops that it runs on this thread. For higher orders, take one
     /// tape's gradients inside another's `record`.
     pub fn record<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.0.state.lock().started = true;
+        self.0.state.lock().horizon = Some(u64::MAX);
         let scope = Scope::current();
-        if scope.contains(&self.0) { body() } else { scope.with(self.0.clone()).enter(body) }
+        if scope.contains(&self.0) {
+            return body();
+        }
+        let result = scope.with(self.0.clone()).enter(body);
+        self.0.state.lock().horizon = Some(new_id());
+        result
     }
 
     /// The gradient of the sum of `target`'s elements with respect to each source, which is a
     /// watched tensor or was computed from one. It has the source's dtype, shape and device, and is
-    /// zero if the target does not depend on the source.
+    /// zero if the target does not depend on the source. A target from after the record is an error.
     pub fn gradient(&self, target: &Tensor, sources: &[&Tensor]) -> Result<Vec<Tensor>> {
         self.gradient_with(&[(target, &target.full_like(1.0)?)], sources)
     }

@@ -16,9 +16,18 @@ pub(super) fn gradients(
 ) -> Result<Vec<Tensor>> {
     targets.iter().try_for_each(|(target, seed)| check_seed(target, seed))?;
     let mut state = tape.usable()?;
-    if !state.started {
+    let Some(horizon) = state.horizon else {
         let message = "this tape has recorded nothing; compute the target while it records";
         return Err(Error::new(Code::FailedPrecondition, message));
+    };
+    let is_late = |target: &&Tensor| target.id() > horizon && state.log.slot(target).is_none();
+    if let Some(target) = targets.iter().map(|(target, _)| *target).find(is_late) {
+        return Err(Error::new(
+            Code::FailedPrecondition,
+            format!(
+                "the tape did not see the target, {target:?}; compute it while the tape records"
+            ),
+        ));
     }
     let slot_of = |(index, source): (usize, &&Tensor)| {
         state.log.slot(source).ok_or_else(|| {

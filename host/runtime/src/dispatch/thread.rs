@@ -36,9 +36,9 @@ fn replace_flags(flags: Vec<Cancellation>) -> Vec<Cancellation> {
     ManuallyDrop::into_inner(CANCELLATIONS.replace(ManuallyDrop::new(flags)))
 }
 
-/// An id that no other tensor of this process has had.
+/// An id that no other tensor of this process has had. Those of one thread only grow.
 #[inline]
-pub(super) fn new_id() -> u64 {
+pub(crate) fn new_id() -> u64 {
     static TAKEN: AtomicU64 = AtomicU64::new(0);
     let mut id = NEXT_ID.get();
     if id.is_multiple_of(IDS) {

@@ -9,8 +9,10 @@ mod shaping;
 
 use std::borrow::Cow;
 
+use half::f16;
 use smallvec::SmallVec;
 
+use self::sealed::Operand as _;
 use crate::dispatch::{Scope, device_for};
 use crate::{Array, Attribute, DType, Element, Error, Result, Tensor};
 
@@ -25,11 +27,13 @@ mod sealed {
         fn beside<'a>(self, tensor: &Tensor) -> Result<Cow<'a, Tensor>>
         where
             Self: 'a;
+
+        fn number(&self) -> Option<f64>;
     }
 }
 
 macro_rules! operands {
-    ($($type:ty => |$this:ident, $tensor:pat_param| $value:expr;)*) => {$(
+    ($($type:ty => |$this:ident, $tensor:pat_param| $value:expr, $number:expr;)*) => {$(
         impl Operand for $type {}
 
         impl sealed::Operand for $type {
@@ -41,17 +45,22 @@ macro_rules! operands {
                 let $this = self;
                 $value
             }
+
+            #[inline]
+            fn number(&self) -> Option<f64> {
+                $number(self)
+            }
         }
     )*};
 }
 operands! {
-    &Tensor => |this, _| Ok(Cow::Borrowed(this));
-    Tensor => |this, _| Ok(Cow::Owned(this));
-    Result<Tensor> => |this, _| this.map(Cow::Owned);
+    &Tensor => |this, _| Ok(Cow::Borrowed(this)), |_| None;
+    Tensor => |this, _| Ok(Cow::Owned(this)), |_| None;
+    Result<Tensor> => |this, _| this.map(Cow::Owned), |_| None;
     f64 => |this, tensor| {
         exact(tensor.dtype(), this)?;
         tensor.device().number(tensor.dtype(), this).map(Cow::Owned)
-    };
+    }, |&this: &f64| Some(this);
 }
 
 /// Refuses a number that an integer or bool dtype would change.
@@ -110,7 +119,33 @@ impl Tensor {
 
     #[inline]
     fn with(&self, op: &str, other: impl Operand) -> Result<Self> {
-        self.apply(op, &[&*other.beside(self)?], &[])
+        match other.number() {
+            Some(number) => self.with_number(number, |this, other| this.apply(op, &[other], &[])),
+            None => self.apply(op, &[&*other.beside(self)?], &[]),
+        }
+    }
+
+    /// Gives `op` this tensor and a number of its dtype. If the number would overflow or underflow
+    /// there, both are given in a wider type, and a result of that type is rounded back.
+    #[doc(hidden)]
+    #[inline]
+    pub fn with_number(
+        &self,
+        number: f64,
+        op: impl FnOnce(&Self, &Self) -> Result<Self>,
+    ) -> Result<Self> {
+        let wide = match self.dtype() {
+            _ if !number.is_normal() => None,
+            DType::F16 | DType::BF16 | DType::F32 if !(number as f32).is_normal() => {
+                Some(DType::F64)
+            }
+            DType::F16 if !f16::from_f64(number).is_normal() => Some(DType::F32),
+            _ => None,
+        };
+        let Some(wide) = wide else { return op(self, &*number.beside(self)?) };
+        let this = self.cast(wide)?;
+        let result = op(&this, &*number.beside(&this)?)?;
+        if result.dtype() == wide { result.cast(self.dtype()) } else { Ok(result) }
     }
 
     /// A constant list of sizes or axes, on the host.

@@ -26,7 +26,10 @@ macro_rules! binary {
             type Output = Result<Tensor>;
 
             fn $method(self, right: &Tensor) -> Result<Tensor> {
-                self.beside(right)?.with($op, right)
+                match self.number() {
+                    Some(number) => right.with_number(number, |right, left| left.with($op, right)),
+                    None => self.beside(right)?.with($op, right),
+                }
             }
         }
 
