@@ -24,6 +24,9 @@ def test_resize_in_each_mode_and_transform(check):
         attributes = {"mode": mode, TRANSFORM: transform, "slack": 20}
         uses.append(use("Resize", x, None, floats(1, 1, 2, 0.6), **attributes))
         uses.append(use("Resize", x, None, None, ints(2, 2, 3, 12), **attributes))
+    # Where a pixel is midway but for the scale's rounding, ONNX's reference follows that rounding.
+    check([each for each in uses if each.attributes["mode"] == "nearest"], 19, models.reference)
+    uses = [each for each in uses if each.attributes["mode"] != "nearest"]
     for mode, outside in itertools.product(["linear", "cubic"], [0, 1]):
         attributes = {"mode": mode, "exclude_outside": outside, "axes": [-1, 2], "slack": 20}
         uses.append(use("Resize", x, None, floats(0.4, 1.5), antialias=1, **attributes))
@@ -261,3 +264,11 @@ X = np.ones((1, 2, 3, 3), np.float32)
 )
 def test_bad_input_is_refused(check, each, words):
     check.refuses(each, words, 20)
+
+
+def test_a_tap_that_is_not_finite_reaches_only_its_own_outputs(agrees_everywhere):
+    x = {"x": np.float32([[[1, 2, 3]]])}
+    weights = {"w": np.float32([[[np.inf, 1, 1]]]), "v": np.float32([[[1, 1, 1, np.nan]]])}
+    nodes = [models.node("ConvTranspose", "x w", "y")]
+    nodes.append(models.node("ConvTranspose", "x v", "z", strides=[2]))
+    agrees_everywhere(models.model(nodes, x, ["y", "z"], weights), x)

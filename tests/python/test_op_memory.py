@@ -43,6 +43,18 @@ USES = {
     "MaxPool": lambda: use(
         "MaxPool", zeros(1, 8, 200, 200), outputs=2, kernel_shape=[5, 5], **SAME
     ),
+    "MaxPool by columns": lambda: use(
+        "MaxPool",
+        zeros(1, 16, 512, 512, dtype=np.uint8),
+        outputs=2,
+        kernel_shape=[8, 8],
+        strides=[8, 8],
+        storage_order=1,
+    ),
+    "LRN": lambda: use("LRN", zeros(1, 64, 64, 64), size=63),
+    "ConvTranspose of few pixels": lambda: use(
+        "ConvTranspose", zeros(1, 8, 2, 2, dtype=float), zeros(8, 8, 48, 48, dtype=float)
+    ),
     "Resize": lambda: use(
         "Resize",
         zeros(1, 3, 1080, 1920, dtype=np.uint8),

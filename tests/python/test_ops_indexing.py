@@ -200,7 +200,7 @@ X = Noise()(2, 3)
         (use("Pad", X, ints(1, 1)), "pads must have the shape [4]"),
         (use("Pad", X, ints(0, -2, 0, -2)), "cannot pad axis 1, of size 3"),
         (use("Pad", X, ints(0, 2**63 - 1, 0, 2**63 - 1)), "cannot pad axis 1"),
-        (use("Pad", X, ints(0, 2**50, 0, 0), mode="edge"), "no memory"),
+        (use("Pad", X, ints(0, 2**50, 0, 0), mode="edge"), "out of memory"),
         (use("Pad", X[:0], ints(1, 0, 0, 0), mode="wrap"), "no elements"),
         (use("Pad", X, ints(0, 0, 0, 0), mode="mirror"), "mode"),
         (use("Tile", X, ints(2, -1)), "negative"),

@@ -209,8 +209,8 @@ unsafe fn copy_row<T: Copy>(
     match (row.source, row.target) {
         // SAFETY: the caller's promise.
         (0, 1) => unsafe { target.slice(at.1, row.size) }.fill(source[at.0]),
-        // SAFETY: the caller's promise.
         (1, 1) => {
+            // SAFETY: the caller's promise.
             unsafe { target.slice(at.1, row.size) }.copy_from_slice(&source[at.0..][..row.size])
         }
         (stride @ 2..=4, 1) if row.size >= TILE => {

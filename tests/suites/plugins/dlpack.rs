@@ -368,7 +368,8 @@ fn memory_that_anything_else_has_is_exported_only_as_a_copy() {
     };
     let tensor = cpu.tensor_of(&[2], [1.0_f32, 2.0]).unwrap();
     assert!(!is_copied(&tensor));
-    let holders: [fn(&Tensor) -> Box<dyn std::any::Any>; 3] = [
+    type Hold = fn(&Tensor) -> Box<dyn std::any::Any>;
+    let holders: [Hold; 3] = [
         |it| Box::new(it.clone()),
         |it| Box::new(it.reshape(&[2, 1]).unwrap()),
         |it| Box::new(it.to_array().unwrap()),

@@ -106,9 +106,11 @@ fn lines(device: &str, ops: usize, gaps: &Gaps) -> Vec<String> {
         missing.iter().for_each(|kernel| needed_by.entry(kernel).or_default().push(op));
     }
     let mut ranked: Vec<_> = needed_by.into_iter().collect();
+    // Sampling ops, for instance, compute indices with kernels that the device has only for floats.
+    let is_partial = |kernel: &str| !gaps.contains_key(kernel) && !kernel.starts_with("plugbay.");
     ranked.sort_by_key(|(kernel, ops)| {
         let place = FIRST.iter().position(|first| first == kernel).unwrap_or(FIRST.len());
-        (place, !NEXT.contains(kernel), Reverse(ops.len()))
+        (is_partial(kernel), place, !NEXT.contains(kernel), Reverse(ops.len()))
     });
     let falling: Vec<_> = gaps.keys().copied().collect();
     let mut lines = vec![
@@ -121,6 +123,9 @@ fn lines(device: &str, ops: usize, gaps: &Gaps) -> Vec<String> {
     ];
     lines.extend(ranked.iter().take(NAMED).map(|(kernel, ops)| match ops[..] {
         [op] if op == *kernel => format!("  {kernel}"),
+        _ if is_partial(kernel) => {
+            format!("  {kernel} for other dtypes, needed by {}", ops.join(", "))
+        }
         _ => format!("  {kernel}, needed by {}", ops.join(", ")),
     }));
     lines

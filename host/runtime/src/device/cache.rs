@@ -19,7 +19,7 @@ const MOST_IN_A_ROUND: u64 = 1024;
 /// change within a few rounds.
 const SLACK: u64 = 64 << 20;
 
-#[expect(clippy::vec_box, reason = "a block moves in and out on every op")]
+/// Boxed, since a block moves in and out on every op.
 pub(super) type Blocks = Vec<Box<Block>>;
 
 /// The free blocks of one size.

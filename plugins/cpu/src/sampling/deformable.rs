@@ -55,7 +55,7 @@ pub fn convolve(machine: &Machine, call: &Call) -> Result<()> {
         .saturating_mul((channels * window).saturating_mul(16 + filters / PRODUCTS_PER_COST));
     let room = (groups * channels).min(DEPTH.div_ceil(window)) * window * COLUMNS;
     // The taps, and the block both as it is read and as it is packed.
-    let each = (4 * size_of::<Tap>() << axes.len()) + 2 * size_of::<f32>();
+    let each = ((4 * size_of::<Tap>()) << axes.len()) + 2 * size_of::<f32>();
     ensure_room(room, each * machine.tasks_at_once(images * blocks, cost))?;
     let work = Work {
         simd: machine.simd,

@@ -15,6 +15,7 @@ pub fn or_zero(at: i64, weight: f32, size: usize) -> Tap {
 
 /// The whole coordinate at or below `at`, and how far past it `at` is. NaN is far outside.
 #[inline(always)]
+#[expect(clippy::manual_clamp, reason = "`clamp` would keep a NaN")]
 pub fn split(at: f32) -> (i64, f32) {
     let below = at.floor();
     (below.max(-4e18).min(4e18) as i64, at - below)

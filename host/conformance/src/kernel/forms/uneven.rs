@@ -78,7 +78,7 @@ fn plain(operands: Vec<Operands>, problem: impl Fn([Array; 2]) -> Problem) -> Ve
 
 /// There are enough channels for Winograd's method, and enough taps for a Fourier transform.
 fn convolutions(op: &str, maker: &Maker) -> Vec<Problem> {
-    let layers: [(&[i64], &[i64], [&[i64]; 3]); 2] = [
+    let layers: [(&[i64], &[i64], _); 2] = [
         (&[1, 32, 8, 8], &[16, 32, 3, 3], SAME),
         (&[1, 2, 290], &[2, 2, 25], [&[1], &[1], &[12, 12]]),
     ];

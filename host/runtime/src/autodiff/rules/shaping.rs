@@ -28,6 +28,10 @@ pub(super) fn find(name: &str, op: &Op) -> Option<Rule> {
             Tensor::concat(&parts.iter().collect::<Vec<_>>(), s.op.int("axis"))
         }),
         "Slice" => rule(Nothing, slice),
+        "Trilu" => rule(Nothing, |s, _| {
+            let (inputs, upper) = ([Some(s.g()), s.optional(1)], s.op.int("upper").into());
+            Ok(s.device.call_many("Trilu", &inputs, &[("upper", upper)], 1)?.swap_remove(0))
+        }),
         "Pad" if op.choice("mode", &["constant"]).is_ok() => rule(Nothing, pad),
         "Pad" | "Tile" | "DepthToSpace" | "SpaceToDepth" => rule(Inputs, by_positions),
         _ => None,

@@ -299,7 +299,9 @@ fn spreads(op: &Op, x: &[i64], w: &[i64]) -> Result<Option<Vec<Spread>>> {
             "SAME_UPPER" => [total / 2, total - total / 2],
             _ => [total - total / 2, total / 2],
         };
-        let suits = dilations[at] == 1 && stride <= kernel;
+        // An input that is shorter than a phase's taps would be mostly padding.
+        let is_short = (0..kernel / stride).contains(&x[2 + at]);
+        let suits = dilations[at] == 1 && stride <= kernel && !is_short;
         suits.then_some(Spread { kernel, stride, cut: [before, after - extra] })
     };
     // Each axis may double the number of convolutions.
@@ -315,7 +317,10 @@ fn conv_transpose(
     let ([_, w], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
     let x = (b.step(op, "checked", inputs))
         .reshape(|site| transposed_axes(site).and_then(|_| site.unchanged()))?;
-    if let Some(axes) = spreads(op, &b.ty(x)?.shape, &b.ty(w)?.shape)? {
+    // Phases pad the input with zeros, of which a tap that is not finite would make NaNs.
+    if let Some(axes) = spreads(op, &b.ty(x)?.shape, &b.ty(w)?.shape)?
+        && b.program.facts(w).constant.as_ref().is_some_and(|w| w.numbers().all(f64::is_finite))
+    {
         return gives(phases::convolve(b, op, &[Some(x), Some(w), optional(inputs, 2)], &axes));
     }
     let (x, w) = (b.single(x)?, b.single(w)?);

@@ -1,6 +1,6 @@
 //! ConvTranspose as plain convolutions. The outputs that lie a stride apart, a *phase*, all meet the
-//! same taps, so each phase is a convolution of the input. This builds nothing much larger than the
-//! result.
+//! same taps, so each phase is a convolution of the input. With a Conv kernel, this builds nothing
+//! much larger than the result.
 
 use std::ops::Range;
 
@@ -89,8 +89,7 @@ fn one_run(
         let sizes = [phases.end - phases.start, *taps];
         let tap =
             |index: i64| phases.start + index / taps + (taps - 1 - index % taps) * axis.stride;
-        let indices =
-            b.constant(Array::new(&sizes, (0..sizes[0] * taps).map(tap).collect::<Vec<_>>())?);
+        let indices = b.constant(tabulate(&sizes, tap)?.expect("the sizes are known"));
         w = b.along("Gather", &[w, indices], 2 + 2 * at)?;
         counts.push(sizes[0]);
         window.push(*taps);

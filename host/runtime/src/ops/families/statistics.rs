@@ -1,7 +1,5 @@
 //! Normalisations that are a few elementwise ops around a plain reduction.
 
-use smallvec::smallvec;
-
 use super::norms::scale;
 use super::*;
 
@@ -162,19 +160,16 @@ fn local_response(
     let (dtype, [x]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
     b.inspect(op, inputs, batch_and_channels)?;
     let (x, size) = (b.single(x)?, op.int("size"));
-    let (pads, channels, within) = (b.ints([(size - 1) / 2, size / 2]), b.ints([1]), b.ints([2]));
-    let padded = formula!(b, Pad(Mul(x, x), pads, { b.number(x, 0.0)? }, channels))?;
-    let windows = b.step(op, "windows", &[Some(padded), Some(x)]).view(
-        |site| {
-            let mut sizes = Dims::from_slice(site.input(1).shape);
-            sizes.insert(2, site.op.int("size"));
-            Type::one(site.input(0).dtype, sizes)
-        },
-        |_, layout, types| Ok(smallvec![layout.frames(&types[0].shape, 1)]),
-    )?;
-    let sum = b.call_with("ReduceSum", &[windows, within], &[("keepdims", 0.into())])?;
-    let base =
-        formula!(b, Add(Mul(sum, { op.float("alpha") / size as f64 }), { op.float("bias") }))?;
+    let squares = formula!(b, Mul(x, x))?;
+    let planes = b.merge(squares, &[1, 0, 1, b.rank_of(x)? - 2])?;
+    let window = [
+        ("kernel_shape", vec![size, 1].into()),
+        ("pads", vec![(size - 1) / 2, 0, size / 2, 0].into()),
+        ("count_include_pad", 1.into()),
+    ];
+    let mean = b.call_with("AveragePool", &[planes], &window)?;
+    let mean = b.shaped_as(mean, x)?;
+    let base = formula!(b, Add(Mul(mean, { op.float("alpha") }), { op.float("bias") }))?;
     // Roots are several times faster than a power, and nearly every model has this one.
     let divisor = match op.float("beta") {
         0.75 => formula!(b, Sqrt(base)).and_then(|root| formula!(b, Mul(root, Sqrt(root))))?,

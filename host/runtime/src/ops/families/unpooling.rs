@@ -59,11 +59,17 @@ pub(super) fn with_indices(
     let (y, rank) = (pool(b, "MaxPool", op, x)?, b.rank_of(x)?);
     let mut indices = pool(b, "plugbay.ArgMaxPool", op, x)?;
     if op.int("storage_order") != 0 {
-        let turned = || [0, 1].into_iter().chain((2..rank).rev());
-        let by_columns = b.permuted(x, turned()).and_then(|turned| numbered(b, turned))?;
-        let by_columns =
-            b.permuted(by_columns, turned()).and_then(|positions| b.merge(positions, &[rank]))?;
-        indices = b.call("Gather", &[by_columns, indices])?;
+        // Each coordinate, from the last, moves from the row-major position to the column-major one.
+        let (mut rest, mut within, mut area) = (indices, b.number(indices, 0.0)?, None);
+        for axis in (2..rank).rev() {
+            // An empty axis has no position to divide.
+            let size = formula!(b, Max({ b.extent(x, axis)? }, 1.0))?;
+            within = formula!(b, Add(Mul(within, size), Mod(rest, size)))?;
+            rest = formula!(b, Div(rest, size))?;
+            area = Some(area.map_or(Ok(size), |area| formula!(b, Mul(area, size)))?);
+        }
+        let area = area.expect("a pool has a spatial axis");
+        indices = formula!(b, Where(Less(indices, 0.0), indices, Add(Mul(rest, area), within)))?;
     }
     Ok(Some(smallvec![y, indices]))
 }
