@@ -64,10 +64,6 @@ def reshaped(g, x):
     return g("Div", x, g("Unsqueeze", g("Sqrt", g("Div", total, g.floats(4))), last(g)))
 
 
-def summed_squares(g, x):
-    return g("ReduceSum", g("Mul", x, x), last(g))
-
-
 def dot_product(g, x):
     row, column = (g("Unsqueeze", x, g.exactly([axis])) for axis in (1, 2))
     return g("Div", x, g("Sqrt", g("Squeeze", g("MatMul", row, column), last(g))))
@@ -94,7 +90,6 @@ SPELLINGS = {
     "magnitude": lambda g, x: g(
         "Sqrt", g("Add", g("Mul", x, x), g("Pow", g.floats(9), g.floats(2)))
     ),
-    "in float64": lambda g, x: g("Div", x, g("Sqrt", g.cast(summed_squares(g, g.cast(x, F64))))),
     "dot product": dot_product,
     "sum op": lambda g, x: g("Div", x, g("Sqrt", g("Sum", mean_square(g, x), g.floats(2**-23)))),
     "tiled": lambda g, x: g("Div", x, g("Sqrt", g("Tile", mean_square(g, x), g.exactly([1, 4])))),
@@ -177,10 +172,11 @@ def test_a_rounding_that_the_model_asks_for_is_kept(run):
     assert outputs["lost"].tolist() == [True, False]
 
 
-def test_a_trace_keeps_a_norm_that_is_cast_like_its_input_in_range():
-    text = """g (float16[1, 4] x) => (float16[1, 4] y) {
-        wide = Cast<to = 1>(x)  square = Mul(wide, wide)  narrow = CastLike(square, x)
-        mean = ReduceMean(narrow)  root = Sqrt(mean)  y = Div(x, root) }"""
+@pytest.mark.parametrize("wide", [1, 11], ids=["float32", "float64"])
+def test_a_trace_keeps_a_norm_that_is_cast_like_its_input_in_range(wide):
+    text = f"""g (float16[1, 4] x) => (float16[1, 4] y) {{
+        wide = Cast<to = {wide}>(x)  square = Mul(wide, wide)  narrow = CastLike(square, x)
+        mean = ReduceMean(narrow)  root = Sqrt(mean)  y = Div(x, root) }}"""
     function = pb.load(models.parse(text).SerializeToString())
     y = pb.trace(lambda x: function(x), {"x": ("float16", [1, 4])})(ROWS[:1].astype(F16))
     np.testing.assert_allclose(y.numpy()[0], [2, 0.00667, 0.01333, 0.02], 1e-3)

@@ -12,6 +12,9 @@ use crate::reduce::level_for;
 
 /// How many elements of a row are compared before the best so far is looked at.
 const BLOCK: usize = 256;
+/// Rows up to this length would leave most of a vector idle, so [`ABREAST`] are taken at once.
+const SHORT: usize = 40;
+const ABREAST: usize = 32;
 /// How many neighbouring outputs are found together when `inner` is not 1.
 const COLUMNS: usize = 1024;
 
@@ -41,6 +44,13 @@ fn locate<T: Number, const MAX: bool>(
     y: &mut [i64],
 ) {
     machine.for_rows(y, 1, x.len(), &|mut first, mut y| {
+        if inner == 1 && n <= SHORT {
+            return T::vectorised(
+                machine.simd,
+                #[inline(always)]
+                move |_| in_short_rows::<T, MAX>(&x[first * n..], n, last, y),
+            );
+        }
         if inner == 1 {
             return T::vectorised(
                 level_for::<T>(machine.simd, BLOCK),
@@ -98,6 +108,20 @@ fn in_row<T: Number, const MAX: bool>(row: &[T], last: bool) -> usize {
     best * BLOCK + within.unwrap_or(0)
 }
 
+/// Turns a few rows at a time into columns.
+#[inline(always)]
+fn in_short_rows<T: Number, const MAX: bool>(x: &[T], n: usize, last: bool, y: &mut [i64]) {
+    let (mut columns, mut extremes) = ([[T::ZERO; ABREAST]; SHORT], [T::ZERO; ABREAST]);
+    for (y, rows) in y.chunks_mut(ABREAST).zip(x.chunks(n * ABREAST)) {
+        for (at, row) in (0..ABREAST).zip(rows.chunks_exact(n)) {
+            columns.iter_mut().zip(row).for_each(|(column, &value)| column[at] = value);
+        }
+        let mut found = [0; ABREAST];
+        in_columns::<T, MAX>(columns.as_flattened(), [n, ABREAST], last, &mut extremes, &mut found);
+        y.copy_from_slice(&found[..y.len()]);
+    }
+}
+
 /// Writes the index for each of the first columns of n rows, which lie `stride` apart.
 #[inline(always)]
 fn in_columns<T: Number, const MAX: bool>(
@@ -126,7 +150,9 @@ mod tests {
 
     #[test]
     fn ties_go_to_the_chosen_end() {
-        for (outer, n, inner) in [(90, 41, 7), (300, 5, 1), (40, 1000, 1), (3, 9, 2500)] {
+        for (outer, n, inner) in
+            [(90, 41, 7), (300, 5, 1), (70, 40, 1), (70, 41, 1), (40, 1000, 1), (3, 9, 2500)]
+        {
             let x: Vec<i8> =
                 noise(outer * n * inner, 5).iter().map(|x| (x * 129.0) as i8).collect();
             for machine in machines() {

@@ -5,6 +5,9 @@ use plugbay_api::{Code, DType, Element, Error, Result};
 use crate::kernels::{Kernels, Spec, input, output, sizes, with_type};
 use crate::machine::Machine;
 
+/// The fewest rows for which a copy of the indices is small beside the result.
+const REPEATS: usize = 16;
+
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("Gather", DType::ALL), |machine, call| {
         let [_, n, inner] = sizes(call, 0)?;
@@ -52,12 +55,22 @@ fn gather<T: Element>(
 ) -> Result<()> {
     check_indices(indices, n)?;
     let row = |index| from_start(index, n);
+    // Every row of `x` is read at the same places, as in a Resize, so those are worked out once.
+    let is_repeated = inner == 1 && y.len() >= REPEATS * indices.len();
+    let places: Vec<_> = indices.iter().take_while(|_| is_repeated).map(|&it| row(it)).collect();
+    assert!(places.iter().all(|&place| place < n), "the indices changed as they were read");
     machine.for_rows(y, inner, 2 * y.len(), &|first, mut y| {
         let mut rest = &indices[first % indices.len()..];
         for x in x.chunks(n * inner).skip(first / indices.len()) {
             let part;
             (part, y) = y.split_at_mut(y.len().min(rest.len() * inner));
-            if inner == 1 {
+            if is_repeated {
+                let x = &x[..n];
+                for (y, &place) in part.iter_mut().zip(&places[indices.len() - rest.len()..]) {
+                    // SAFETY: it was checked to be below `n`.
+                    *y = unsafe { *x.get_unchecked(place) };
+                }
+            } else if inner == 1 {
                 part.iter_mut().zip(rest).for_each(|(y, &index)| *y = x[row(index)]);
             } else {
                 for (y, &index) in part.chunks_mut(inner).zip(rest) {

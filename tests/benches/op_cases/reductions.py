@@ -30,7 +30,7 @@ CASES = [
     *(case(op, "logits", normal(*LOGITS), axis=-1) for op in ["ArgMax", "ArgMin", "Hardmax"]),
     *(case(op, "channels", CLASSES, axis=1) for op in ["ArgMax", "ArgMin", "Hardmax"]),
     case("ArgMax", "int64", integers(0, 50_000, 4096, 512), axis=-1),
-    case("ArgMax", "10 classes", normal(200_000, 10), axis=-1),
+    *(case("ArgMax", f"{n} classes", normal(2_000_000 // n, n), axis=-1) for n in [2, 10, 32, 80]),
     case("CumSum", "the last axis", uniform(0, 1, *LOGITS), -1),
     case("CumSum", "a middle axis", uniform(0, 1, *HIDDEN), 1),
     case("CumSum", "int64", integers(0, 2, 256, 4096), 1),
