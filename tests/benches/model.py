@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+import staging
 from command import Arrays, Plugbay, built
 from exported import export
 from minilm import PASSAGE, fetch
@@ -52,6 +53,17 @@ def time_plugbay(plugbay: Plugbay, work: Work, threads: int) -> tuple[float, flo
     return report["load_ms"] + report["first_run_ms"], report["median_run_ms"]
 
 
+def time_python(work: Work, threads: int) -> float:
+    """The first figure from Python, which also keeps the originals of repacked weights."""
+    import plugbay
+
+    runtime = plugbay.Runtime(threads=threads)
+    began = time.perf_counter()
+    model = plugbay.load(work.model, runtime=runtime)
+    model.run(work.inputs)
+    return (time.perf_counter() - began) * 1e3
+
+
 def row(name: str, threads: int, rounds: Sequence[tuple[float, float]]) -> float:
     """Prints the medians of our times, the peer's, and their ratios. Gives the last."""
     ratio = statistics.median(ours / theirs for ours, theirs in rounds)
@@ -68,6 +80,8 @@ def compare(plugbay: Plugbay, work: Work, threads: int, with_load: bool = False)
     if with_load:
         firsts = [(ours[0], theirs[0]) for ours, theirs in rounds]
         row(f"Loading, and the first {work.name}", threads, firsts)
+        firsts = [(time_python(work, threads), time_peer(work, threads)[0]) for _ in range(ROUNDS)]
+        row("The same, from Python", threads, firsts)
     return ratio
 
 
@@ -87,6 +101,7 @@ def resident_mib(plugbay: Plugbay, work: Work) -> float:
 
 
 def main() -> None:
+    sys.path.insert(0, str(staging.stage()))
     minilm, resnet, gpt = fetch(), export("resnet18"), export("distilgpt2")
     short, usual, batched = (
         Work(f"MiniLM {n} x {tokens}", minilm.model, minilm.inputs([PASSAGE] * n, tokens), repeat)
