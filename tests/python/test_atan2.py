@@ -95,6 +95,8 @@ def test_kokoro_parts_from_onnx_runtime_only_in_the_phase_of_rounding_noise(voic
         frames = models.reference(voice, inputs)["waveform"].size // hop + 1
         inputs[given] = np.ones((1, frames, 11, 2), "f4")
         inputs[given] = models.reference(path, inputs)["spectrum"]
+        # Its noise is now and then exactly 0, where the spelling gives -π and atan2 gives π.
+        inputs[given][inputs[given] == 0] = 1e-30
         plain, got = models.reference(path, inputs), ours.run(inputs)
         peer = dict(zip(plain, optimised.run(list(plain), inputs), strict=True))
         assert distance(got[signal], plain[signal]) < 3 * distance(peer[signal], plain[signal])
@@ -108,3 +110,4 @@ def test_kokoro_parts_from_onnx_runtime_only_in_the_phase_of_rounding_noise(voic
         assert error(got) <= error(plain)
         # These parts of a real signal's transform are exactly 0, so its phase there is 0 or π.
         assert not got["spectrum"][..., [0, -1], 1].any()
+        assert not np.signbit(got["spectrum"][..., [0, -1], 1]).any()

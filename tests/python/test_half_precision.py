@@ -207,6 +207,20 @@ def test_a_guard_sees_the_value_that_it_guards(run, constant):
     assert y[2:, [0, 2]].min() >= 0 and y[2, 3] == 0
 
 
+def test_a_value_equals_its_own_copy(run):
+    text = """g (float16[1, 1, 4] x, float16[1, 1, 4] z) => (bool[1, 1, 4] a, bool[1, 1, 4] b,
+        bool[1, 1, 4] c, bool[1, 1, 4] d) <int64[6] pads = {0, 0, 1, 0, 0, 1},
+        bool[4] seen = {1, 1, 1, 0}, int64[1, 1, 4] all = {0, 1, 2, 3}> {
+        s = Sigmoid(x)
+        padded = Pad(s, pads)  peaks = MaxPool<kernel_shape = [3]>(padded)  a = Equal(s, peaks)
+        masked = Where(seen, s, z)  best = ReduceMax(masked)  b = Equal(s, best)
+        joined = Concat<axis = 2>(s, z)  most = ReduceMax(joined)  c = Equal(s, most)
+        put = ScatterElements<axis = 2>(z, all, s)  d = Equal(s, put) }"""
+    x = np.array([[[0.1, 0.7, 0.3, 0.2]]], F16)
+    outputs = run(models.parse(text), {"x": x, "z": x * 0})
+    assert [outputs[name].ravel().tolist() for name in "abcd"] == [[0, 1, 0, 0]] * 3 + [[1] * 4]
+
+
 def full(value, *shape):
     return np.full(shape, value, F16)
 

@@ -51,6 +51,9 @@ USES = {
         strides=[8, 8],
         storage_order=1,
     ),
+    "MaxPool of float64": lambda: use(
+        "MaxPool", zeros(1, 8, 200, 200, dtype=float), kernel_shape=[9, 9]
+    ),
     "LRN": lambda: use("LRN", zeros(1, 64, 64, 64), size=63),
     "ConvTranspose of few pixels": lambda: use(
         "ConvTranspose", zeros(1, 8, 2, 2, dtype=float), zeros(8, 8, 48, 48, dtype=float)

@@ -301,4 +301,8 @@ def test_a_number_outside_a_tensors_range_keeps_its_value(dtype, huge):
     for compute in [lambda x: x / huge, lambda x: x * huge, lambda x: (1 / huge) * x]:
         with np.errstate(over="ignore"):
             same(compute(pb.tensor(x)), compute(x.astype("f8")).astype(dtype))
-    same(pb.tensor(x) < 1 / huge, x == 0)
+
+
+def test_a_number_is_compared_as_the_tensor_holds_it_unless_it_would_vanish():
+    x = pb.tensor(np.float16([0, 1e-5]))
+    assert [(x == 1e-5).tolist(), (x < 1e-8).tolist()] == [[False, True], [True, False]]

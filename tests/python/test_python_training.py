@@ -1,13 +1,13 @@
 """The Python package's tape, traced functions and checkpoints."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
-import onnx_models as models
 import plugbay as pb
 from onnx_models import reference
 
@@ -41,7 +41,8 @@ def test_gradients_flow_through_indices_and_stop_at_detach_and_the_blocks_end():
 
 
 def test_a_target_that_does_not_depend_on_the_source_gives_zeros():
-    x, earlier = pb.ones(2), pb.tensor(3.0)
+    with ThreadPoolExecutor(1) as pool:
+        x, earlier = pb.ones(2), pool.submit(pb.tensor, 3.0).result()
     with pb.Tape(x, persistent=True) as tape:
         targets = [earlier, earlier * 2, pb.tensor(4.0)]
     assert [tape.gradient(target, x).tolist() for target in targets] == [[0, 0]] * 3
@@ -179,10 +180,11 @@ def test_a_size_that_may_vary_is_no_number(body):
     assert pb.trace(lambda x: x.reshape(x.shape[0], 1, x.shape[1]), declared)(X).shape == (5, 1, 3)
 
 
-@pytest.mark.parametrize("op", ["GridSample", "Trilu", "LRN"])
+@pytest.mark.parametrize("op", ["GridSample", "Trilu", "LRN", "ConvTranspose"])
 def test_a_traced_gradient_saves_as_ops_that_onnx_runtime_has(tmp_path, op):
     x = np.random.default_rng(0).standard_normal((1, 4, 3, 3), np.float32)
-    others = {"GridSample": [x[:, :2, :, :2].copy()], "Trilu": [np.int64(1)], "LRN": []}[op]
+    seconds = {"GridSample": x[:, :2, :, :2], "Trilu": np.int64(1), "ConvTranspose": x[0, :, None]}
+    others = [seconds[op]] if op in seconds else []
 
     def gradient(x):
         with pb.Tape(x) as tape:
@@ -190,7 +192,7 @@ def test_a_traced_gradient_saves_as_ops_that_onnx_runtime_has(tmp_path, op):
         return tape.gradient(y, x)
 
     pb.trace(gradient, {"x": ("float32", x.shape)}, "g").save(tmp_path / "g.onnx")
-    saved = models.reference(tmp_path / "g.onnx", {"x": x})["g"]
+    saved = reference(tmp_path / "g.onnx", {"x": x})["g"]
     np.testing.assert_allclose(saved, gradient(pb.tensor(x)).numpy(), 1e-5, 1e-6)
 
 

@@ -137,6 +137,9 @@ def test_a_float16_overflow_is_laid_to_the_op_that_left_the_range(plugbay):
         [square] a = Mul(h, h)  b = Add(a, h)  y = Relu(b) }"""
     (line,) = notes(plugbay, text, [300, 1])
     assert '"square"' in line and "leaves float16's range" in line
+    text = "g (float[2] x) => (float16[2] y) { a = Relu(x)  [narrow] y = Cast<to = 10>(a) }"
+    (line,) = notes(plugbay, text, [-1e9, 1e9])
+    assert '"narrow"' in line
 
 
 def test_a_mask_or_a_nan_that_was_given_hides_no_op_that_makes_one(plugbay):
@@ -144,6 +147,8 @@ def test_a_mask_or_a_nan_that_was_given_hides_no_op_that_makes_one(plugbay):
         a = Neg(x)  [square] b = Mul(a, a)  [root] y = Sqrt(a) }"""
     (line,) = notes(plugbay, text, [-np.inf, -1e30])
     assert '"square"' in line and "makes an infinity" in line
+    (line,) = notes(plugbay, "g (float[2] x) => (float[2] y) { y = Exp(x) }", [-np.inf, 100])
+    assert "Exp" in line and "makes an infinity" in line
     given, made = notes(plugbay, text, [np.nan, 1])
     assert "no op made" in given and '"root"' in made
 

@@ -13,6 +13,7 @@ from plugbay._gradients import listed
 from plugbay._native import Device, Graph, Plan, Tensor
 from plugbay._reports import NodePlan, ValueInfo
 from plugbay._runtime import Location, resolve
+from plugbay._sizes import spelled
 from plugbay._tensors import as_input, tensor
 
 if TYPE_CHECKING:
@@ -295,9 +296,9 @@ def trace(
 
     def declared(name: str, like: Any) -> tuple[str, DTypeLike, Sequence[int | str | None]]:
         if hasattr(like, "dtype") and hasattr(like, "shape"):
-            return name, like.dtype, like.shape
+            return name, like.dtype, spelled(like.shape)
         if isinstance(like, tuple | list) and len(like) == 2 and isinstance(like[1], tuple | list):
-            return name, like[0], like[1]
+            return name, like[0], spelled(like[1])
         raise TypeError(f'the input {name!r} needs an example, or a pair like ("float32", [2, 3])')
 
     def record(symbols: list[Tensor]) -> list[Tensor]:

@@ -1,6 +1,6 @@
 """The size of a dimension that a trace does not know, or in which a tensor's parts differ."""
 
-from typing import NoReturn
+from typing import Any, NoReturn
 
 
 class _Varying:
@@ -32,6 +32,9 @@ class _Varying:
     def __hash__(self) -> int:
         return hash(-1)
 
+    def __reduce__(self) -> str:
+        return "VARYING"
+
     def __repr__(self) -> str:
         return "-1"
 
@@ -39,8 +42,8 @@ class _Varying:
 VARYING = _Varying()
 
 
-def spelled(sizes: object) -> object:
-    """The arguments of `reshape`, with -1 itself for a size that may vary."""
+def spelled(sizes: Any) -> Any:
+    """A shape, or the arguments of `reshape`, with -1 itself for a size that may vary."""
     if isinstance(sizes, tuple | list):
         return tuple(map(spelled, sizes))
     return -1 if sizes is VARYING else sizes

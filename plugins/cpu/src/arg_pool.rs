@@ -13,8 +13,15 @@ use crate::window::{Axis, product, within};
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     let dtypes = [DType::F32, DType::F64, DType::I8, DType::U8];
     kernels.add(Spec::new("ArgMaxPool", &dtypes).domain("plugbay"), |machine, call| {
-        with_type!(call.input(0)?.dtype(), [f32, f64, i8, u8], T => find::<T>(machine, call))
+        with_type!(call.input(0)?.dtype(), [f32, f64, i8, u8], T => {
+            find::<T, i64>(machine, call, |best| best.map_or(-1, |(_, place)| place as i64))
+        })
     })
+}
+
+/// `MaxPool` of `float64`, which is too rare for vectors.
+pub fn greatest_doubles(machine: &Machine, call: &Call) -> Result<()> {
+    find::<f64, f64>(machine, call, |best| best.map_or(f64::NEG_INFINITY, |(value, _)| value))
 }
 
 /// An axis, with the stretch of the input that each window covers.
@@ -37,9 +44,14 @@ impl Windows {
     }
 }
 
-fn find<T: Number>(machine: &Machine, call: &Call) -> Result<()> {
+/// `give` makes an output of a window's greatest element and its position, if it has any.
+fn find<T: Number, Y: Number>(
+    machine: &Machine,
+    call: &Call,
+    give: impl Fn(Option<(T, usize)>) -> Y + Copy + Sync,
+) -> Result<()> {
     let axes = Axis::all(call, call.attribute("kernel_shape").ints()?)?;
-    let (x, y) = (input::<T>(call, 0)?, output::<i64>(call)?);
+    let (x, y) = (input::<T>(call, 0)?, output::<Y>(call)?);
     let (size, window) = (product(&axes, |a| a.output), product(&axes, |a| a.taps.min(a.input)));
     let cost = y.len().saturating_mul(4 * window);
     ensure_room(size + window * machine.tasks_at_once(y.len() / size, cost), 32)?;
@@ -49,14 +61,21 @@ fn find<T: Number>(machine: &Machine, call: &Call) -> Result<()> {
         for (plane, y) in (first..).zip(y.chunks_mut(size)) {
             rows.clear();
             rows.push(plane);
-            search(&axes, x, &mut rows, 0, y);
+            search(&axes, x, &mut rows, 0, y, give);
         }
     });
     Ok(())
 }
 
 /// From `own` on, `rows` has the positions that these windows cover in the axes before `axes`.
-fn search<T: Number>(axes: &[Windows], x: &[T], rows: &mut Vec<usize>, own: usize, y: &mut [i64]) {
+fn search<T: Number, Y>(
+    axes: &[Windows],
+    x: &[T],
+    rows: &mut Vec<usize>,
+    own: usize,
+    y: &mut [Y],
+    give: impl Fn(Option<(T, usize)>) -> Y + Copy,
+) {
     let [Windows { axis, spans }, inner @ ..] = axes else { return };
     let end = rows.len();
     if !inner.is_empty() {
@@ -65,14 +84,14 @@ fn search<T: Number>(axes: &[Windows], x: &[T], rows: &mut Vec<usize>, own: usiz
                 let start = rows[row] * axis.input;
                 rows.extend(span.clone().step_by(axis.dilation).map(|at| start + at));
             }
-            search(inner, x, rows, end, y);
+            search(inner, x, rows, end, y, give);
             rows.truncate(end);
         }
         return;
     }
     for (span, y) in spans.iter().zip(y) {
         let Some(row) = rows.get(own).filter(|_| !span.is_empty()) else {
-            *y = -1;
+            *y = give(None);
             continue;
         };
         let mut place = row * axis.input + span.start;
@@ -85,6 +104,6 @@ fn search<T: Number>(axes: &[Windows], x: &[T], rows: &mut Vec<usize>, own: usiz
                 at += axis.dilation;
             }
         }
-        *y = place as i64;
+        *y = give(Some((best, place)));
     }
 }

@@ -2,6 +2,7 @@
 
 use plugbay_api::{DType, Result};
 
+use crate::arg_pool::greatest_doubles;
 use crate::kernels::{Call, Kernels, Spec, input, output};
 use crate::machine::Machine;
 use crate::window::{Axis, Fold, Planes, product, within};
@@ -16,7 +17,7 @@ enum Pool {
 }
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    let dtypes = [DType::F32, DType::U8, DType::I8];
+    let dtypes = [DType::F32, DType::F64, DType::U8, DType::I8];
     kernels.add(Spec::new("MaxPool", &dtypes), |machine, call| run(machine, call, Pool::Max))?;
     kernels.add(Spec::new("AveragePool", &[DType::F32]), |machine, call| {
         let counts_pads = call.attribute("count_include_pad").int()? != 0;
@@ -28,6 +29,7 @@ fn run(machine: &Machine, call: &Call, kind: Pool) -> Result<()> {
     let axes = Axis::all(call, call.attribute("kernel_shape").ints()?)?;
     match call.input(0)?.dtype() {
         DType::F32 => pool(machine, kind, &axes, input(call, 0)?, output(call)?),
+        DType::F64 => greatest_doubles(machine, call),
         dtype => greatest_bytes(machine, call, &axes, if dtype == DType::I8 { 0x80 } else { 0 }),
     }
 }

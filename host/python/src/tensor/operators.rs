@@ -24,8 +24,20 @@ impl Tensor {
         other: Operand<'py>,
         op: impl Send + FnOnce(&Inner, &Inner) -> Result<Inner>,
     ) -> PyResult<Self> {
+        self.arithmetic(py, other, false, op)
+    }
+
+    /// As [`pair`](Self::pair), for an op that `scales` by its operand or does not.
+    #[inline]
+    fn arithmetic<'py>(
+        &self,
+        py: Python<'py>,
+        other: Operand<'py>,
+        scales: bool,
+        op: impl Send + FnOnce(&Inner, &Inner) -> Result<Inner>,
+    ) -> PyResult<Self> {
         if let Some(number) = other.number() {
-            return self.compute(py, &[], |this| this.with_number(number, op));
+            return self.compute(py, &[], |this| this.with_number(number, scales, op));
         }
         let other = other.like(py, self)?;
         let other = other.get();
@@ -83,29 +95,29 @@ fn floor_divide(a: &Inner, b: &Inner) -> Result<Inner> {
 }
 
 macro_rules! operators {
-    ($($method:ident $reflected:ident $op:expr;)*) => {
+    ($($method:ident $reflected:ident $scales:literal $op:expr;)*) => {
         #[pymethods]
         impl Tensor {$(
             fn $method<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
-                self.pair(py, other, $op)
+                self.arithmetic(py, other, $scales, $op)
             }
 
             fn $reflected<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
-                self.pair(py, other, |this, other| $op(other, this))
+                self.arithmetic(py, other, $scales, |this, other| $op(other, this))
             }
         )*}
     };
 }
 operators! {
-    __add__ __radd__ named("Add");
-    __sub__ __rsub__ named("Sub");
-    __mul__ __rmul__ named("Mul");
-    __mod__ __rmod__ named("Mod");
-    __floordiv__ __rfloordiv__ floor_divide;
-    __matmul__ __rmatmul__ named("MatMul");
-    __and__ __rand__ bits("And", "BitwiseAnd");
-    __or__ __ror__ bits("Or", "BitwiseOr");
-    __xor__ __rxor__ bits("Xor", "BitwiseXor");
+    __add__ __radd__ false named("Add");
+    __sub__ __rsub__ false named("Sub");
+    __mul__ __rmul__ true named("Mul");
+    __mod__ __rmod__ true named("Mod");
+    __floordiv__ __rfloordiv__ true floor_divide;
+    __matmul__ __rmatmul__ false named("MatMul");
+    __and__ __rand__ false bits("And", "BitwiseAnd");
+    __or__ __ror__ false bits("Or", "BitwiseOr");
+    __xor__ __rxor__ false bits("Xor", "BitwiseXor");
 }
 
 fn no_modulus(modulus: Option<Bound<'_, PyAny>>) -> PyResult<()> {
@@ -116,12 +128,12 @@ fn no_modulus(modulus: Option<Bound<'_, PyAny>>) -> PyResult<()> {
 impl Tensor {
     fn __truediv__<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
         self.need_floats("/")?;
-        self.pair(py, other, named("Div"))
+        self.arithmetic(py, other, true, named("Div"))
     }
 
     fn __rtruediv__<'py>(&self, py: Python<'py>, other: Operand<'py>) -> PyResult<Self> {
         self.need_floats("/")?;
-        self.pair(py, other, |this, other| other / this)
+        self.arithmetic(py, other, true, |this, other| other / this)
     }
 
     fn __pow__<'py>(
@@ -131,7 +143,7 @@ impl Tensor {
         modulus: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Self> {
         no_modulus(modulus)?;
-        self.pair(py, other, named("Pow"))
+        self.arithmetic(py, other, true, named("Pow"))
     }
 
     fn __rpow__<'py>(
@@ -141,7 +153,7 @@ impl Tensor {
         modulus: Option<Bound<'py, PyAny>>,
     ) -> PyResult<Self> {
         no_modulus(modulus)?;
-        self.pair(py, other, |this, other| other.pow(this))
+        self.arithmetic(py, other, true, |this, other| other.pow(this))
     }
 
     fn __richcmp__<'py>(

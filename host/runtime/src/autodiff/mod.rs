@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 pub use self::custom::custom_gradient;
 use self::log::{Log, Recipe, Slots};
-use crate::dispatch::{Interceptor, Link, Operation, Scope, Tensors, new_id};
+use crate::dispatch::{Interceptor, Link, Moment, Operation, Scope, Tensors};
 use crate::{Code, Error, Result, Tensor};
 
 /// Records the ops that depend on watched tensors, and then gives their gradients.
@@ -39,8 +39,10 @@ struct Recorder {
 
 struct State {
     log: Log,
-    /// Once `record` has been called, an id above those of all that its thread made in it.
-    horizon: Option<u64>,
+    /// `record` has been called.
+    started: bool,
+    /// When it last returned, unless it is running.
+    ended: Option<Moment>,
     /// It is one-shot, and has given its gradients.
     spent: bool,
 }
@@ -63,7 +65,8 @@ impl Tape {
     }
 
     fn of(persistent: bool) -> Self {
-        let state = Mutex::new(State { log: Log::recycled(), horizon: None, spent: false });
+        let state =
+            Mutex::new(State { log: Log::recycled(), started: false, ended: None, spent: false });
         Self(Arc::new(Recorder { persistent, state }))
     }
 
@@ -81,13 +84,16 @@ impl Tape {
     /// Runs `body`, and records the ops that it runs on this thread. For higher orders, take one
     /// tape's gradients inside another's `record`.
     pub fn record<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.0.state.lock().horizon = Some(u64::MAX);
+        {
+            let mut state = self.0.state.lock();
+            (state.started, state.ended) = (true, None);
+        }
         let scope = Scope::current();
         if scope.contains(&self.0) {
             return body();
         }
         let result = scope.with(self.0.clone()).enter(body);
-        self.0.state.lock().horizon = Some(new_id());
+        self.0.state.lock().ended = Some(Moment::now());
         result
     }
 

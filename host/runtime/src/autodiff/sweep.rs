@@ -16,11 +16,13 @@ pub(super) fn gradients(
 ) -> Result<Vec<Tensor>> {
     targets.iter().try_for_each(|(target, seed)| check_seed(target, seed))?;
     let mut state = tape.usable()?;
-    let Some(horizon) = state.horizon else {
+    if !state.started {
         let message = "this tape has recorded nothing; compute the target while it records";
         return Err(Error::new(Code::FailedPrecondition, message));
+    }
+    let is_late = |target: &&Tensor| {
+        state.ended.is_some_and(|end| end.precedes(target.id())) && state.log.slot(target).is_none()
     };
-    let is_late = |target: &&Tensor| target.id() > horizon && state.log.slot(target).is_none();
     if let Some(target) = targets.iter().map(|(target, _)| *target).find(is_late) {
         return Err(Error::new(
             Code::FailedPrecondition,

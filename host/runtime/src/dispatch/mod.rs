@@ -46,6 +46,6 @@ pub(crate) use script::{Act, Line, Script};
 pub use tensor::Tensor;
 pub(crate) use tensor::Tensors;
 pub use thread::synchronous;
-pub(crate) use thread::{Inheritance, Settings, cancellation, check_cancellation, new_id};
+pub(crate) use thread::{Inheritance, Moment, Settings, cancellation, check_cancellation};
 pub(crate) use widening::{widen_norms, widen_runs};
 pub use wrapper::{Call, Wrapper};

@@ -36,10 +36,30 @@ fn replace_flags(flags: Vec<Cancellation>) -> Vec<Cancellation> {
     ManuallyDrop::into_inner(CANCELLATIONS.replace(ManuallyDrop::new(flags)))
 }
 
-/// An id that no other tensor of this process has had. Those of one thread only grow.
+/// The ids that threads have taken, a block at a time.
+static TAKEN: AtomicU64 = AtomicU64::new(0);
+
+/// A time, as told by tensors' ids.
+#[derive(Clone, Copy)]
+pub(crate) struct Moment {
+    own: u64,
+    taken: u64,
+}
+
+impl Moment {
+    pub(crate) fn now() -> Self {
+        Self { own: NEXT_ID.get(), taken: TAKEN.load(Ordering::Relaxed) }
+    }
+
+    /// Whether a tensor was surely made later. Of one from another thread, that may not be known.
+    pub(crate) fn precedes(self, id: u64) -> bool {
+        id >= self.taken || (self.own..self.own.next_multiple_of(IDS)).contains(&id)
+    }
+}
+
+/// An id that no other tensor of this process has had.
 #[inline]
-pub(crate) fn new_id() -> u64 {
-    static TAKEN: AtomicU64 = AtomicU64::new(0);
+pub(super) fn new_id() -> u64 {
     let mut id = NEXT_ID.get();
     if id.is_multiple_of(IDS) {
         id = TAKEN.fetch_add(IDS, Ordering::Relaxed);

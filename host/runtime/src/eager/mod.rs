@@ -63,6 +63,11 @@ operands! {
     }, |&this: &f64| Some(this);
 }
 
+#[inline]
+fn scales(op: &str) -> bool {
+    matches!(op, "Mul" | "Div" | "Pow")
+}
+
 /// Refuses a number that an integer or bool dtype would change.
 fn exact(dtype: DType, value: f64) -> Result<()> {
     if dtype.is_float() || Array::number(dtype, value)?.to_f64() == [value] {
@@ -119,27 +124,37 @@ impl Tensor {
 
     #[inline]
     fn with(&self, op: &str, other: impl Operand) -> Result<Self> {
-        match other.number() {
-            Some(number) => self.with_number(number, |this, other| this.apply(op, &[other], &[])),
-            None => self.apply(op, &[&*other.beside(self)?], &[]),
-        }
+        let Some(number) = other.number() else {
+            return self.apply(op, &[&*other.beside(self)?], &[]);
+        };
+        self.with_number(number, scales(op), |this, other| this.apply(op, &[other], &[]))
     }
 
-    /// Gives `op` this tensor and a number of its dtype. If the number would overflow or underflow
-    /// there, both are given in a wider type, and a result of that type is rounded back.
+    /// Gives `op` this tensor and a number of its dtype. If that would spoil the number, both are
+    /// given in a wider type, and a result of that type is rounded back. An op that `scales`, as a
+    /// product does, can bring any number back into range, and needs all its digits.
     #[doc(hidden)]
     #[inline]
     pub fn with_number(
         &self,
         number: f64,
+        scales: bool,
         op: impl FnOnce(&Self, &Self) -> Result<Self>,
     ) -> Result<Self> {
+        // Rounding costs at most `epsilon`, unless the number leaves the normal range.
+        let is_spoilt = |rounded: f64, epsilon: f64| {
+            let is_lost = rounded == 0.0 || rounded.is_infinite();
+            number.is_normal() && (is_lost || scales && (rounded / number - 1.0).abs() > epsilon)
+        };
         let wide = match self.dtype() {
-            _ if !number.is_normal() => None,
-            DType::F16 | DType::BF16 | DType::F32 if !(number as f32).is_normal() => {
+            DType::F16 | DType::BF16 | DType::F32
+                if scales && is_spoilt((number as f32).into(), f32::EPSILON.into()) =>
+            {
                 Some(DType::F64)
             }
-            DType::F16 if !f16::from_f64(number).is_normal() => Some(DType::F32),
+            DType::F16 if is_spoilt(f16::from_f64(number).into(), f16::EPSILON.into()) => {
+                Some(DType::F32)
+            }
             _ => None,
         };
         let Some(wide) = wide else { return op(self, &*number.beside(self)?) };

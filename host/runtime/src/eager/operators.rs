@@ -2,8 +2,8 @@
 
 use std::ops::{Add, BitAnd, BitOr, Div, Mul, Neg, Not, Sub};
 
-use super::Operand;
 use super::sealed::Operand as _;
+use super::{Operand, scales};
 use crate::{Result, Tensor};
 
 macro_rules! binary {
@@ -27,7 +27,9 @@ macro_rules! binary {
 
             fn $method(self, right: &Tensor) -> Result<Tensor> {
                 match self.number() {
-                    Some(number) => right.with_number(number, |right, left| left.with($op, right)),
+                    Some(number) => {
+                        right.with_number(number, scales($op), |right, left| left.with($op, right))
+                    }
                     None => self.beside(right)?.with($op, right),
                 }
             }

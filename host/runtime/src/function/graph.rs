@@ -3,11 +3,12 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
+use super::opset::is_padding;
 use super::opset::{OPSET, opset};
 use super::trace::{Recording, Traced};
 use crate::dispatch::{Act, Line};
 use crate::ir::{Carried, Graph, Module, Node, Opsets, is_private};
-use crate::ops::{Flow, Op, Program, Sweep, Type};
+use crate::ops::{Flow, Op, Program, Sweep, Type, builtin};
 use crate::{Attribute, Dim, Result, ValueInfo};
 
 pub(super) fn info(name: &str, ty: Option<&Type>) -> ValueInfo {
@@ -171,6 +172,8 @@ impl Writer {
         mut inputs: Vec<String>,
         outputs: Vec<String>,
     ) -> Result<Node> {
+        let op =
+            if is_padding(op) { &Op::new(builtin("Pad"), &op.stated_attributes(), 1)? } else { op };
         let definition = &op.definition;
         inputs
             .truncate(inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));

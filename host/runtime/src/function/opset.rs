@@ -81,5 +81,11 @@ pub(super) fn opset(op: &Op, inputs: &[Option<Type>]) -> i64 {
 /// Whether a trace keeps the op as it is. The others are written as older ones, if they can be.
 pub(super) fn is_kept(op: &Op, inputs: &[Option<Type>]) -> bool {
     let is_later = SPELLED_OUT.iter().any(|name| op.is(name)) && opset(op, inputs) > OPSET;
-    !is_private(&op.definition.domain, &op.definition.name) && !is_later && !op.is("Upsample")
+    let is_public = !is_private(&op.definition.domain, &op.definition.name) || is_padding(op);
+    is_public && !is_later && !op.is("Upsample")
+}
+
+/// Whether it is `plugbay.Pad`, which is saved as the Pad that it is a case of.
+pub(super) fn is_padding(op: &Op) -> bool {
+    op.definition.domain == "plugbay" && op.definition.name == "Pad"
 }

@@ -52,6 +52,12 @@ impl Op {
             (name, _) if name == "BitCast" || definition.fixed_output => Numerics::Opaque,
             ("Gather" | "GatherElements" | "ReduceMax" | "ReduceMin" | "MaxPool" | "Tile", _)
             | (_, Action::Reshape | Action::View(_) | Action::Concat) => Numerics::Moves,
+            ("Pad", _) => Numerics::Moves,
+            ("Scatter", Action::Kernel(..))
+                if self.choice("reduction", &["none", "max", "min"]).is_ok() =>
+            {
+                Numerics::Moves
+            }
             ("Abs" | "Clip" | "Max" | "Min" | "Neg" | "Relu" | "Where", _) => Numerics::Selects,
             ("AveragePool" | "GlobalAveragePool" | "ReduceL1" | "ReduceL2", _)
             | ("ReduceMean" | "ReduceSum" | "ReduceSumSquare", _) => Numerics::Sums,
@@ -103,7 +109,11 @@ impl Builder<'_> {
             return wide.map(|wide| Ok(self.apply(op.clone(), &[Some(wide)])?[0])).transpose();
         }
         let gains = match op.numerics() {
-            Numerics::Rounds | Numerics::Sums | Numerics::Multiplies => true,
+            Numerics::Rounds | Numerics::Sums => true,
+            // Dot products, which may be a norm's. A product of matrices may be a large weight.
+            Numerics::Multiplies if op.is("MatMul") => {
+                inputs[1].and_then(constant).is_some_and(|b| b.shape().last() == Some(&1))
+            }
             Numerics::Moves | Numerics::Selects | Numerics::Steps => {
                 inputs.iter().flatten().any(|x| computed(x).is_some())
             }

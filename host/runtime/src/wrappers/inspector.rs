@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use super::comparison::{Difference, Slack, compare, default_tolerance};
-use super::non_finite::{Census, Findings};
+use super::non_finite::Findings;
 use super::{Call, Wrapper};
 use crate::ops::Type;
 use crate::{Array, Code, DType, Device, Error, Result, Tensor, escape};
@@ -127,13 +127,10 @@ impl Inspector {
             Ok(format!(": not checked, as {reason}"))
         };
         let got = arrays(outputs)?;
-        let mut given: Vec<_> =
-            inputs.iter().flatten().filter(|it| it.dtype().is_float()).collect();
-        given.dedup_by_key(|input| input.id());
-        let given = given.iter().map(|input| input.to_array()).collect::<Result<Vec<_>>>()?;
-        let (op, values) = ((call.node(), call.is_elementwise()), [&given, &got]);
-        self.findings()
-            .note(op, values.map(|it| Census::of(it)).into(), || signature(call, outputs));
+        let given = inputs.iter().flatten().filter(|input| input.dtype().is_float());
+        let given = given.map(|input| input.to_array()).collect::<Result<Vec<_>>>()?;
+        let op = (call.node(), call.is_elementwise());
+        self.findings().note(op, [&given, &got], || signature(call, outputs));
         if !call.is_pure() {
             return unchecked("it is random or has effects");
         }

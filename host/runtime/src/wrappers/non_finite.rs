@@ -9,43 +9,55 @@ use crate::{Array, DType};
 /// The values past `float16`'s range whose source is remembered.
 const MOST_SOURCES: usize = 4096;
 
-/// What the floats of some tensors hold.
+/// What some floats hold.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Census {
-    floats: bool,
-    halves: bool,
-    /// The shares of each tensor's elements, added up. Broadcasting does not change them.
-    infinite: f64,
-    nan: f64,
+struct Census {
+    infinity: bool,
+    nan: bool,
     /// The greatest size of a finite one.
     peak: f64,
 }
 
 impl Census {
-    pub(super) fn of(arrays: &[Array]) -> Self {
-        let mut census = Self::default();
-        for array in arrays.iter().filter(|array| array.dtype().is_float()) {
-            let (mut infinite, mut nan, mut count) = (0_u64, 0_u64, 0_u64);
-            for number in array.numbers() {
-                count += 1;
-                infinite += u64::from(number.is_infinite());
-                nan += u64::from(number.is_nan());
-                census.peak = census.peak.max(if number.is_finite() { number.abs() } else { 0.0 });
-            }
-            (census.floats, census.halves) = (true, census.halves || array.dtype() == DType::F16);
-            census.infinite += infinite as f64 / count.max(1) as f64;
-            census.nan += nan as f64 / count.max(1) as f64;
-        }
-        census
+    fn of(numbers: impl IntoIterator<Item = f64>) -> Self {
+        numbers.into_iter().fold(Self::default(), |census, number| Self {
+            infinity: census.infinity | number.is_infinite(),
+            nan: census.nan | number.is_nan(),
+            peak: census.peak.max(if number.is_finite() { number.abs() } else { 0.0 }),
+        })
     }
 
-    fn non_finite(self) -> f64 {
-        self.infinite + self.nan
+    fn is_finite(self) -> bool {
+        !self.infinity && !self.nan
     }
 
     fn is_past_half(self) -> bool {
         f16::from_f64(self.peak).is_infinite()
     }
+
+    /// Whether these outputs have an infinity that the inputs do not account for, and such a NaN.
+    fn adds_to(self, inputs: Self) -> [bool; 2] {
+        [self.infinity && inputs.is_finite(), self.nan && !inputs.nan]
+    }
+}
+
+/// [`Census::adds_to`] at any one position of an elementwise op, so that a mask hides nothing.
+fn adds_anywhere(inputs: &[Array], output: &Array) -> [bool; 2] {
+    let values: Vec<_> = inputs.iter().map(|input| (input.shape(), input.to_f64())).collect();
+    let at = |mut position: usize, shape: &[i64]| {
+        let (mut offset, mut stride) = (0, 1);
+        for (&own, &size) in shape.iter().rev().zip(output.shape().iter().rev()) {
+            offset += position % size as usize % own as usize * stride;
+            (position, stride) = (position / size as usize, stride * own as usize);
+        }
+        offset
+    };
+    let suspects = output.numbers().enumerate().filter(|(_, number)| !number.is_finite());
+    suspects.fold([false; 2], |found, (position, number)| {
+        let given = Census::of(values.iter().map(|(shape, values)| values[at(position, shape)]));
+        let [infinity, nan] = Census::of([number]).adds_to(given);
+        [found[0] | infinity, found[1] | nan]
+    })
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,49 +84,51 @@ pub(super) struct Findings {
 }
 
 impl Findings {
+    /// `given` are the inputs that hold floats.
     pub(super) fn note(
         &mut self,
         (node, is_elementwise): (Option<&str>, bool),
-        (inputs, outputs): (Census, Census),
+        [given, results]: [&[Array]; 2],
         signature: impl Fn() -> String,
     ) {
-        if !outputs.floats {
-            return;
-        }
+        let floats: Vec<_> = results.iter().filter(|array| array.dtype().is_float()).collect();
+        let Some(first) = floats.first() else { return };
+        let inputs = Census::of(given.iter().flat_map(Array::numbers));
+        let outputs = Census::of(floats.iter().flat_map(|array| array.numbers()));
         if node.is_none() || node != self.node.as_deref() {
             self.settled = self.so_far();
             (self.node, self.made, self.was_given) = (node.map(String::from), Vec::new(), false);
         }
         let own = || node.map_or_else(&signature, |node| format!("{node}: {}", signature()));
         let source = self.sources.get(&inputs.peak.to_bits()).cloned();
-        if outputs.is_past_half() {
+        if outputs.is_past_half() && (source.is_some() || !inputs.is_past_half()) {
             if self.sources.len() == MOST_SOURCES {
                 self.sources.clear();
             }
             self.sources.insert(outputs.peak.to_bits(), source.clone().unwrap_or_else(own));
         }
-        if inputs.non_finite() + outputs.non_finite() == 0.0 {
+        if inputs.is_finite() && outputs.is_finite() {
             return;
         }
-        // An elementwise op that gives more of them than it takes has made some beside a mask.
-        let exceeds = |made: f64, taken: f64| {
-            if is_elementwise { made > taken * (1.0 + 1e-12) } else { made > 0.0 && taken == 0.0 }
+        let [infinity, nan] = match is_elementwise && !inputs.is_finite() {
+            true => adds_anywhere(given, first),
+            false => outputs.adds_to(inputs),
         };
-        if exceeds(outputs.infinite, inputs.non_finite()) && !self.was_given {
-            let line = match source.filter(|_| outputs.halves) {
+        if infinity && !self.was_given {
+            let line = match source.filter(|_| first.dtype() == DType::F16) {
                 Some(source) => format!("{source} leaves float16's range, which makes an infinity"),
                 None => format!("{} makes an infinity from finite inputs", own()),
             };
             self.made.push((Kind::Infinity, line));
         }
-        if exceeds(outputs.nan, inputs.nan) {
-            let from = if inputs.infinite > 0.0 { "an infinity" } else { "finite inputs" };
+        if nan {
+            let from = if inputs.infinity { "an infinity" } else { "finite inputs" };
             self.made.push((Kind::Nan, format!("{} makes a NaN from {from}", own())));
-        } else if outputs.nan > 0.0 {
+        } else if outputs.nan {
             let words = "is given a NaN that no op made, by an input or a constant";
             self.made.push((Kind::GivenNan, format!("{} {words}", own())));
         }
-        self.was_given |= self.made.is_empty() && inputs.non_finite() > 0.0;
+        self.was_given |= self.made.is_empty() && !inputs.is_finite();
         self.gives = outputs;
         // A loop's ops may all be of one node.
         self.made = first_of_each(self.made.drain(..));
@@ -122,8 +136,8 @@ impl Findings {
 
     fn so_far(&self) -> Vec<(Kind, String)> {
         let lasts = |(kind, _): &&(Kind, String)| match kind {
-            Kind::Infinity => self.gives.non_finite() > 0.0,
-            Kind::Nan | Kind::GivenNan => self.gives.nan > 0.0,
+            Kind::Infinity => !self.gives.is_finite(),
+            Kind::Nan | Kind::GivenNan => self.gives.nan,
         };
         first_of_each(self.settled.iter().chain(self.made.iter().filter(lasts)).cloned())
     }

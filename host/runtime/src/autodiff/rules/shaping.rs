@@ -49,8 +49,11 @@ pub(super) fn find_by_action(op: &Op) -> Option<Rule> {
         }
         Action::View(_) if op.outputs == 1 => rule(Inputs, by_positions),
         Action::Describe(_) => rule(Nothing, |s, index| s.zeros(index)),
-        _ if op.to_string() == "plugbay.Copy" => rule(Nothing, |s, _| Ok(s.g().clone())),
-        _ => None,
+        _ => match op.to_string().as_str() {
+            "plugbay.Copy" => rule(Nothing, |s, _| Ok(s.g().clone())),
+            "plugbay.Pad" if op.choice("mode", &["constant"]).is_ok() => rule(Nothing, pad),
+            _ => None,
+        },
     }
 }
 

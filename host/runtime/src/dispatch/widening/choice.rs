@@ -195,14 +195,14 @@ impl<'a> Chooser<'a> {
             && (ends_an_op || self.wishes[index] != Wish::None && !is_cast_again)
     }
 
-    /// For each node, whether a Cast reads its result, directly or through exact ops.
-    fn are_cast_again(&self) -> Vec<bool> {
+    /// For each node, whether an op of this kind reads its result, directly or through exact ops.
+    fn are_read_by(&self, kind: Numerics) -> Vec<bool> {
         let mut found = vec![false; self.wishes.len()];
         for (index, node) in self.nodes().rev() {
             let mut readers = node.outputs.iter().flat_map(|y| &self.readers[y.0]);
             found[index] = readers.any(|&reader| match self.numerics[reader] {
                 Numerics::Moves | Numerics::Selects => found[reader],
-                other => other == Numerics::Casts,
+                other => other == kind,
             });
         }
         found
@@ -210,7 +210,8 @@ impl<'a> Chooser<'a> {
 
     /// Grants the wishes that gain something, and adds the exact ops and the casts between them.
     fn settle(&self, untyped: bool) -> Vec<bool> {
-        let (program, is_cast_again) = (self.program, self.are_cast_again());
+        let (program, is_cast_again) = (self.program, self.are_read_by(Numerics::Casts));
+        let is_compared = self.are_read_by(Numerics::Steps);
         let mut chosen = vec![false; self.wishes.len()];
         let mut is_wide = vec![false; program.values.len()];
         for (index, node) in self.nodes() {
@@ -223,6 +224,8 @@ impl<'a> Chooser<'a> {
                 _ if wish == Wish::Always => true,
                 Numerics::Steps => is_fed,
                 Numerics::Selects if wish == Wish::Joined => is_fed,
+                // A value must equal its own copy.
+                Numerics::Moves | Numerics::Selects if is_compared[index] => is_fed,
                 Numerics::Moves | Numerics::Selects => {
                     is_fed && self.variables(node).all(|x| is_wide[x.0])
                 }

@@ -1,6 +1,5 @@
 //! RoiAlign, which pools each of a list of boxes from an image.
 
-use super::gathering::checked;
 use super::sampling::{channels_first, entry, expect_pixels, length, sample, taps, zero_outside};
 use super::scattering::scatter;
 use super::*;
@@ -150,7 +149,10 @@ fn by_gathering(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
         }
         axes.push(taps);
     }
-    let batch = checked(b, batch, (x, 0), true).and_then(|batch| listed(b, batch))?;
+    // Looking each up among the images' numbers checks it.
+    let batch =
+        formula!(b, Gather({ b.positions(x, 0).and_then(|all| b.merge(all, &[4]))? }, batch))?;
+    let batch = listed(b, batch)?;
     let terms = sample(b, x, batch, axes, if is_mean { "Add" } else { "Max" })?;
     let y = if let Some(owner) = owner {
         let terms = b.merge(terms, &[2, 1, 1, 1])?;

@@ -74,10 +74,7 @@ pub(super) fn sample(
     let mut rows = b.merge(pixels, &[rank - 1, 1])?;
     if axes.iter().flatten().any(|tap| tap.inside.is_some()) {
         // Row -1 is the zeros.
-        let sizes = [b.ints([1]), b.call_with("Shape", &[rows], &[("start", 1.into())])?];
-        let zeros =
-            formula!(b, Expand({ b.number(rows, 0.0)? }, { b.along("Concat", &sizes, 0)? }))?;
-        rows = b.along("Concat", &[rows, zeros], 0)?;
+        rows = formula!(b, Pad(rows, { b.ints([0, 0, 1, 0]) }))?;
     }
     let mut sizes = Vec::new();
     for (axis, taps) in axes.iter_mut().enumerate() {
