@@ -180,6 +180,16 @@ def test_a_size_that_may_vary_is_no_number(body):
     assert pb.trace(lambda x: x.reshape(x.shape[0], 1, x.shape[1]), declared)(X).shape == (5, 1, 3)
 
 
+def test_a_tensor_whose_size_may_vary_is_shown_and_indexed():
+    def body(x):
+        assert "(-1, 3)" in repr(x)
+        return x[x[:, 0] > 0], x[-1], x[1::2, None], x[:, [2, 0]], x[pb.tensor(X[:, 1] > 0)]
+
+    wanted = X[X[:, 0] > 0], X[-1], X[1::2, None], X[:, [2, 0]], X[X[:, 1] > 0]
+    for got, want in zip(pb.trace(body, {"x": ("float32", ["batch", 3])})(X), wanted, strict=True):
+        assert_array_equal(got.numpy(), want)
+
+
 @pytest.mark.parametrize("op", ["GridSample", "Trilu", "LRN", "ConvTranspose"])
 def test_a_traced_gradient_saves_as_ops_that_onnx_runtime_has(tmp_path, op):
     x = np.random.default_rng(0).standard_normal((1, 4, 3, 3), np.float32)

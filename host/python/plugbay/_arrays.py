@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from plugbay._native import Tensor
+from plugbay._sizes import spelled
 from plugbay._tensors import from_dlpack
 
 Array: TypeAlias = NDArray[Any]
@@ -122,7 +123,7 @@ def for_numpy(tensor: Tensor, dtype: Any, copy: bool | None) -> Array:
     """`Tensor.__array__`."""
     if not copy and (dtype is None or np.dtype(dtype) == tensor.dtype):
         return tensor._lend(may_copy=copy is None)
-    if copy is False and tensor.size:
+    if copy is False and tensor.size != 0:
         raise ValueError(f"{_described(tensor)} cannot become that array without a copy")
     array = tensor._view()
     return owned(array if dtype is None else array.astype(dtype, copy=False))
@@ -147,7 +148,7 @@ def _described(tensor: Tensor) -> str:
 
 def shown(tensor: Tensor) -> str:
     """`Tensor.__repr__`."""
-    if not 0 < tensor.size <= _MOST_SHOWN:
+    if not 0 < spelled(tensor.size) <= _MOST_SHOWN:
         return _described(tensor)
     try:
         array = tensor._view()

@@ -7,7 +7,7 @@ import numpy as np
 
 from plugbay import _arrays
 from plugbay._native import Tensor
-from plugbay._sizes import check_known
+from plugbay._sizes import check_known, spelled
 
 _FAR = 2**63 - 1
 
@@ -16,8 +16,8 @@ def index(tensor: Tensor, key: Any) -> Tensor:
     """`Tensor.__getitem__`."""
     items = [_checked(item, tensor) for item in (key if isinstance(key, tuple) else (key,))]
     picks = [at for at, item in enumerate(items) if isinstance(item, int | Tensor)]
-    items = _one_per_axis(items, tensor.shape)
-    sizes = iter(tensor.shape)
+    shape = spelled(tensor.shape)
+    items, sizes = _one_per_axis(items, shape), iter(shape)
     sized = [(item, 1 if item is None else next(sizes)) for item in items]
     # Beside an array an integer counts as one. So it does where only a run can check it.
     gathers = any(isinstance(item, Tensor) for item in items)
@@ -68,19 +68,20 @@ def _one_per_axis(items: list[Any], shape: tuple[int, ...]) -> list[Any]:
     ellipses = sum(item is ... for item in items)
     if ellipses > 1:
         raise IndexError("an index can have only one ...")
-    spelled: list[Any] = []
+    each: list[Any] = []
     for item in items if ellipses else [*items, ...]:
         if item is ...:
-            spelled += [slice(None)] * (len(shape) - used)
+            each += [slice(None)] * (len(shape) - used)
         elif is_mask(item):
-            axis = sum(earlier is not None for earlier in spelled)
+            axis = sum(earlier is not None for earlier in each)
             covered = shape[axis : axis + item.ndim]
-            if any(a != b and min(a, b) >= 0 for a, b in zip(item.shape, covered, strict=True)):
+            pairs = zip(spelled(item.shape), covered, strict=True)
+            if any(a != b and min(a, b) >= 0 for a, b in pairs):
                 raise IndexError(f"a mask of shape {item.shape} does not fit the axes {covered}")
-            spelled.extend(item.apply("NonZero"))
+            each.extend(item.apply("NonZero"))
         else:
-            spelled.append(item)
-    return spelled
+            each.append(item)
+    return each
 
 
 def _sliced(tensor: Tensor, sized: list[tuple[Any, int]]) -> Tensor:
