@@ -186,7 +186,8 @@ def test_a_tensor_whose_size_may_vary_is_shown_and_indexed():
         return x[x[:, 0] > 0], x[-1], x[1::2, None], x[:, [2, 0]], x[pb.tensor(X[:, 1] > 0)]
 
     wanted = X[X[:, 0] > 0], X[-1], X[1::2, None], X[:, [2, 0]], X[X[:, 1] > 0]
-    for got, want in zip(pb.trace(body, {"x": ("float32", ["batch", 3])})(X), wanted, strict=True):
+    function = pb.trace(body, {"x": ("float32", ["batch", 3])}, list("abcde"))
+    for got, want in zip(function(X), wanted, strict=True):
         assert_array_equal(got.numpy(), want)
 
 
