@@ -164,6 +164,22 @@ def test_a_file_that_is_written_as_it_loads_is_whole_or_refused(tmp_path):
     assert pb.load_checkpoint(path).keys() == versions[0].keys()
 
 
+def test_a_write_in_place_that_began_before_the_load_is_not_read_in_part(tmp_path):
+    path, size = tmp_path / "c.safetensors", 32 << 20
+    safetensors.numpy.save_file({"w": np.zeros(size, np.uint8)}, path)
+    start = path.stat().st_size - size
+    with path.open("r+b") as file:
+        for byte in range(1, 6):
+            content = bytes([byte]) * size
+            writer = threading.Thread(target=os.pwrite, args=(file.fileno(), content, start))
+            writer.start()
+            while writer.is_alive() and os.pread(file.fileno(), 1, start)[0] != byte:
+                pass
+            loaded = np.asarray(pb.load_checkpoint(path)["w"])
+            writer.join()
+            assert loaded.min() == loaded.max() == byte
+
+
 LAYERS, WIDTH = 12, 1024
 WEIGHTS_MIB = LAYERS * WIDTH * WIDTH * 4 >> 20
 

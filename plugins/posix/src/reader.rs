@@ -6,7 +6,7 @@ use std::path::Path;
 use memmap2::Mmap;
 use plugbay_api::fs::{Entry, EntryKind, Mapping, Reader};
 use plugbay_api::{Context, Error, Result};
-use rustix::fs::{Mode, OFlags, fstat};
+use rustix::fs::{Mode, OFlags, SeekFrom, fstat, seek};
 use rustix::io::{pread, retry_on_intr};
 
 use crate::failure::{Explain, wrong_kind};
@@ -23,6 +23,9 @@ pub(crate) fn open(path: &Path) -> Result<(Box<dyn Reader>, Entry)> {
     let mut entry = describe::entry(path, &status);
     entry.kind = EntryKind::File;
     if kind.is_file() || kind.is_block_device() {
+        // A write sets the time as it begins, so one under way would be read in part and never
+        // noticed. This seek takes the inode's lock, which waits for it.
+        _ = seek(&file, SeekFrom::Data(0));
         let mappable = entry.size.is_some_and(|size| size > 0);
         return Ok((Box::new(FileReader { file, mappable }), entry));
     }
