@@ -182,6 +182,18 @@ def test_a_trace_keeps_a_norm_that_is_cast_like_its_input_in_range(wide):
     np.testing.assert_allclose(y.numpy()[0], [2, 0.00667, 0.01333, 0.02], 1e-3)
 
 
+@pytest.mark.parametrize("dtype", [F16, F32, F64])
+def test_so_does_a_plan_that_does_not_know_the_inputs_type(dtype):
+    steps = ["Mul wide wide square", "CastLike square x narrow", "ReduceMean narrow mean"]
+    steps += ["CastLike mean x again", "Sqrt again root", "Div x root y"]
+    nodes = [models.node(op, " ".join(ins), out) for op, *ins, out in map(str.split, steps)]
+    nodes.insert(0, models.node("Cast", "x", "wide", to=1))
+    model = models.model(nodes, {"x": (dtype, None)}, ["y"])
+    y = pb.load(model.SerializeToString()).run(ROWS[1].astype(dtype))["y"]
+    assert y.dtype == dtype
+    np.testing.assert_allclose(y, ROWS[1] / np.sqrt(np.mean(ROWS[1] ** 2)), 1e-3)
+
+
 @pytest.mark.parametrize("source", ["x", "constant"])
 def test_so_is_one_that_a_view_separates_from_the_cast_back(run, source):
     text = f"""g (float[2] x) => (float lost)

@@ -45,7 +45,7 @@ impl Op {
             return Numerics::Opaque;
         }
         match (definition.name.as_str(), definition.action) {
-            ("Cast", _) => Numerics::Casts,
+            ("Cast" | "CastLike", _) => Numerics::Casts,
             ("Ceil" | "Floor" | "Mod" | "Round" | "Sign" | "NonZero", _)
             | ("Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual", _)
             | ("ArgMax" | "ArgMin" | "ArgTopK", _) => Numerics::Steps,

@@ -190,8 +190,12 @@ impl<'a> Chooser<'a> {
         let Some(x) = node.inputs[0] else { return false };
         let maker = self.makers[x.0].map(|maker| &self.program.nodes[maker]);
         let ends_an_op = maker.is_some_and(|maker| maker.origins.last() == node.origins.last());
+        let may_round = match node.inputs.get(1) {
+            Some(&Some(like)) => untyped && may_be_half(self.program, like),
+            _ => cast_to(node).is_some_and(is_half),
+        };
         dtype(self.program, x).map_or(untyped, |dtype| matches!(dtype, DType::F32 | DType::F64))
-            && cast_to(node).is_some_and(is_half)
+            && may_round
             && (ends_an_op || self.wishes[index] != Wish::None && !is_cast_again)
     }
 

@@ -64,7 +64,8 @@ fn may_hold_halves(program: &Program) -> bool {
 
 /// The inputs whose type is that of the arithmetic.
 fn data(node: &Node) -> impl Iterator<Item = Value> {
-    let inputs = node.inputs.iter().enumerate();
+    let count = if node.op.is("CastLike") { 1 } else { node.inputs.len() };
+    let inputs = node.inputs[..count].iter().enumerate();
     inputs.filter(|(index, _)| node.op.definition.role(*index) == Role::Data).filter_map(|it| *it.1)
 }
 
@@ -111,6 +112,15 @@ impl Rewriter<'_> {
         }
         self.origins = node.origins.clone();
         match (node.inputs.first().copied().flatten(), node.outputs[0]) {
+            (Some(x), y) if is_chosen && node.op.is("CastLike") => {
+                let like = node.inputs[1].expect("CastLike has two inputs");
+                // The node stays, for the readers that are left in 16 bits.
+                self.reads.get_mut(like.0).into_iter().for_each(|reads| *reads += 1);
+                let inputs = [*self.wide.get(&x).unwrap_or(&x), self.widened(like)?];
+                let wide = self.single_like(y);
+                self.push(node.op.clone(), &inputs, wide);
+                self.wide.insert(y, wide);
+            }
             (Some(x), y) if is_chosen && node.op.numerics() == Numerics::Casts => {
                 match (cast_to(&node).is_some_and(is_half), dtype(self.program, x)) {
                     (true, Some(DType::F32)) => _ = self.wide.insert(y, x),
