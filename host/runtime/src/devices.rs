@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use plugbay_api::device::DeviceInfo;
 
 use crate::device::{self, Instance};
-use crate::dispatch::Settings;
+use crate::eager::Settings;
 use crate::plugin::{PerProcess, Registry};
 use crate::{Code, Device, Error, Result, escape, spelling};
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use plugbay_api::raw::{PlugbayAttribute, PlugbayDeviceKind, PlugbayHost, PlugbayKernel};
 
-use crate::dispatch::{rewritten, runs_on};
+use crate::kernels::{rewritten, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Operand, Program, Role, Site, Type};
 use crate::{Array, Attribute, DType, Device, DeviceInfo, Result, Runtime, device, plugin};
 
@@ -145,7 +145,7 @@ pub fn missing_kernels(
     attributes: &[(&str, Attribute)],
 ) -> Result<BTreeSet<String>> {
     let op = Op::new(ops::find_named(device.registry(), name)?, attributes, 1)?;
-    let fold = |op: &Op, inputs: &[Option<&Array>]| device.fold(op, inputs);
+    let fold = |op: &Op, inputs: &[Option<&Array>]| device.target().fold(op, inputs);
     let mut builder = Builder::new(&fold);
     let mut value = |index, array: &Array| match op.definition.role(index) {
         Role::Host => builder.constant(array.clone()),
@@ -166,12 +166,12 @@ fn add_missing(
     node: &Node,
     missing: &mut BTreeSet<String>,
 ) -> Result<()> {
-    if runs_on(device, program, node)? {
+    if runs_on(device.target(), program, node)? {
         return Ok(());
     }
     let definition = &node.op.definition;
     if let Some(rewrite) = definition.decompose
-        && let Some(parts) = rewritten(device, program, node, rewrite)?
+        && let Some(parts) = rewritten(device.target(), program, node, rewrite)?
     {
         return parts.nodes.iter().try_for_each(|part| add_missing(device, &parts, part, missing));
     }

@@ -9,7 +9,7 @@ use std::thread;
 use plugbay_api::raw::PlugbayInit;
 
 use crate::devices::Devices;
-use crate::dispatch::Settings;
+use crate::eager::Settings;
 use crate::fs::Files;
 use crate::plugin::{self, Options, Registry};
 use crate::{

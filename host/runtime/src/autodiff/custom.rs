@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::dispatch::{Link, Scope};
+use crate::eager::{GradientEdge, Scope};
 use crate::tensor::shape;
 use crate::{Error, Result, Tensor};
 
@@ -51,8 +51,8 @@ where
         };
         found.into_iter().enumerate().map(place).collect()
     };
-    Scope::current().link(
-        &Arc::new(Link { keeps: true, backward: Box::new(checked) }),
+    Scope::current().edge(
+        &Arc::new(GradientEdge { keeps: true, backward: Box::new(checked) }),
         inputs,
         values,
     )
@@ -70,7 +70,7 @@ fn fitted(gradient: &Tensor, input: &Tensor, index: usize) -> Result<Tensor> {
 impl Tensor {
     /// The same values, through which no gradient flows.
     pub fn detach(&self) -> Result<Self> {
-        let link = Link { keeps: false, backward: Box::new(|_, _| Ok(Vec::new())) };
-        Ok(Scope::current().link(&Arc::new(link), &[], vec![self.clone()])?.swap_remove(0))
+        let edge = GradientEdge { keeps: false, backward: Box::new(|_, _| Ok(Vec::new())) };
+        Ok(Scope::current().edge(&Arc::new(edge), &[], vec![self.clone()])?.swap_remove(0))
     }
 }

@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::rules::{Keeps, Rule};
-use super::step::Saved;
-use crate::dispatch::Link;
+use super::taped_op::Saved;
+use crate::eager::GradientEdge;
 use crate::ops::{Op, Role, Type};
 use crate::tensor::shape;
 use crate::{DType, Tensor};
@@ -23,7 +23,7 @@ pub(super) type Slots = SmallVec<[Option<Slot>; 4]>;
 pub(super) enum Recipe {
     /// With its rule if it has one, and the node or op that it is part of.
     Op(Arc<Op>, Option<Rule>, Option<Arc<str>>),
-    Link(Arc<Link>),
+    GradientEdge(Arc<GradientEdge>),
 }
 
 struct Record {
@@ -132,7 +132,9 @@ impl Log {
         let earlier = self.tensors.len();
         let (keeps, op) = match &recipe {
             Recipe::Op(op, rule, _) => (rule.map_or(Keeps::Nothing, |rule| rule.keeps), Some(op)),
-            Recipe::Link(link) => (if link.keeps { Keeps::All } else { Keeps::Nothing }, None),
+            Recipe::GradientEdge(edge) => {
+                (if edge.keeps { Keeps::All } else { Keeps::Nothing }, None)
+            }
         };
         let (start, followed) = (self.ends.len(), slots.iter().flatten().count());
         for (index, (input, &slot)) in inputs.iter().zip(slots).enumerate() {

@@ -4,8 +4,8 @@
 mod custom;
 mod log;
 mod rules;
-mod step;
 mod sweep;
+mod taped_op;
 
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 
 pub use self::custom::custom_gradient;
 use self::log::{Log, Recipe, Slots};
-use crate::dispatch::{Interceptor, Link, Moment, Operation, Scope, Tensors};
+use crate::eager::{GradientEdge, Interceptor, Moment, Operation, Scope, Tensors};
 use crate::{Code, Error, Result, Tensor};
 
 /// Records the ops that depend on watched tensors, and then gives their gradients.
@@ -169,18 +169,19 @@ impl Interceptor for Recorder {
         Ok(outputs)
     }
 
-    fn link(
+    fn edge(
         &self,
         here: &Scope,
-        link: &Arc<Link>,
+        edge: &Arc<GradientEdge>,
         inputs: &[&Tensor],
         values: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
-        let outputs = here.below().link(link, inputs, values)?;
+        let outputs = here.below().edge(edge, inputs, values)?;
         let inputs: Vec<_> = inputs.iter().copied().map(Some).collect();
         let (mut state, mut slots) = (self.state.lock(), Slots::new());
         if state.log.find(&inputs, &mut slots) {
-            let exposed = state.log.add(Recipe::Link(Arc::clone(link)), &inputs, &slots, &outputs);
+            let exposed =
+                state.log.add(Recipe::GradientEdge(Arc::clone(edge)), &inputs, &slots, &outputs);
             drop(state);
             self.secure(exposed)?;
         }

@@ -4,8 +4,8 @@ use std::mem;
 
 use super::Recorder;
 use super::log::{End, Log, Recipe, Slot};
-use super::step::{Saved, Step};
-use crate::dispatch::check_cancellation;
+use super::taped_op::{Saved, TapedOp};
+use crate::plugin::check_cancellation;
 use crate::tensor::shape;
 use crate::{Code, Error, Placement, Result, Tensor};
 
@@ -168,7 +168,7 @@ impl Sweep {
         let device = gradients.iter().flatten().next().expect("a gradient reached it").device();
         match recipe {
             Recipe::Op(op, rule, within) => {
-                let step = Step {
+                let step = TapedOp {
                     op: &op,
                     device,
                     inputs: &inputs,
@@ -189,13 +189,13 @@ impl Sweep {
                     self.add(slot, gradient.map_err(explain)?)?;
                 }
             }
-            Recipe::Link(link) => {
-                let ends = inputs.iter().flatten().chain(&outputs).filter(|_| link.keeps);
+            Recipe::GradientEdge(edge) => {
+                let ends = inputs.iter().flatten().chain(&outputs).filter(|_| edge.keeps);
                 let kept: Vec<_> = ends.filter_map(Saved::tensor).cloned().collect();
                 let given = outputs.iter().zip(&gradients).map(|(output, gradient)| {
                     gradient.clone().map_or_else(|| output.zeros(device), Ok)
                 });
-                let mut found = (link.backward)(&kept, &given.collect::<Result<Vec<_>>>()?)?;
+                let mut found = (edge.backward)(&kept, &given.collect::<Result<Vec<_>>>()?)?;
                 for (index, slot) in wanted {
                     found[index].take().map_or(Ok(()), |gradient| self.add(slot, gradient))?;
                 }

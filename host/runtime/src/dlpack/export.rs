@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::{Copying, Format, Location, Managed, Memory, Stream, unshareable};
 use crate::device::{CudaStream, Loan, Provenance};
-use crate::dispatch::{Runner, Source};
+use crate::kernels::Source;
 use crate::tensor::View;
 use crate::{Array, Error, Result, Tensor};
 
@@ -61,7 +61,7 @@ pub fn export(tensor: &Tensor, options: &ExportOptions) -> Result<Managed> {
         (Memory::Host, None | Some(None)) => None,
         (Memory::Host, _) => return Err(Error::invalid("host memory has no stream; give none")),
     };
-    let runner = Runner::new(device);
+    let context = device.context();
     let copy = if is_here {
         let obstacle = || harm(tensor, view, options.format);
         // SAFETY: a `Stream` keeps its device, or has the promise of `Stream::from_raw`.
@@ -72,16 +72,12 @@ pub fn export(tensor: &Tensor, options: &ExportOptions) -> Result<Managed> {
             let described = (view.dtype, &view.layout, location);
             return Ok(Managed::lend(loan, described, options.format, false));
         }
-        runner.duplicate(view)?
+        context.duplicate(view)?
     } else {
         options.copying.allow(format_args!("the memory of {device:?} is not the host's"))?;
-        let sent = runner.send(Source::View(view), device.cpu())?;
+        let sent = context.send(Source::View(view), device.cpu().target())?;
         // A broadcast arrives with its strides, and a consumer may write to a copy.
-        if sent.layout.is_contiguous() {
-            sent
-        } else {
-            Runner::new(device.cpu()).duplicate(&sent)?
-        }
+        if sent.layout.is_contiguous() { sent } else { device.cpu().context().duplicate(&sent)? }
     };
     // SAFETY: as above.
     let loan = unsafe { Loan::new(&copy.storage, reader)? };
@@ -151,6 +147,6 @@ pub fn export_array(tensor: &Tensor, copying: Copying) -> Result<Array> {
         Some(loan) => {
             Array::from_bytes(view.dtype, view.shape(), Bytes::from_owner(Lent(loan, view.bytes())))
         }
-        None => Runner::new(device).duplicate(view)?.to_array(),
+        None => device.context().duplicate(view)?.to_array(),
     }
 }

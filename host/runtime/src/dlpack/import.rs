@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::managed::Description;
 use super::{Copying, Managed, Memory, unshareable};
 use crate::device::{Provenance, Storage};
-use crate::dispatch::{Runner, Source};
+use crate::kernels::Source;
 use crate::tensor::View;
 use crate::{Device, Result, Tensor};
 
@@ -73,7 +73,7 @@ fn from_cuda(
     let copy = match copying {
         // No kernel may see it, but a plain copy takes any address.
         _ if !is_aligned => view.copy_to(queue)?,
-        Copying::Always => Runner::new(device).duplicate(&view)?,
+        Copying::Always => device.context().duplicate(&view)?,
         _ => return Ok(view),
     };
     // The producer may write to its memory as soon as it hears that a copy was made.
@@ -120,6 +120,6 @@ fn from_host(
     // The cpu is synchronous, so the producer's memory is not read after this returns.
     let cpu = device.cpu();
     let storage = Storage::from_bytes(cpu.queue(), &bytes, dtype.size())?;
-    let dense = Runner::new(cpu).duplicate(&View { dtype, layout, storage })?;
-    Runner::new(cpu).send(Source::View(&dense), device)
+    let dense = cpu.context().duplicate(&View { dtype, layout, storage })?;
+    cpu.context().send(Source::View(&dense), device.target())
 }

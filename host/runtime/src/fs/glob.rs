@@ -14,7 +14,7 @@ const SPECIAL: &[u8] = b"*?[{\\";
 const MOST_BRACES: usize = 64;
 
 /// One or more names of a pattern.
-enum Step {
+enum Segment {
     Name(Vec<u8>),
     /// One name, and the plain text that it starts with.
     Level(Regex, Vec<u8>),
@@ -55,20 +55,20 @@ pub(super) fn expand(pattern: &Place) -> Result<Vec<Uri>> {
 /// The names in `folder` that match `step`.
 fn take_step(
     folder: &Place,
-    step: &Step,
+    step: &Segment,
     is_last: bool,
     directories: bool,
 ) -> Result<Vec<Vec<u8>>> {
     let is_wanted = |kind| !directories || kind == EntryKind::Directory;
     let (regex, listed) = match step {
-        Step::Name(name) => {
+        Segment::Name(name) => {
             // Before the last step, the next listing shows whether it exists.
             let exists = !is_last
                 || or_nothing(folder.child(name).stat())?.is_some_and(|it| is_wanted(it.kind));
             return Ok(Vec::from_iter(exists.then(|| name.clone())));
         }
-        Step::Level(regex, prefix) => (regex, listing::list(folder, Detail::Names, prefix)),
-        Step::Tree(regex) => (regex, listing::walk(folder, Detail::Names)),
+        Segment::Level(regex, prefix) => (regex, listing::list(folder, Detail::Names, prefix)),
+        Segment::Tree(regex) => (regex, listing::walk(folder, Detail::Names)),
     };
     let mut names: Vec<_> = (or_nothing(listed)?.into_iter().flatten())
         .filter(|entry| is_wanted(entry.kind) && !entry.name.is_empty())
@@ -100,17 +100,17 @@ fn decode(pattern: &[u8]) -> Vec<u8> {
     decoded
 }
 
-fn compile(pattern: &[u8]) -> Result<Vec<Step>> {
+fn compile(pattern: &[u8]) -> Result<Vec<Segment>> {
     let names: Vec<_> = parts(pattern).filter(|name| !name.is_empty()).collect();
     let mut steps = Vec::new();
     for (index, &name) in names.iter().enumerate() {
         if name == b"**" {
-            steps.push(Step::Tree(matcher(&names[index..].join(&b'/'))?));
+            steps.push(Segment::Tree(matcher(&names[index..].join(&b'/'))?));
             break;
         }
         steps.push(match name.iter().position(|byte| SPECIAL.contains(byte)) {
-            Some(wildcard) => Step::Level(matcher(name)?, name[..wildcard].into()),
-            None => Step::Name(name.into()),
+            Some(wildcard) => Segment::Level(matcher(name)?, name[..wildcard].into()),
+            None => Segment::Name(name.into()),
         });
     }
     Ok(steps)

@@ -1,14 +1,14 @@
-//! Writes a trace's lines as a graph of ONNX's, in an opset that other runtimes know.
+//! Writes a trace's nodes as a graph of ONNX's, in an opset that other runtimes know.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::opset::is_padding;
 use super::opset::{OPSET, opset};
-use super::trace::{Recording, Traced};
-use crate::dispatch::{Act, Line};
+use super::trace::{Trace, Traced};
+use crate::eager::Annotation;
 use crate::ir::{Carried, Graph, Module, Node, Opsets, is_private};
-use crate::ops::{Flow, Op, Program, Sweep, Type, builtin};
+use crate::ops::{self, Flow, Op, Program, Sweep, Type, Value, builtin};
 use crate::{Attribute, Dim, Result, ValueInfo};
 
 pub(super) fn info(name: &str, ty: Option<&Type>) -> ValueInfo {
@@ -16,33 +16,36 @@ pub(super) fn info(name: &str, ty: Option<&Type>) -> ValueInfo {
     ValueInfo { name: name.into(), dtype: ty.map(|ty| ty.dtype), shape }
 }
 
-/// The lines that these outputs depend on, and those that have effects.
-pub(super) fn needed(lines: &[Line], values: usize, outputs: &[usize]) -> Vec<Line> {
+/// The nodes that these outputs depend on, and those that have effects.
+pub(super) fn needed(
+    nodes: &[(ops::Node, Annotation)],
+    values: usize,
+    outputs: &[usize],
+) -> Vec<(ops::Node, Annotation)> {
     let mut needed = vec![false; values];
     outputs.iter().for_each(|&output| needed[output] = true);
-    let mut is_needed = |line: &&Line| {
-        let keep = line.act.op().is_some_and(|op| !op.definition.pure)
-            || line.outputs.iter().any(|&value| needed[value]);
-        line.inputs.iter().flatten().for_each(|&value| needed[value] |= keep);
+    let mut is_needed = |(node, _): &&(ops::Node, _)| {
+        let keep = !node.op.definition.pure || node.outputs.iter().any(|value| needed[value.0]);
+        node.inputs.iter().flatten().for_each(|value| needed[value.0] |= keep);
         keep
     };
-    let mut kept: Vec<_> = lines.iter().rev().filter(&mut is_needed).cloned().collect();
+    let mut kept: Vec<_> = nodes.iter().rev().filter(&mut is_needed).cloned().collect();
     kept.reverse();
     kept
 }
 
 /// Names the values, and gives the module whose outputs are `results`.
 pub(super) fn finish(
-    recording: &mut Recording,
+    trace: &mut Trace,
     inputs: &[ValueInfo],
     outputs: &[&str],
     results: &[usize],
 ) -> Result<Module> {
-    let Recording { values, lines, .. } = recording;
+    let Trace { values, nodes, .. } = trace;
     let named: Vec<_> = (0..values.len())
         .filter(|&value| values[value].name.is_some() && values[value].array.is_none())
         .collect();
-    *lines = needed(lines, values.len(), &[results, &named].concat());
+    *nodes = needed(nodes, values.len(), &[results, &named].concat());
     let mut writer = Writer::default();
     writer.taken.extend(
         inputs
@@ -65,7 +68,8 @@ pub(super) fn finish(
             copies.push((name, value));
         }
     }
-    let touched = lines.iter().flat_map(|line| line.inputs.iter().flatten().chain(&line.outputs));
+    let touched = nodes.iter().flat_map(|(it, _)| it.inputs.iter().flatten().chain(&it.outputs));
+    let touched = touched.map(|value| &value.0);
     let mut used: Vec<_> =
         touched.chain(results).copied().filter(|value| !names.contains_key(value)).collect();
     used.sort_unstable_by_key(|&value| (values[value].name.is_none(), value));
@@ -88,7 +92,7 @@ pub(super) fn finish(
         match &values[value] {
             Traced { array: Some(array), weight: Some(_), .. } => {
                 graph.initializers.push((names[&value].clone(), array.clone()));
-                recording.weights.push(value);
+                trace.weights.push(value);
             }
             Traced { array: Some(array), .. } => {
                 graph.nodes.push(constant(&names[&value], array.clone().into()))
@@ -96,23 +100,18 @@ pub(super) fn finish(
             _ => {}
         }
     }
-    for line in lines.iter() {
-        let inputs = line
-            .inputs
-            .iter()
-            .map(|input| input.map_or_else(String::new, |value| names[&value].clone()));
-        let (inputs, outputs): (Vec<_>, _) =
-            (inputs.collect(), line.outputs.iter().map(|value| names[value].clone()));
-        match (&line.act, line.act.op()) {
-            (_, Some(op)) => {
-                let types: Vec<_> =
-                    line.inputs.iter().map(|input| values[(*input)?].facts.ty.clone()).collect();
-                graph.nodes.push(writer.node((op, &types), inputs, outputs.collect())?);
-            }
-            (act, None) => {
-                let skipped = if let Act::Link(_, count) = act { *count } else { 0 };
-                graph.nodes.extend(inputs.into_iter().skip(skipped).zip(outputs).map(identity));
-            }
+    for (node, annotation) in nodes.iter() {
+        let name = |value: Value| names[&value.0].clone();
+        let inputs: Vec<_> =
+            node.inputs.iter().map(|it| it.map_or_else(String::new, name)).collect();
+        let outputs = node.outputs.iter().copied().map(name);
+        if annotation.edge.is_some() {
+            let skipped = inputs.len() - outputs.len();
+            graph.nodes.extend(inputs.into_iter().skip(skipped).zip(outputs).map(identity));
+        } else {
+            let types: Vec<_> =
+                node.inputs.iter().map(|input| values[(*input)?.0].facts.ty.clone()).collect();
+            graph.nodes.push(writer.node((&node.op, &types), inputs, outputs.collect())?);
         }
     }
     graph
@@ -123,8 +122,8 @@ pub(super) fn finish(
         .zip(results)
         .map(|(name, &value)| info(name, values[value].facts.ty.as_ref()))
         .collect();
-    recording.names = names.into_iter().map(|(value, name)| (name, value)).collect();
-    recording.names.extend(copies.into_iter().map(|(name, value)| (name.into(), value)));
+    trace.names = names.into_iter().map(|(value, name)| (name, value)).collect();
+    trace.names.extend(copies.into_iter().map(|(name, value)| (name.into(), value)));
     writer.opsets.entry(String::new()).or_insert(OPSET);
     let producer = concat!("plugbay ", env!("CARGO_PKG_VERSION")).into();
     Ok(Module { graph, opsets: writer.opsets, producer, ..Module::default() })

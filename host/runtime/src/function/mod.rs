@@ -14,13 +14,14 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 
 use self::per_device::PerDevice;
-use self::trace::Recording;
-use crate::dispatch::{Scope, Script, cancellation};
+use self::trace::Trace;
+use crate::eager::{Interpreter, Scope};
 use crate::formats::onnx::{self, RemoteWeights, Report};
 use crate::fs::{Files, Uri};
 use crate::ir::Module;
 use crate::ops::is_half;
 use crate::planner;
+use crate::plugin::cancellation;
 use crate::{Device, Error, NodePlan, Plan, PlanOptions, Result, Tensor, ValueInfo, spelling};
 
 /// A graph of ops with its weights, which belongs to no device until it is called or planned for one.
@@ -43,21 +44,17 @@ struct Source {
     optional: Vec<ValueInfo>,
     stored: Arc<weights::Stored>,
     /// If it was traced.
-    recording: Option<Arc<Recording>>,
+    trace: Option<Arc<Trace>>,
     /// Its ops as they were written, with the weights as inputs after the others.
-    scripts: PerDevice<Arc<Script>, false>,
+    interpreters: PerDevice<Arc<Interpreter>, false>,
 }
 
 impl Source {
-    fn new(
-        module: Module,
-        stored: Arc<weights::Stored>,
-        recording: Option<Arc<Recording>>,
-    ) -> Self {
+    fn new(module: Module, stored: Arc<weights::Stored>, trace: Option<Arc<Trace>>) -> Self {
         let defaults: HashSet<_> = module.graph.initializers.iter().map(|(name, _)| name).collect();
         let (optional, required) =
             module.graph.inputs.iter().cloned().partition(|input| defaults.contains(&input.name));
-        Self { module, required, optional, stored, recording, scripts: PerDevice::default() }
+        Self { module, required, optional, stored, trace, interpreters: PerDevice::default() }
     }
 }
 
@@ -115,8 +112,8 @@ impl Function {
             self.values().chain(graph.initializers.iter().map(|(name, _)| &**name)).collect();
         let output = |&name: &&str| match declared.get(name) {
             Some(&info) => Ok(info.clone()),
-            None if known.contains(name) => Ok(match &source.recording {
-                Some(recording) => recording.info(name),
+            None if known.contains(name) => Ok(match &source.trace {
+                Some(trace) => trace.info(name),
                 None => ValueInfo { name: name.into(), dtype: None, shape: None },
             }),
             None => {
@@ -127,7 +124,7 @@ impl Function {
         distinct(names.iter().copied(), "outputs")?;
         let mut module = source.module.clone();
         module.graph.outputs = names.iter().map(output).collect::<Result<_>>()?;
-        let source = Source::new(module, Arc::clone(&source.stored), source.recording.clone());
+        let source = Source::new(module, Arc::clone(&source.stored), source.trace.clone());
         Ok(Self::of(Arc::new(source), self.0.tensors.clone()))
     }
 
@@ -143,7 +140,7 @@ impl Function {
             || inputs.iter().any(|tensor| scope.follows(tensor))
             || self.has_followed_weight(&scope)
         {
-            return self.replay(&scope, device, inputs);
+            return self.interpret(&scope, device, inputs);
         }
         if !device.is_wrapper() {
             let plan = self
@@ -154,13 +151,13 @@ impl Function {
         }
         // A weight with several parts has no one value, so it cannot be a plan's constant.
         if self.0.tensors.iter().flatten().any(|tensor| tensor.check_readable().is_err()) {
-            return self.replay(&scope, device, inputs);
+            return self.interpret(&scope, device, inputs);
         }
         if !device.takes_functions() {
-            let script = self.with_module(false, |module| {
-                planner::script_as_planned(&module, self.inputs(), device)
+            let interpreter = self.with_module(false, |module| {
+                planner::interpret_as_planned(&module, self.inputs(), device)
             })?;
-            return Ok(script.replay(&scope, device, inputs, None)?.into_vec());
+            return interpreter.run(&scope, device, inputs, None);
         }
         let inputs = inputs.iter().map(|input| input.to(device)).collect::<Result<Vec<_>>>()?;
         let work = |member: &Device, inputs: &[Option<&Tensor>]| {
@@ -170,35 +167,36 @@ impl Function {
         Ok(device.hand_over_function(&inputs, self.outputs().len(), &work)?.into_vec())
     }
 
-    fn replay(&self, scope: &Scope, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+    fn interpret(&self, scope: &Scope, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         let source = &self.0.source;
         let make = |inputs: Vec<ValueInfo>| {
-            Ok(Arc::new(match &source.recording {
-                Some(recording) => recording.script(&source.module, device),
+            Ok(Arc::new(match &source.trace {
+                Some(trace) => trace.interpreter(&source.module, device),
                 None => {
                     let inputs: Vec<_> = inputs.into_iter().chain(self.weight_infos()).collect();
                     let module = source.stored.whole(&source.module)?;
-                    planner::script_as_written(&module, &inputs, device)?
+                    planner::interpret_as_written(&module, &inputs, device)?
                 }
             }))
         };
-        // A script keeps a 16-bit norm in `float32` only where it knows the types.
+        // An interpreter keeps a 16-bit norm in `float32` only where it knows the types.
         let given = self.inputs().iter().zip(inputs);
-        let script = if given.clone().any(|(info, x)| info.shape.is_none() && is_half(x.dtype())) {
-            let ranked = |(info, x): (&ValueInfo, &&Tensor)| {
-                ValueInfo::new(&info.name, x.dtype(), x.shape().iter().copied())
+        let interpreter =
+            if given.clone().any(|(info, x)| info.shape.is_none() && is_half(x.dtype())) {
+                let ranked = |(info, x): (&ValueInfo, &&Tensor)| {
+                    ValueInfo::new(&info.name, x.dtype(), x.shape().iter().copied())
+                };
+                make(given.map(ranked).collect())?
+            } else {
+                source.interpreters.get(device, || make(self.inputs().to_vec()))?
             };
-            make(given.map(ranked).collect())?
-        } else {
-            source.scripts.get(device, || make(self.inputs().to_vec()))?
-        };
         let weights = self.weights_under(scope, device)?;
         for (name, weight) in weights.iter().filter(|_| scope.traces()) {
             scope.name(weight, name);
         }
         let inputs: Vec<_> =
             inputs.iter().copied().chain(weights.iter().map(|(_, weight)| weight)).collect();
-        Ok(script.replay(scope, device, &inputs, None)?.into_vec())
+        interpreter.run(scope, device, &inputs, None)
     }
 
     /// Prepares it for a plugin's device, once for inputs of every shape. A plan takes its inputs by
@@ -268,8 +266,8 @@ impl Function {
                 .map_err(|error| error.context(&uri))?;
         }
         onnx::save(&files.with_cancellation(cancellation()), &uri, &module)?;
-        let recording = self.0.source.recording.as_ref();
-        if recording.is_some_and(|it| it.states_gradients(self.outputs())) {
+        let trace = self.0.source.trace.as_ref();
+        if trace.is_some_and(|it| it.states_gradients(self.outputs())) {
             tracing::warn!(
                 target: "plugbay::gradient",
                 "{uri}: ONNX cannot hold the function's `detach` or custom gradient, so the saved \

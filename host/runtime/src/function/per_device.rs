@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::dispatch::Tenancy;
+use crate::eager::Tenancy;
 use crate::plugin::PerProcess;
 use crate::{Device, Result};
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fmt::{self, Formatter};
 
 use super::Function;
-use super::trace::Recording;
+use super::trace::Trace;
 use crate::ir::{Graph, Node};
 use crate::ops::Type;
 use crate::tensor::shape;
@@ -23,11 +23,8 @@ const MOST_SHOWN: i64 = 8;
 impl fmt::Display for Function {
     fn fmt(&self, formatter: &mut Formatter<'_>) -> fmt::Result {
         let module = self.module();
-        let mut printer = Printer {
-            formatter,
-            recording: self.0.source.recording.as_deref(),
-            literals: HashMap::new(),
-        };
+        let mut printer =
+            Printer { formatter, trace: self.0.source.trace.as_deref(), literals: HashMap::new() };
         printer.graph("function", &module.graph, 0)?;
         for ((domain, name, _), function) in &module.functions {
             printer.formatter.write_str("\n")?;
@@ -47,7 +44,7 @@ impl fmt::Debug for Function {
 struct Printer<'a, 'b> {
     formatter: &'a mut Formatter<'b>,
     /// It knows each value's type.
-    recording: Option<&'a Recording>,
+    trace: Option<&'a Trace>,
     /// The short constants, which are shown where they are used.
     literals: HashMap<&'a str, String>,
 }
@@ -120,7 +117,7 @@ impl<'a> Printer<'a, '_> {
     }
 
     fn node(&mut self, node: &'a Node, depth: usize) -> fmt::Result {
-        let output = |name: &String| match self.recording.and_then(|recording| recording.ty(name)) {
+        let output = |name: &String| match self.trace.and_then(|trace| trace.ty(name)) {
             _ if name.is_empty() => "_".into(),
             Some(ty) => format!("{name}: {ty}"),
             None => name.clone(),

@@ -1,4 +1,4 @@
-//! Tracing: running a closure on tensors that have no values, and recording its ops.
+//! Tracing: running a closure on tensors that have no values, and trace its ops.
 
 use std::collections::HashMap;
 use std::mem;
@@ -8,9 +8,9 @@ use parking_lot::Mutex;
 
 use super::weights::Stored;
 use super::{Function, Source, distinct, graph, opset};
-use crate::dispatch::{Act, Interceptor, Line, Link, Operation, Scope, Script, Tensors};
-use crate::ir::{Module, Node, NodePath};
-use crate::ops::{Builder, Facts, Op, Role, Type, is_seeded};
+use crate::eager::{Annotation, GradientEdge, Interceptor, Interpreter, Operation, Scope, Tensors};
+use crate::ir::{self, Module, NodePath};
+use crate::ops::{Builder, Facts, Node, Op, Program, Role, Type, Value, builtin, is_seeded};
 use crate::tensor::shape::{self, MAX_RANK};
 use crate::{Array, Code, Device, Error, Result, Tensor, ValueInfo, planner};
 
@@ -27,9 +27,9 @@ pub(super) struct Traced {
 }
 
 #[derive(Default)]
-pub(super) struct Recording {
+pub(super) struct Trace {
     pub values: Vec<Traced>,
-    pub lines: Vec<Line>,
+    pub nodes: Vec<(Node, Annotation)>,
     /// The declared inputs are the first values. These come after them, once the trace is over.
     pub weights: Vec<usize>,
     pub inputs: usize,
@@ -41,7 +41,7 @@ struct Tracer(Mutex<State>);
 
 #[derive(Default)]
 struct State {
-    recording: Recording,
+    trace: Trace,
     /// By tensor id.
     ids: HashMap<u64, usize>,
     /// The short constants, each of which the graph has once.
@@ -91,7 +91,7 @@ impl Function {
             Ok(state.tensor(value, device))
         };
         let symbols = inputs.iter().map(declare).collect::<Result<Vec<_>>>()?;
-        state.recording.inputs = inputs.len();
+        state.trace.inputs = inputs.len();
         let tracer = Arc::new(Tracer(Mutex::new(state)));
         // Tapes from outside see nothing: they see the function when it is called.
         let results = Scope::default().with(tracer.clone()).enter(|| body(&symbols))?;
@@ -104,16 +104,16 @@ impl Function {
         let mut state = mem::take(&mut *tracer.0.lock());
         let results =
             results.iter().map(|tensor| state.value(tensor)).collect::<Result<Vec<_>>>()?;
-        let mut recording = state.recording;
-        let module = graph::finish(&mut recording, inputs, outputs, &results)?;
+        let mut trace = state.trace;
+        let module = graph::finish(&mut trace, inputs, outputs, &results)?;
         let tensors =
-            recording.weights.iter().map(|&value| recording.values[value].weight.take()).collect();
+            trace.weights.iter().map(|&value| trace.values[value].weight.take()).collect();
         let stored = Arc::new(Stored::local(&module));
-        Ok(Self::of(Arc::new(Source::new(module, stored, Some(Arc::new(recording)))), tensors))
+        Ok(Self::of(Arc::new(Source::new(module, stored, Some(Arc::new(trace)))), tensors))
     }
 }
 
-impl Recording {
+impl Trace {
     pub(super) fn ty(&self, name: &str) -> Option<&Type> {
         self.values[*self.names.get(name)?].facts.ty.as_ref()
     }
@@ -125,30 +125,33 @@ impl Recording {
     /// Whether these outputs depend on a `detach` or a custom gradient.
     pub(super) fn states_gradients(&self, outputs: &[ValueInfo]) -> bool {
         let outputs: Vec<_> = outputs.iter().map(|output| self.names[&output.name]).collect();
-        let lines = graph::needed(&self.lines, self.values.len(), &outputs);
-        lines.iter().any(|line| matches!(line.act, Act::Link(..)))
+        let nodes = graph::needed(&self.nodes, self.values.len(), &outputs);
+        nodes.iter().any(|(_, annotation)| annotation.edge.is_some())
     }
 
-    /// The lines that the module's outputs need, with the weights as inputs after the declared ones.
-    pub(super) fn script(&self, module: &Module, device: &Device) -> Script {
+    /// The nodes that the module's outputs need, with the weights as inputs after the declared ones.
+    pub(super) fn interpreter(&self, module: &Module, device: &Device) -> Interpreter {
         let graph = &module.graph;
         let outputs: Vec<_> = graph.outputs.iter().map(|output| self.names[&output.name]).collect();
-        let constants = self.values.iter().map(|value| value.array.clone()).collect();
-        let inputs = (0..self.inputs).chain(self.weights.iter().copied()).collect();
-        let mut lines = graph::needed(&self.lines, self.values.len(), &outputs);
-        // A seeded line shares its sequence with the node that it was written as.
-        let nodes = graph.nodes.iter().filter(|node| node.op != "Identity");
-        let nodes: HashMap<_, _> =
-            nodes.filter_map(|node| Some((self.names.get(node.outputs.first()?)?, node))).collect();
-        for line in &mut lines {
-            if let Act::Op(op) = &mut line.act
-                && is_seeded(op)
-            {
-                let path = |node: &&Node| NodePath::root(device.name()).join(&node.outputs);
-                op.draws = nodes.get(&line.outputs[0]).map(|node| module.draws.of(path(node)));
-            }
+        let needed = graph::needed(&self.nodes, self.values.len(), &outputs);
+        let (mut nodes, annotations): (Vec<_>, _) = needed.into_iter().unzip();
+        // A seeded node shares its sequence with the one that it was written as.
+        let written = graph.nodes.iter().filter(|node| node.op != "Identity");
+        let written =
+            written.filter_map(|node| Some((self.names.get(node.outputs.first()?)?, node)));
+        let written: HashMap<_, _> = written.collect();
+        for Node { op, outputs, .. } in nodes.iter_mut().filter(|node| is_seeded(&node.op)) {
+            let path = |node: &&ir::Node| NodePath::root(device.name()).join(&node.outputs);
+            op.draws = written.get(&outputs[0].0).map(|node| module.draws.of(path(node)));
         }
-        Script::new(constants, inputs, lines, outputs)
+        let facts = |value: &Traced| Facts { constant: value.array.clone(), ..value.facts.clone() };
+        let program = Program {
+            values: self.values.iter().map(facts).collect(),
+            nodes,
+            inputs: (0..self.inputs).chain(self.weights.iter().copied()).map(Value).collect(),
+            outputs: outputs.into_iter().map(Value).collect(),
+        };
+        Interpreter { program, annotations, ..Interpreter::default() }
     }
 }
 
@@ -159,13 +162,19 @@ fn is_short(shape: &[i64]) -> bool {
 
 impl State {
     fn add(&mut self, traced: Traced) -> usize {
-        self.recording.values.push(traced);
-        self.recording.values.len() - 1
+        self.trace.values.push(traced);
+        self.trace.values.len() - 1
+    }
+
+    fn push(&mut self, op: Op, inputs: Vec<Option<usize>>, outputs: &[usize], note: Annotation) {
+        let inputs = inputs.into_iter().map(|input| input.map(Value)).collect();
+        let outputs = outputs.iter().copied().map(Value).collect();
+        self.trace.nodes.push((Node { op, inputs, outputs, origins: Default::default() }, note));
     }
 
     /// A new tensor for a value, which has a type.
     fn tensor(&mut self, value: usize, device: &Device) -> Tensor {
-        let Facts { ty, constant, .. } = self.recording.values[value].facts.clone();
+        let Facts { ty, constant, .. } = self.trace.values[value].facts.clone();
         let tensor = Tensor::symbolic(ty.expect("traced values have types"), constant, device);
         self.ids.insert(tensor.id(), value);
         tensor
@@ -214,7 +223,7 @@ impl State {
 
 impl Interceptor for Tracer {
     fn call(&self, here: &Scope, operation: &Operation<'_>) -> Result<Tensors> {
-        let (op, cpu) = (operation.op(), operation.device.cpu());
+        let (op, cpu) = (operation.op(), operation.device.cpu().target());
         let types: Vec<_> = operation.inputs.iter().map(|input| input.map(Tensor::ty)).collect();
         if !opset::is_kept(op, &types)
             && let Some(outputs) = operation.expand(here, &|_| false)?
@@ -229,7 +238,7 @@ impl Interceptor for Tracer {
             .map(|input| input.map(|tensor| state.value(tensor)).transpose());
         let inputs = inputs.collect::<Result<Vec<_>>>().map_err(|error| error.context(op))?;
         let known = |(index, input): (usize, &Option<usize>)| {
-            let Traced { facts, array, .. } = &state.recording.values[(*input)?];
+            let Traced { facts, array, .. } = &state.trace.values[(*input)?];
             let read = array.clone().filter(|_| op.definition.role(index) == Role::Host);
             Some(Facts { constant: facts.constant.clone().or(read), ..facts.clone() })
         };
@@ -241,7 +250,6 @@ impl Interceptor for Tracer {
                 "{op}: cannot be traced, as its result is not a tensor of known rank; give it constant axes, or a shape of known length"
             )));
         }
-        let from_shapes = predicted.iter().all(|facts| facts.from_shapes);
         let mut add = |mut facts: Facts| {
             facts.constant = facts.constant.filter(|array| is_short(array.shape()));
             state.add(Traced { facts, ..Traced::default() })
@@ -249,18 +257,14 @@ impl Interceptor for Tracer {
         let outputs: Vec<_> = predicted.into_iter().map(&mut add).collect();
         let tensors = outputs.iter().map(|&value| state.tensor(value, operation.device)).collect();
         let label = operation.origin.label.cloned();
-        state.recording.lines.push(Line {
-            from_shapes,
-            label,
-            ..Line::new(Act::of(op), inputs, outputs)
-        });
+        state.push(Op::clone(op), inputs, &outputs, Annotation { label, edge: None });
         Ok(tensors)
     }
 
-    fn link(
+    fn edge(
         &self,
         _: &Scope,
-        link: &Arc<Link>,
+        edge: &Arc<GradientEdge>,
         inputs: &[&Tensor],
         values: Vec<Tensor>,
     ) -> Result<Vec<Tensor>> {
@@ -268,7 +272,7 @@ impl Interceptor for Tracer {
         let read = inputs.iter().copied().chain(&values).map(|tensor| state.value(tensor));
         let read = read.collect::<Result<Vec<_>>>()?;
         let mut alias = |&value: &usize| {
-            let facts = state.recording.values[value].facts.clone();
+            let facts = state.trace.values[value].facts.clone();
             state.add(Traced { facts, ..Traced::default() })
         };
         let outputs: Vec<_> = read[inputs.len()..].iter().map(&mut alias).collect();
@@ -277,8 +281,9 @@ impl Interceptor for Tracer {
             .zip(&values)
             .map(|(&value, like)| state.tensor(value, like.device()))
             .collect();
-        let act = Act::Link(Arc::clone(link), inputs.len());
-        state.recording.lines.push(Line::new(act, read.into_iter().map(Some).collect(), outputs));
+        let annotation = Annotation { label: None, edge: Some(Arc::clone(edge)) };
+        let identity = Op::new::<&str>(builtin("Identity"), &[], 1)?;
+        state.push(identity, read.into_iter().map(Some).collect(), &outputs, annotation);
         Ok(tensors)
     }
 
@@ -300,7 +305,7 @@ impl Interceptor for Tracer {
         let mut state = self.0.lock();
         // A tensor that cannot be captured is reported where it is used.
         if let Ok(value) = state.value(tensor) {
-            state.recording.values[value].name.get_or_insert_with(|| name.into());
+            state.trace.values[value].name.get_or_insert_with(|| name.into());
         }
     }
 }

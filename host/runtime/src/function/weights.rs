@@ -6,10 +6,11 @@ use std::sync::{Arc, OnceLock};
 use super::lending::{lend, lend_array};
 use super::per_device::PerDevice;
 use super::{Function, Source};
-use crate::dispatch::{Scope, cancellation};
+use crate::eager::Scope;
 use crate::formats::onnx::{RemoteWeights, Report};
 use crate::ir::Module;
 use crate::ops::Type;
+use crate::plugin::cancellation;
 use crate::{Array, Code, Device, Error, Result, Tensor, ValueInfo, spelling};
 
 /// The weights as they were loaded or traced. Functions that differ only in their outputs share them.

@@ -79,7 +79,7 @@ impl<Body> Flow<Body> {
         if matches!(self, Self::If(_)) { "If" } else { "Loop" }
     }
 
-    fn bodies(&self) -> Vec<&Body> {
+    pub(crate) fn bodies(&self) -> Vec<&Body> {
         match self {
             Self::If(branches) => branches.iter().flatten().collect(),
             Self::Loop(body, _) => vec![body],

@@ -77,6 +77,34 @@ impl Program {
         values.iter().map(|&value| self.facts(value).ty.clone()).collect()
     }
 
+    /// A program of one node, and which of the node's inputs are that program's.
+    pub(crate) fn isolate(&self, node: &Node) -> (Self, Vec<usize>) {
+        let (mut alone, mut variables) = (Self::default(), Vec::new());
+        let mut add = |value: Value| {
+            alone.values.push(self.facts(value).clone());
+            Value(alone.values.len() - 1)
+        };
+        let inputs: Vec<_> = node.inputs.iter().map(|input| input.map(&mut add)).collect();
+        let outputs: SmallVec<_> = node.outputs.iter().map(|&output| add(output)).collect();
+        for (index, input) in inputs.iter().enumerate() {
+            if let Some(value) = input.filter(|&value| alone.facts(value).constant.is_none()) {
+                alone.inputs.push(value);
+                variables.push(index);
+            }
+        }
+        alone.outputs = outputs.to_vec();
+        alone.nodes.push(Node { inputs, outputs, ..node.clone() });
+        (alone, variables)
+    }
+
+    /// How many inputs of nodes, and outputs of the program, each value is.
+    pub(crate) fn uses(&self) -> Vec<usize> {
+        let mut uses = vec![0; self.values.len()];
+        let read = self.nodes.iter().flat_map(|node| node.inputs.iter().flatten());
+        read.chain(&self.outputs).for_each(|value| uses[value.0] += 1);
+        uses
+    }
+
     /// Drops the pure nodes that no output depends on.
     pub(crate) fn prune(&mut self) {
         let mut needed = vec![false; self.values.len()];

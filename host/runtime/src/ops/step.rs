@@ -16,7 +16,7 @@ use crate::{Array, Attribute, Code, Element, Error, Result};
 ///
 /// Its site has that op's attributes. Its inputs have the roles of that op's, and any further ones
 /// are data. A reshape or a view is of input 0, and reads only the shapes of the other data.
-pub(super) struct Step<'a, 'b> {
+pub(super) struct PrivateOp<'a, 'b> {
     builder: &'a mut Builder<'b>,
     parent: &'a Op,
     /// Routes are cached by name, so no two steps of an op share one.
@@ -34,8 +34,8 @@ impl<'b> Builder<'b> {
         parent: &'a Op,
         name: &'a str,
         inputs: &[Option<Value>],
-    ) -> Step<'a, 'b> {
-        Step { builder: self, parent, name, inputs: inputs.into(), numbers: Vec::new() }
+    ) -> PrivateOp<'a, 'b> {
+        PrivateOp { builder: self, parent, name, inputs: inputs.into(), numbers: Vec::new() }
     }
 
     /// Reshapes `x` so that each size is the product of those of a group of axes.
@@ -76,7 +76,7 @@ impl<'b> Builder<'b> {
     }
 }
 
-impl Step<'_, '_> {
+impl PrivateOp<'_, '_> {
     /// Makes `x` input 0, and moves the one that was there to just after the op's last.
     pub(super) fn of(mut self, x: Value) -> Self {
         let first = self.inputs[0].replace(x);
@@ -150,7 +150,7 @@ impl Step<'_, '_> {
 }
 
 impl<'a> Site<'a> {
-    /// What the step was [`given`](Step::given).
+    /// What the step was [`given`](PrivateOp::given).
     pub(super) fn numbers(&self) -> &'a [i64] {
         self.op.ints("numbers").unwrap_or_default()
     }

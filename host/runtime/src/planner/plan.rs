@@ -7,8 +7,10 @@ use super::fuse::fuse;
 use super::import::{Origin, import};
 use super::inputs::{explain, match_inputs};
 use super::shape_cache::ShapeCache;
-use crate::dispatch::{Routine, Scope, Tenancy, assemble};
+use crate::eager::{Scope, Tenancy};
+use crate::executor::{Executable, compile};
 use crate::ir::Module;
+use crate::kernels::Target;
 use crate::ops::{Node, Program};
 use crate::{Code, Device, Error, Result, Route, Tensor, ValueInfo};
 
@@ -50,7 +52,7 @@ pub struct Plan {
     strict: bool,
     inputs: Vec<ValueInfo>,
     outputs: Vec<String>,
-    routine: Routine,
+    executable: Executable,
     shapes: ShapeCache,
     /// Each node, and why it fell back if only a run showed that it must.
     nodes: Vec<(NodePlan, OnceLock<String>)>,
@@ -79,12 +81,12 @@ impl Plan {
             module.graph.nodes.clear();
             module.functions.clear();
         }
-        fuse_with_bodies(&mut program, device)?;
+        fuse_with_bodies(&mut program, device.target())?;
         let name = |node: &Node| {
             let label = |&index: &usize| sources[index].label(index);
             node.origins.first().map_or_else(|| node.op.to_string(), label)
         };
-        let (routine, decisions) = assemble(device, program, strict, &name)?;
+        let (executable, decisions) = compile(device.target(), program, strict, &name)?;
 
         let mut nodes: Vec<(NodePlan, _)> = Vec::with_capacity(sources.len());
         for Origin { name, op, depth, part } in sources {
@@ -121,7 +123,7 @@ impl Plan {
             strict,
             inputs,
             outputs,
-            routine,
+            executable,
             shapes: ShapeCache::default(),
             nodes,
             _tenancy: Tenancy(device.clone()),
@@ -183,15 +185,15 @@ impl Plan {
             tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
         let data = tensors.iter().map(|tensor| tensor.to_datum(&self.device));
         let data = data.collect::<Result<Vec<_>>>()?;
-        let outcome = self.routine.run(
-            &self.device,
+        let outcome = self.executable.run(
+            self.device.target(),
             data.into_iter(),
             self.shapes.get(&shapes).as_deref(),
             self.strict,
         );
         let outcome = outcome.map_err(|error| explain(error, &self.inputs, tensors))?;
         if let Some(memo) = outcome.memo {
-            self.shapes.insert(shapes, self.routine.bytes_of(&memo), memo);
+            self.shapes.insert(shapes, self.executable.bytes_of(&memo), memo);
         }
         for (origins, reason) in outcome.fallbacks {
             for (node, late) in origins.iter().map(|&origin| &self.nodes[origin]) {
@@ -205,7 +207,7 @@ impl Plan {
     }
 }
 
-pub(super) fn fuse_with_bodies(program: &mut Program, device: &Device) -> Result<()> {
+pub(super) fn fuse_with_bodies(program: &mut Program, device: &Target) -> Result<()> {
     fuse(program, device)?;
     let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);
     ops.try_for_each(|op| op.edit_bodies(|body| fuse_with_bodies(body, device)))

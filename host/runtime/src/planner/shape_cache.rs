@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::dispatch::Memo;
+use crate::executor::ShapeConstants;
 use crate::plugin::PerProcess;
 
 const MOST_SHAPES: usize = 32;
@@ -27,7 +27,7 @@ struct State {
 
 struct Entry {
     shapes: Vec<i64>,
-    memo: Arc<Memo>,
+    memo: Arc<ShapeConstants>,
     bytes: usize,
     /// The last run that used it.
     run: u64,
@@ -35,7 +35,7 @@ struct Entry {
 
 impl ShapeCache {
     /// Called once for each run.
-    pub(super) fn get(&self, shapes: &[i64]) -> Option<Arc<Memo>> {
+    pub(super) fn get(&self, shapes: &[i64]) -> Option<Arc<ShapeConstants>> {
         let mut state = self.0.get().lock();
         state.runs += 1;
         let State { entries, runs } = &mut *state;
@@ -50,7 +50,7 @@ impl ShapeCache {
         found
     }
 
-    pub(super) fn insert(&self, shapes: Vec<i64>, bytes: usize, memo: Memo) {
+    pub(super) fn insert(&self, shapes: Vec<i64>, bytes: usize, memo: ShapeConstants) {
         if bytes > MOST_BYTES {
             return;
         }

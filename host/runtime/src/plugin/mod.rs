@@ -1,6 +1,7 @@
 //! Finding, loading and registering plugins, and the services that the host gives them.
 
 mod cancellation;
+pub(crate) mod cancellation_scope;
 mod discovery;
 mod foreign;
 mod fork;
@@ -14,6 +15,7 @@ mod report;
 pub(crate) mod secrets;
 
 pub use cancellation::Cancellation;
+pub(crate) use cancellation_scope::{cancellation, check_cancellation};
 pub(crate) use discovery::{discover, load_packaged, user_folder};
 pub use foreign::{ForeignLibrary, ForeignLoader, ForeignPlugin};
 pub(crate) use fork::{Generation, PerProcess};

@@ -10,4 +10,4 @@ mod parallel;
 
 pub use self::inspector::{Inspector, Tally};
 pub use self::parallel::Reduction;
-pub use crate::dispatch::{Call, Wrapper};
+pub use crate::eager::{Call, Wrapper};

@@ -8,7 +8,7 @@ use std::thread;
 use parking_lot::Mutex;
 
 use super::{Call, Wrapper};
-use crate::dispatch::Inheritance;
+use crate::eager::Inheritance;
 use crate::plugin::Pool;
 use crate::tensor::shape::{self, UNKNOWN};
 use crate::{Cancellation, Device, Error, Placement, Result, Tensor};

@@ -23,7 +23,7 @@ pub(super) struct Axis {
     pub after: i64,
 }
 
-pub(super) fn axes(s: &Step<'_>, kernel: &[i64]) -> Result<Vec<Axis>> {
+pub(super) fn axes(s: &TapedOp<'_>, kernel: &[i64]) -> Result<Vec<Axis>> {
     let padding = s.op.choice("auto_pad", &["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"])?;
     let axis = |at: usize| {
         let listed = |name, at: usize, default| {
@@ -44,7 +44,7 @@ pub(super) fn axes(s: &Step<'_>, kernel: &[i64]) -> Result<Vec<Axis>> {
     Ok((0..s.rank(0) - 2).map(axis).collect())
 }
 
-fn gradient(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn gradient(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     let (axes, group) = (axes(s, &s.input(1).shape()[2..])?, s.op.int("group"));
     let spatial: Vec<_> = (2..s.rank(0) as i64).collect();
     let each = |value: fn(&Axis) -> i64| axes.iter().map(value).collect::<Vec<_>>();

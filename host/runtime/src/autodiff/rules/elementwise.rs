@@ -74,7 +74,7 @@ fn square(x: &Tensor) -> Result<Tensor> {
 }
 
 /// Where a factor is 0 the other may be infinite, so the base is replaced there before it is used.
-fn power(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn power(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     let (base, exponent) = (s.x(0), s.x(1));
     let slope = if index == 0 {
         let base = base.select(&(!exponent.equal(0.0)?)?, 1.0)?;
@@ -86,7 +86,7 @@ fn power(s: &Step<'_>, index: usize) -> Result<Tensor> {
 }
 
 /// Equal inputs share the gradient.
-fn extremum(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn extremum(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     let (own, other) = (s.x(index), s.x(1 - index));
     let wins = if s.op.is("Max") { own.greater(other)? } else { own.less(other)? };
     let shared = (s.g() * 0.5)?.select(&own.equal(other)?, 0.0);
@@ -94,7 +94,7 @@ fn extremum(s: &Step<'_>, index: usize) -> Result<Tensor> {
 }
 
 /// Only negative inputs reach the exponential: it overflows for large ones, and 0·∞ is NaN.
-fn elu(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn elu(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let (below, alpha) = (s.x(0).less(0.0)?, s.op.float("alpha"));
     let x = s.x(0).select(&below, 0.0)?;
     let slope = if s.op.is("Celu") { (x / alpha)?.exp()? } else { (x.exp()? * alpha)? };
@@ -103,7 +103,7 @@ fn elu(s: &Step<'_>, _: usize) -> Result<Tensor> {
 }
 
 /// Gelu is x·Φ(x), whose slope is Φ(x) + x·Φ′(x).
-fn gelu(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn gelu(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let (x, squared) = (s.x(0), square(s.x(0))?);
     let (curve, density) = if s.op.choice("approximate", &["none", "tanh"])? == "none" {
         ((x * FRAC_1_SQRT_2)?.erf()?, ((&squared * -0.5)?.exp()? * (2.0 * PI).sqrt().recip())?)

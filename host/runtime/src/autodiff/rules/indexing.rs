@@ -32,7 +32,7 @@ pub(super) fn find_internal(op: &Op) -> Option<Rule> {
 }
 
 /// Those that equal an element's result share its gradient evenly, as in ReduceMax.
-fn scatter_extreme(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn scatter_extreme(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     let (axis, dtype) = (("axis", s.op.int("axis").into()), s.g().dtype());
     let gathered = |all: &Tensor| all.apply("Gather", &[s.x(1)], std::slice::from_ref(&axis));
     let kept = s.x(0).equal(s.y(0))?.cast(dtype)?;
@@ -51,12 +51,12 @@ fn adding() -> (&'static str, Attribute) {
     ("reduction", "add".into())
 }
 
-fn add_elements(s: &Step<'_>, indices: &Tensor) -> Result<Tensor> {
+fn add_elements(s: &TapedOp<'_>, indices: &Tensor) -> Result<Tensor> {
     let attributes = [("axis", s.op.int("axis").into()), adding()];
     s.zeros(0)?.apply("ScatterElements", &[indices, s.g()], &attributes)
 }
 
-fn gather(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn gather(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let (axis, indices) = (s.axis()?, s.x(1).cast(DType::I64)?.reshape(&[-1])?);
     let (sizes, at) = (s.sizes(0)?, axis as i64);
     let flat = [sizes.slice(0, ..at)?, indices.sizes()?, sizes.slice(0, at + 1..)?];
@@ -81,7 +81,7 @@ pub(super) fn scatter_along(
 }
 
 fn scatter(
-    s: &Step<'_>,
+    s: &TapedOp<'_>,
     index: usize,
     gather: &str,
     attributes: &[(&str, Attribute)],

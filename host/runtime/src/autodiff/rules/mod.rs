@@ -9,7 +9,7 @@ mod products;
 mod reduction;
 mod shaping;
 
-use super::step::{Step, sum_to};
+use super::taped_op::{TapedOp, sum_to};
 use crate::ops::Op;
 use crate::{Result, Tensor};
 
@@ -26,7 +26,7 @@ pub(super) enum Keeps {
 }
 
 /// The gradient for the input of this index.
-type Gradient = fn(&Step<'_>, usize) -> Result<Tensor>;
+type Gradient = fn(&TapedOp<'_>, usize) -> Result<Tensor>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Rule {

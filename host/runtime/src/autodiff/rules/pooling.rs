@@ -5,7 +5,7 @@ use std::hint::black_box;
 use super::Keeps::{Inputs, Nothing};
 use super::convolution::{Axis, axes};
 use super::*;
-use crate::dispatch::Scope;
+use crate::eager::Scope;
 use crate::tensor::shape;
 use crate::{Array, Code, Error};
 
@@ -44,7 +44,7 @@ fn ensure_room(positions: i64) -> Result<()> {
 }
 
 impl Windows {
-    fn of(s: &Step<'_>) -> Result<Self> {
+    fn of(s: &TapedOp<'_>) -> Result<Self> {
         let axes = axes(s, s.op.ints("kernel_shape").unwrap_or_default())?;
         let sizes: Vec<_> = axes.iter().flat_map(|axis| [axis.output, axis.kernel]).collect();
         ensure_room(shape::product(&sizes))?;
@@ -94,7 +94,7 @@ impl Windows {
 }
 
 /// The first greatest element of each window gets its gradient.
-fn greatest(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn greatest(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let Windows { channels, size, table, count, elements, .. } = Windows::of(s)?;
     let x = s.x(0).detach()?.reshape(&[-1, channels, size])?;
     let x = Tensor::concat(&[&x, &x.slice(2, ..1)?.full_like(f64::NEG_INFINITY)?], 2)?;
@@ -107,7 +107,7 @@ fn greatest(s: &Step<'_>, _: usize) -> Result<Tensor> {
     s.reshaped(sums.slice(2, ..size)?, 0)
 }
 
-fn average(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn average(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let Windows { channels, size, table, count, elements, inside } = Windows::of(s)?;
     let which = usize::from(s.op.int("count_include_pad") != 0);
     let divisors: Vec<_> = inside.iter().map(|counts| counts[which].max(1.0) as f32).collect();

@@ -13,7 +13,7 @@ pub(super) fn find(name: &str, op: &Op, inputs: &[Option<&Tensor>]) -> Option<Ru
     }
 }
 
-fn matmul(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn matmul(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     // A vector is a matrix of one row on the left, and of one column on the right.
     let (mut g, mut other) = (s.g().clone(), s.x(1 - index).clone());
     for (side, axis) in [(1, -1), (0, -2)] {
@@ -37,7 +37,7 @@ fn matmul(s: &Step<'_>, index: usize) -> Result<Tensor> {
 }
 
 /// The statistics are computed again, which lets the way forward be one kernel.
-fn layer_norm(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn layer_norm(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     if index == 2 {
         return s.unbroadcast(s.g().clone(), 2);
     }

@@ -40,12 +40,12 @@ pub(super) fn find(name: &str) -> Option<Rule> {
     }
 }
 
-fn softmax_axis(s: &Step<'_>) -> i64 {
+fn softmax_axis(s: &TapedOp<'_>) -> i64 {
     if s.op.get("axis").is_some() { s.op.int("axis") } else { -1 }
 }
 
 /// A tensor of the output's shape, with the reduced axes back as size 1 so that it broadcasts.
-fn kept(s: &Step<'_>, reduced: &Tensor) -> Result<Tensor> {
+fn kept(s: &TapedOp<'_>, reduced: &Tensor) -> Result<Tensor> {
     match s.optional(1) {
         Some(axes) if !reduced.shape().is_empty() && reduced.shape().len() < s.rank(0) => {
             reduced.apply("Unsqueeze", &[axes], &[])
@@ -54,17 +54,17 @@ fn kept(s: &Step<'_>, reduced: &Tensor) -> Result<Tensor> {
     }
 }
 
-fn stretched(s: &Step<'_>, kept: Tensor) -> Result<Tensor> {
+fn stretched(s: &TapedOp<'_>, kept: Tensor) -> Result<Tensor> {
     kept.apply("Expand", &[&s.sizes(0)?], &[])
 }
 
 /// Another reduction over the op's axes, which keeps them.
-fn again(s: &Step<'_>, name: &str, x: &Tensor) -> Result<Tensor> {
+fn again(s: &TapedOp<'_>, name: &str, x: &Tensor) -> Result<Tensor> {
     let noop = ("noop_with_empty_axes", s.op.int("noop_with_empty_axes").into());
     x.apply(name, s.optional(1).as_slice(), &[noop])
 }
 
-fn mean(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn mean(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let (g, input) = (kept(s, s.g())?, s.input(0).shape());
     let share = if shape::is_known(input) && shape::is_known(s.outputs[0].shape()) {
         let count = shape::product(input) / shape::product(s.outputs[0].shape()).max(1);
@@ -81,7 +81,7 @@ fn mean(s: &Step<'_>, _: usize) -> Result<Tensor> {
 }
 
 /// The product of the other elements, which zeros keep from being the whole divided by this one.
-fn product(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn product(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let (x, is_zero) = (s.x(0), s.x(0).equal(0.0)?);
     let (nonzero, zeros) = (x.select(&(!&is_zero)?, 1.0)?, is_zero.cast(x.dtype())?);
     let others_are_nonzero = (again(s, "ReduceSum", &zeros)? - zeros)?.equal(0.0)?;

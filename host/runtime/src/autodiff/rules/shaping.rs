@@ -3,7 +3,7 @@
 use super::Keeps::{Inputs, Nothing};
 use super::*;
 use crate::DType;
-use crate::dispatch::Scope;
+use crate::eager::Scope;
 use crate::ops::Action;
 use crate::tensor::shape::{self, UNKNOWN};
 
@@ -59,7 +59,7 @@ pub(super) fn find_by_action(op: &Op) -> Option<Rule> {
 
 /// For an op that only picks elements of its first input: applied to their positions, it tells
 /// where each gradient goes.
-fn by_positions(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn by_positions(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     if index > 0 {
         return s.zeros(index);
     }
@@ -78,13 +78,13 @@ fn by_positions(s: &Step<'_>, index: usize) -> Result<Tensor> {
 }
 
 /// The integers from 0 to below the one in `count`.
-fn counted(s: &Step<'_>, count: &Tensor) -> Result<Tensor> {
+fn counted(s: &TapedOp<'_>, count: &Tensor) -> Result<Tensor> {
     let [zero, one] = [0.0, 1.0].map(|value| s.device.cpu().full(DType::I64, &[], value));
     zero?.apply("Range", &[&count.reshape(&[])?, &one?], &[])
 }
 
 /// Padding by the negated counts takes away what was added, and puts back zeros for what was cropped.
-fn pad(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn pad(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     let undone = (-s.x(1))?;
     let inputs = [Some(s.g()), Some(&undone), None, s.optional(3)];
     let kept = s.device.call_many("Pad", &inputs, &[], 1)?.swap_remove(0);
@@ -95,7 +95,7 @@ fn pad(s: &Step<'_>, index: usize) -> Result<Tensor> {
     }
 }
 
-fn concat(s: &Step<'_>, index: usize) -> Result<Tensor> {
+fn concat(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
     let axis = s.axis()?;
     let lengths: Vec<_> = (0..=index).map(|part| s.input(part).shape()[axis]).collect();
     if shape::is_known(&lengths) {
@@ -108,7 +108,7 @@ fn concat(s: &Step<'_>, index: usize) -> Result<Tensor> {
 }
 
 /// Puts the gradient back among zeros, one axis at a time.
-fn slice(s: &Step<'_>, _: usize) -> Result<Tensor> {
+fn slice(s: &TapedOp<'_>, _: usize) -> Result<Tensor> {
     let axes = match s.optional(3) {
         Some(_) => s.known(3),
         None => s

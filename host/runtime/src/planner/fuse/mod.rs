@@ -9,9 +9,9 @@ mod spelled;
 
 pub(super) use self::angles::take_as_atan2;
 use self::graph::Links;
-use crate::dispatch::{has_kernel, runs_on, widen_runs};
+use crate::kernels::{Target, has_kernel, runs_on, widen_runs};
 use crate::ops::{self, Node, Op, Program, Site, Value};
-use crate::{Attribute, Device, Result};
+use crate::{Attribute, Result};
 
 /// One op that does the work of a node and of `inner`, the nodes that lead only to it.
 struct Match {
@@ -21,7 +21,7 @@ struct Match {
     inner: Vec<usize>,
 }
 
-pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
+pub(super) fn fuse(program: &mut Program, device: &Target) -> Result<()> {
     take_as_atan2(program)?;
     // What the device can fuse in 16 bits stays so. What is widened may then fuse in `float32`.
     fuse_patterns(program, device)?;
@@ -31,7 +31,7 @@ pub(super) fn fuse(program: &mut Program, device: &Device) -> Result<()> {
     Ok(())
 }
 
-fn fuse_patterns(program: &mut Program, device: &Device) -> Result<()> {
+fn fuse_patterns(program: &mut Program, device: &Target) -> Result<()> {
     scaling::fold_into_convolutions(program, device)?;
     // Activations first, so that a product can take them in.
     for pattern in [spelled::gelu, spelled::layer_norm, spelled::log_softmax, epilogue::epilogue] {
@@ -57,7 +57,7 @@ fn replacement(
     program: &Program,
     last: &Node,
     found: Match,
-    device: &Device,
+    device: &Target,
 ) -> Result<Option<Node>> {
     let parts = || found.inner.iter().map(|&index| &program.nodes[index]).chain([last]);
     let op = Op::new(ops::builtin(found.op), &found.attributes, 1)?;

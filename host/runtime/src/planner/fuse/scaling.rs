@@ -2,11 +2,12 @@
 //! into the weights of the convolution before it. That helps on every device.
 
 use super::graph::{Graph, Links, either_way};
+use crate::kernels::Target;
 use crate::ops::{Facts, LARGEST_OFFSET, Node, Op, Program, Type, Value};
 use crate::tensor::shape::Dims;
-use crate::{Array, Code, DType, Device, Result};
+use crate::{Array, Code, DType, Result};
 
-pub(super) fn fold_into_convolutions(program: &mut Program, device: &Device) -> Result<()> {
+pub(super) fn fold_into_convolutions(program: &mut Program, device: &Target) -> Result<()> {
     let (links, given) = (Links::of(program), program.values.len());
     for index in 0..program.nodes.len() {
         let last = &program.nodes[index];
@@ -62,7 +63,7 @@ fn find<'a>(graph: &Graph<'a>, last: &Node) -> Option<(&'a Node, Array)> {
 
 /// The filters and the bias after `op` with `values`, where they change.
 fn folded(
-    device: &Device,
+    device: &Target,
     program: &Program,
     convolution: &Node,
     op: &Op,

@@ -94,7 +94,7 @@ fn import_with(
     let visits_left = survey(module, device.registry())? * VISITS_PER_NODE + SPARE_VISITS;
     let mut importer =
         Importer { source: (module, device.registry()), origins: vec![], visits_left };
-    let fold = |op: &Op, inputs: &[Option<&Array>]| device.fold(op, inputs);
+    let fold = |op: &Op, inputs: &[Option<&Array>]| device.target().fold(op, inputs);
     let mut builder = Builder::new(&fold);
     builder.keeps_whole = keeps_whole;
     let mut names = Names::new();

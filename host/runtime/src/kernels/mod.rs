@@ -1,0 +1,31 @@
+//! One node on one device: choosing its kernel, binding that, arranging its arguments and calling it.
+//!
+//! `route` selects a kernel or a decomposition for a [`Target`]. A [`Binding`] is a kernel that has
+//! been prepared for a node. An [`OpContext`] runs it, and does the views and copies around it.
+
+mod arrange;
+mod binding;
+mod cache;
+mod context;
+mod datum;
+mod fold;
+mod joiner;
+mod launch;
+mod route;
+mod sequence;
+mod synchronous;
+mod target;
+mod widening;
+
+pub(crate) use binding::Binding;
+pub(crate) use cache::Cache;
+pub(crate) use context::OpContext;
+pub(crate) use datum::{Data, Datum, Source, Sources};
+pub(crate) use joiner::Joiner;
+pub(crate) use launch::Callee;
+pub use route::Route;
+pub(crate) use route::{Selection, choose, has_kernel, rewritten, runs_on};
+pub(crate) use synchronous::SYNCHRONOUS;
+pub use synchronous::synchronous;
+pub(crate) use target::{Dispatcher, Target};
+pub(crate) use widening::{widen_norms, widen_runs};
