@@ -75,6 +75,7 @@ typedef struct PlugbayAttribute PlugbayAttribute;
 typedef struct PlugbayCall PlugbayCall;
 typedef struct PlugbayKernel PlugbayKernel;
 typedef struct PlugbayOp PlugbayOp;
+typedef struct PlugbayRecorder PlugbayRecorder;
 typedef struct PlugbayLocation PlugbayLocation;
 typedef struct PlugbayProperty PlugbayProperty;
 typedef struct PlugbayEntry PlugbayEntry;
@@ -708,6 +709,9 @@ struct PlugbayCall {
 #define PLUGBAY_KERNEL_FAULTS 2
 // `compute` calls `define_output` for every output. Required where shapes depend on the data.
 #define PLUGBAY_KERNEL_DEFINES_OUTPUTS 4
+// Since 1.1. `compute` does nothing but queue work on the call's stream, and what it queues does
+// not depend on when it is called. It may then be recorded: see `PlugbayRecorder`.
+#define PLUGBAY_KERNEL_RECORDABLE 8
 
 // Runs one form of one op on one kind of device. Only `compute` is required. Every slot may be
 // called from several threads at once.
@@ -795,6 +799,45 @@ struct PlugbayOp {
     // `[{"attributes": {"alpha": 2.0}, "inputs": [{"dtype": "float32", "shape": [2], "values":
     // [1, 2]}], "outputs": [{"dtype": "float32", "shape": [2], "values": [2, 4]}]}]`.
     PlugbayStr examples;
+};
+
+// =================================================================================================
+// Recording a device's launches once, and replaying them.
+// =================================================================================================
+
+// Since 1.1. The extension `record.v1`: the device can record launches and queue them again as one,
+// as CUDA graphs and command buffers do. It needs streams, `copy` within one instance, and every
+// slot here; without one of those the host records nothing.
+//
+// When a model keeps getting inputs of one shape, the host calls `begin`, then `compute` for a run
+// of kernels that have `PLUGBAY_KERNEL_RECORDABLE`, then `end`, all on one thread. Those calls
+// must have no effect but to be recorded. A replay does their work with the same memory, shapes,
+// attributes and host-valued inputs, on whatever that memory holds by then. The host copies each
+// run's inputs to that memory, and its results from it. If any of this fails, and the device is not
+// lost, the host launches the kernels one by one as before.
+//
+// Any thread may call any slot, and several at once. Other slots are called during a recording, on
+// its thread too, but never with its stream.
+struct PlugbayRecorder {
+    // `sizeof(PlugbayRecorder)`.
+    uint64_t struct_size;
+    // The host records only where that saves it this many launches for each copy in or out that
+    // it adds. With 0 it records all that it can.
+    uint64_t launches_per_copy;
+    // Makes a stream that records. The host passes it only as `PlugbayCall.stream`, and to `end`.
+    // May block.
+    PlugbayError *(*begin)(void *device, void **stream);
+    // Makes a recording of a stream from `begin`, and destroys that stream even if this fails. It
+    // is also called after a kernel has failed, and its result is then destroyed unused. The host
+    // owns the recording until `destroy`. May block.
+    PlugbayError *(*end)(void *device, void *stream, void **recording);
+    // Queues the recorded work, in its order, on a stream from `stream_create`. One recording is
+    // always replayed on one stream, one call at a time, perhaps while earlier replays are still
+    // queued. Should not block.
+    PlugbayError *(*replay)(void *device, void *stream, void *recording);
+    // Destroys a recording whose replays have finished, or whose device is lost. The memory and
+    // the node states that it names may be gone already. May block.
+    void (*destroy)(void *device, void *recording);
 };
 
 // =================================================================================================
@@ -1386,6 +1429,12 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayOp, state), \
     PLUGBAY_FIELD(PlugbayOp, infer), \
     PLUGBAY_FIELD(PlugbayOp, examples), \
+    PLUGBAY_FIELD(PlugbayRecorder, struct_size), \
+    PLUGBAY_FIELD(PlugbayRecorder, launches_per_copy), \
+    PLUGBAY_FIELD(PlugbayRecorder, begin), \
+    PLUGBAY_FIELD(PlugbayRecorder, end), \
+    PLUGBAY_FIELD(PlugbayRecorder, replay), \
+    PLUGBAY_FIELD(PlugbayRecorder, destroy), \
     PLUGBAY_FIELD(PlugbayLocation, struct_size), \
     PLUGBAY_FIELD(PlugbayLocation, authority), \
     PLUGBAY_FIELD(PlugbayLocation, path), \

@@ -2,12 +2,13 @@
 //!
 //! - [`Registrar::host_device`](crate::Registrar::host_device), if it computes on ordinary memory;
 //! - [`Device`] and [`BlockingDevice`], if it has its own memory and finishes work before returning;
-//! - [`Device`] and [`StreamDevice`], if it queues work.
+//! - [`Device`] and [`StreamDevice`], if it queues work. With [`Recorder`] it can replay a run.
 //!
 //! Methods may be called from several threads at once, even with the same stream. The host never
 //! asks for an empty or out-of-bounds range.
 
 mod host_memory;
+mod recorder;
 mod vtable;
 
 use std::ffi::c_void;
@@ -16,6 +17,7 @@ use std::ptr::NonNull;
 use std::time::Duration;
 
 pub use host_memory::{HostDevice, HostMemory};
+pub use recorder::Recorder;
 
 use crate::{Error, Host, Result};
 

@@ -110,6 +110,13 @@ impl<D> KernelSpec<D> {
         Self { flags: self.flags | raw::PLUGBAY_KERNEL_DEFINES_OUTPUTS, ..self }
     }
 
+    /// The kernel does nothing but queue work on the call's stream, so a
+    /// [`Recorder`](crate::device::Recorder) may record it once and replay it.
+    #[must_use]
+    pub fn recordable(self) -> Self {
+        Self { flags: self.flags | raw::PLUGBAY_KERNEL_RECORDABLE, ..self }
+    }
+
     /// The host may use the memory of this input, one of the first 64, for output 0. See
     /// [`Call::in_place`].
     #[must_use]

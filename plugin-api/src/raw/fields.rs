@@ -39,6 +39,7 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayCall { struct_size host device stream native attributes inputs outputs retained attribute_count input_count output_count retained_count in_place fault allocate define_output }
     PlugbayKernel { struct_size domain op form flags device_kind native_interface dtypes dtype_count in_place_inputs state compute supports create destroy }
     PlugbayOp { struct_size domain name form flags required_inputs optional_inputs output_count attribute_count attributes host_inputs state infer examples }
+    PlugbayRecorder { struct_size launches_per_copy begin end replay destroy }
     PlugbayLocation { struct_size authority path }
     PlugbayProperty { key value flags }
     PlugbayEntry { struct_size kind flags name size modified version identity revision properties property_count }

@@ -60,7 +60,7 @@ macro_rules! growable {
 }
 growable!(PlugbayError, PlugbayContext, PlugbayPlugin, PlugbayHost);
 growable!(PlugbayDeviceInfo, PlugbayDeviceSink, PlugbayDeviceKind, PlugbayHostMemory);
-growable!(PlugbayCuda);
+growable!(PlugbayCuda, PlugbayRecorder);
 growable!(PlugbayTensor, PlugbayAttribute, PlugbayCall, PlugbayKernel, PlugbayOp);
 growable!(PlugbayLocation, PlugbayEntry, PlugbayEntrySink, PlugbayListRequest);
 growable!(PlugbayWriteRequest, PlugbayFilesystem);

@@ -168,6 +168,9 @@ pub const PLUGBAY_KERNEL_STRIDED: u32 = 1;
 pub const PLUGBAY_KERNEL_FAULTS: u32 = 2;
 /// `compute` calls `define_output` for every output. Required where shapes depend on the data.
 pub const PLUGBAY_KERNEL_DEFINES_OUTPUTS: u32 = 4;
+/// Since 1.1. `compute` does nothing but queue work on the call's stream, and what it queues does
+/// not depend on when it is called. It may then be recorded: see `PlugbayRecorder`.
+pub const PLUGBAY_KERNEL_RECORDABLE: u32 = 8;
 
 /// Runs one form of one op on one kind of device. Only `compute` is required. Every slot may be
 /// called from several threads at once.

@@ -12,6 +12,7 @@ mod filesystem;
 mod growth;
 mod host;
 mod kernel;
+mod recorder;
 
 pub use base::*;
 pub use cuda::*;
@@ -21,3 +22,4 @@ pub use filesystem::*;
 pub use growth::{Growable, array};
 pub use host::*;
 pub use kernel::*;
+pub use recorder::*;

@@ -13,7 +13,7 @@ use crate::layout::signature;
 
 /// The modules that define the ABI, in the order that the header presents them.
 const SECTIONS: &[&str] =
-    &["base.rs", "host.rs", "device.rs", "cuda.rs", "kernel.rs", "filesystem.rs"];
+    &["base.rs", "host.rs", "device.rs", "cuda.rs", "kernel.rs", "recorder.rs", "filesystem.rs"];
 const SUPPORT: &[&str] = &["mod.rs", "growth.rs", "fields.rs"];
 
 pub struct Source {
