@@ -1,14 +1,17 @@
-//! What the conformance check needs and users do not: plugins' raw tables, and what the host knows
-//! of ops. It is not part of the public API, and may change in any release.
+//! What the command needs and users do not: plugins' raw tables, what the host knows of ops, and
+//! profiles. It is not part of the public API, and may change in any release.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use plugbay_api::raw::{PlugbayAttribute, PlugbayDeviceKind, PlugbayHost, PlugbayKernel};
 
-use crate::kernels::{rewritten, runs_on};
+use crate::kernels::{Profiler, rewritten, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Operand, Program, Role, Site, Type};
-use crate::{Array, Attribute, DType, Device, DeviceInfo, Result, Runtime, device, plugin};
+use crate::{
+    Array, Attribute, DType, Device, DeviceInfo, Plan, Result, Runtime, Tensor, device, plugin,
+};
 
 /// A registered kind of device. It keeps its plugin loaded.
 #[derive(Clone)]
@@ -180,4 +183,29 @@ fn add_missing(
         _ => "plugbay.Copy".into(),
     });
     Ok(())
+}
+
+/// Where the time of one run went.
+pub struct Profile {
+    /// What the run gave.
+    pub outputs: Vec<Tensor>,
+    /// Each launch: the index of its node among the plan's, its kernel's op, and its time.
+    pub launches: Vec<(usize, String, Duration)>,
+    /// Spent launching and waiting for a device, beyond what its own clock showed.
+    pub latency: Duration,
+    /// Spent on copies between the device and the CPU, within the run.
+    pub transfers: Duration,
+    /// All of those, and the host's own work.
+    pub total: Duration,
+}
+
+/// Runs a plan, and waits for each launch.
+pub fn profile(plan: &Plan, inputs: &[(&str, Tensor)]) -> Result<Profile> {
+    let (profiler, start) = (Profiler::default(), Instant::now());
+    let outputs = plan.run_profiled(inputs, &profiler)?;
+    let total = start.elapsed();
+    let samples = profiler.samples.into_inner().into_iter();
+    let launches = samples.map(|it| (it.origin, it.binding.op().to_string(), it.time)).collect();
+    let (latency, transfers) = (profiler.latency.get(), profiler.transfers.get());
+    Ok(Profile { outputs, launches, latency, transfers, total })
 }

@@ -15,7 +15,7 @@ use crate::{Code, Error, Result};
 /// Sizes are rounded up to one of `1 << STEP_BITS` steps for each power of two: 12.5% at worst.
 const STEP_BITS: u32 = 3;
 const SMALLEST: u64 = 64;
-/// Below every size's class. Its blocks are fault words that are known to be still zero.
+/// Below every size's class. Its blocks are arrays of fault words that are known to be still zero.
 const CLEAR_WORDS: usize = 0;
 
 /// How much of a device's memory this runtime has, in bytes.
@@ -135,7 +135,7 @@ pub(crate) fn trim_heap() {
 
 /// The class that holds `size` bytes, which is below 2^63, and the size of its blocks.
 #[inline]
-fn size_class(size: u64) -> (usize, u64) {
+pub(crate) fn size_class(size: u64) -> (usize, u64) {
     let last = size.max(SMALLEST) - 1;
     let shift = last.ilog2() - STEP_BITS;
     let step = last >> shift;
@@ -144,7 +144,7 @@ fn size_class(size: u64) -> (usize, u64) {
 
 impl Queue {
     /// A block of at least `size` bytes, which is neither 0 nor above `i64::MAX`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_block(&self, size: u64) -> Result<Box<Block>> {
         let (class, _) = size_class(size);
         let mut cache = self.cache.get().lock();
@@ -163,8 +163,8 @@ impl Queue {
         self.new_block(size, bloated)
     }
 
-    /// A block that starts with a zero word, if one has been returned as such.
-    pub(super) fn take_clear_word(&self) -> Option<Box<Block>> {
+    /// A block that starts with zeroed fault words, if one has been returned as such.
+    pub(super) fn take_clear_words(&self) -> Option<Box<Block>> {
         self.cache.get().lock().take(CLEAR_WORDS)
     }
 
@@ -237,12 +237,12 @@ impl Queue {
         self.return_as(block.class, block);
     }
 
-    /// Takes back a block that starts with a zero word, and that no queued work writes to.
-    pub(super) fn return_clear_word(&self, block: Box<Block>) {
+    /// Takes back a block that starts with zeroed fault words, and that no queued work writes to.
+    pub(super) fn return_clear_words(&self, block: Box<Block>) {
         self.return_as(block.class.and(Some(CLEAR_WORDS)), block);
     }
 
-    #[inline]
+    #[inline(always)]
     fn return_as(&self, class: Option<usize>, block: Box<Block>) {
         if !self.instance.is_ours() {
             return;
@@ -276,6 +276,7 @@ impl Queue {
         }
         if round.is_multiple_of(2 * LONGEST_CYCLE) {
             self.release_staging(false);
+            self.release_recordings(round - LONGEST_CYCLE);
         }
     }
 
@@ -298,6 +299,7 @@ impl Queue {
 
     /// Gives all the instance's cached memory back to it, on every stream.
     pub(crate) fn release_cached(&self) -> Result<()> {
+        self.instance.queues().iter().for_each(|queue| queue.release_recordings(u64::MAX));
         // One stream may be holding another's memory, which reaches that one's cache only now. If
         // it is this device that fails to be waited for, emptying its caches reports that.
         self.instance.queues().iter().for_each(|queue| _ = queue.synchronize());

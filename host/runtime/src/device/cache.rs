@@ -64,7 +64,7 @@ impl Cache {
         self.loans += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, class: usize) -> Option<Box<Block>> {
         let mut block = self.classes.get_mut(class)?.free.pop()?;
         self.cached -= block.size;
@@ -73,7 +73,7 @@ impl Cache {
     }
 
     /// Counts a block as free, and gives it back if it is not to be kept.
-    #[inline]
+    #[inline(always)]
     pub(super) fn put(
         &mut self,
         class: Option<usize>,

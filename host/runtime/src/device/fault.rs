@@ -1,8 +1,8 @@
 //! Bad data that a kernel met after its launch had returned.
 //!
-//! A kernel's fault word is read back behind it, without waiting. Until that read shows the word to
-//! be clear, the kernel's results carry the fault, and so does everything computed from them.
-//! A word that stayed clear serves a later launch as it is, so a steady run uploads none.
+//! Kernels' fault words are read back behind them, without waiting. Until that read shows a word to
+//! be clear, its kernel's results carry the fault, and so does everything computed from them.
+//! Words that stayed clear serve later launches as they are, so a steady run uploads none.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -15,61 +15,89 @@ use super::staging::Staging;
 use super::{Queue, Storage};
 use crate::{Code, Error, Result};
 
+/// The most launches that share one array of words.
+pub(crate) const MOST_WORDS: usize = 128;
+
 /// One launch that may turn out to have met bad data.
 pub(crate) struct Fault {
     /// Orders it among all launches.
     number: u64,
     /// The op, and its device.
     what: Arc<str>,
-    word: Arc<Staging>,
+    words: Readback,
+    index: usize,
+}
+
+/// An array of words on its way to the host.
+#[derive(Clone)]
+struct Readback {
+    copy: Arc<Staging>,
     read: Arc<Event>,
 }
 
+impl Readback {
+    /// One of the words that were read, if they have been seen to arrive.
+    fn code(&self, index: usize) -> Option<u32> {
+        // SAFETY: the read of the words has completed, and nothing else writes them.
+        let read = || unsafe { self.copy.address().cast::<u32>().add(index).read_unaligned() };
+        self.read.seen_complete().then(read)
+    }
+}
+
 impl Fault {
-    /// A zeroed word for a kernel on `queue`.
-    pub(crate) fn word(queue: &Arc<Queue>) -> Result<Arc<Storage>> {
+    /// [`MOST_WORDS`] zeroed words for kernels on `queue`.
+    pub(crate) fn words(queue: &Arc<Queue>) -> Result<Arc<Storage>> {
         queue.collect();
-        match queue.take_clear_word() {
-            None => Storage::copy_of(queue, &[0; 4]),
-            block => Ok(Storage::of(queue, block, 4)),
+        match queue.take_clear_words() {
+            None => Storage::copy_of(queue, &[0; 4 * MOST_WORDS]),
+            block => Ok(Storage::of(queue, block, 4 * MOST_WORDS)),
         }
     }
 
-    /// Follows the launch that was given `word`. On a synchronous device, fails at once.
-    pub(crate) fn watch(word: Arc<Storage>, what: &Arc<str>) -> Result<Option<Arc<Self>>> {
-        if word.queue.instance.has_streams() {
-            let (copy, read) = word.start_read(0, 4)?;
-            static LAUNCHES: AtomicU64 = AtomicU64::new(0);
-            let number = LAUNCHES.fetch_add(1, Ordering::Relaxed);
-            let fault = Arc::new(Self { number, what: Arc::clone(what), word: copy, read });
-            fault.recycle(word);
-            return Ok(Some(fault));
-        }
-        let mut code = [0; 4];
-        word.read(0, &mut code)?;
-        interpret(u32::from_le_bytes(code)).map(|()| None)
+    /// On a device with streams, follows the launches that were given the first of `words`: one for
+    /// each label, of which there is at least one.
+    pub(crate) fn watch<'a>(
+        words: Arc<Storage>,
+        labels: impl ExactSizeIterator<Item = &'a Arc<str>>,
+    ) -> Result<SmallVec<[Arc<Self>; 1]>> {
+        static LAUNCHES: AtomicU64 = AtomicU64::new(0);
+        let count = labels.len();
+        let (copy, read) = words.start_read(0, 4 * count)?;
+        let first = LAUNCHES.fetch_add(count as u64, Ordering::Relaxed);
+        let readback = Readback { copy, read };
+        let fault = |(index, what): (usize, &Arc<str>)| {
+            let (number, what, words) = (first + index as u64, Arc::clone(what), readback.clone());
+            Arc::new(Self { number, what, words, index })
+        };
+        let faults = labels.enumerate().map(fault).collect();
+        recycle(words, readback, count);
+        Ok(faults)
     }
 
-    /// Gives `word` back to its queue once it has been read.
-    fn recycle(self: &Arc<Self>, word: Arc<Storage>) {
-        let queue = Arc::clone(&word.queue);
-        let Some(block) = word.into_block() else { return };
-        // A queue that its own fence kept alive would never be dropped.
-        let (fault, owner) = (Arc::clone(self), Arc::downgrade(&queue));
-        queue.after(&self.read, move || match owner.upgrade() {
-            Some(queue) if fault.code() == Some(0) => queue.return_clear_word(block),
-            Some(queue) => queue.return_block(block),
-            None => drop(block),
-        });
+    /// On a synchronous device, the first of `count` words that is set, and its error.
+    pub(crate) fn find(words: &Storage, count: usize) -> Result<Option<(usize, Error)>> {
+        let mut codes = [0_u32; MOST_WORDS];
+        words.read(0, bytemuck::cast_slice_mut(&mut codes[..count]))?;
+        Ok((0..count).find_map(|index| Some((index, interpret(codes[index]).err()?))))
     }
 
-    /// The word, if it has been seen to arrive.
     fn code(&self) -> Option<u32> {
-        // SAFETY: the read of these four bytes has completed, and nothing else writes them.
-        self.read
-            .seen_complete()
-            .then(|| unsafe { self.word.address().cast::<u32>().read_unaligned() })
+        self.words.code(self.index)
     }
+}
+
+/// Gives `words` back to their queue once the first `count` have been read.
+fn recycle(words: Arc<Storage>, readback: Readback, count: usize) {
+    let (queue, read) = (Arc::clone(&words.queue), Arc::clone(&readback.read));
+    let Some(block) = words.into_block() else { return };
+    // A queue that its own fence kept alive would never be dropped.
+    let owner = Arc::downgrade(&queue);
+    let are_clear = move || (0..count).all(|index| readback.code(index) == Some(0));
+    queue.after(&read, move || match owner.upgrade() {
+        Some(queue) if are_clear() => queue.return_clear_words(block),
+        Some(queue) => queue.return_block(block),
+        None => drop(block),
+    });
 }
 
 fn interpret(code: u32) -> Result<()> {
@@ -93,7 +121,7 @@ impl Faults {
 
     /// Adds the faults of `other`, and forgets those that are clear, and those that come after one
     /// that has spoilt the value. So the list is no longer than the work in flight.
-    pub(super) fn extend(&mut self, other: &Self) {
+    pub(crate) fn extend(&mut self, other: &Self) {
         self.0.extend(other.0.iter().cloned());
         self.0.retain(|fault| fault.code() != Some(0));
         self.0.sort_by_key(|fault| fault.number);
@@ -108,7 +136,7 @@ impl Faults {
     /// Waits for each word, and reports the first that is set.
     pub(super) fn check(&self) -> Result<()> {
         self.0.iter().try_for_each(|fault| {
-            fault.read.wait()?;
+            fault.words.read.wait()?;
             interpret(fault.code().unwrap_or(0)).map_err(|error| error.context(&fault.what))
         })
     }

@@ -9,6 +9,7 @@ use plugbay_api::device::DeviceInfo;
 use plugbay_api::raw::*;
 
 use super::foreign::Cuda;
+use super::recording::recorder_of;
 use super::{Queue, required};
 use crate::plugin::{DeviceKind, Generation, PerProcess};
 use crate::{Code, Error, Result};
@@ -24,6 +25,8 @@ pub(crate) struct Instance {
     pub(super) host_memory: Option<PlugbayHostMemory>,
     /// `cuda.v1`, if it has all the slots that sharing memory takes.
     pub(super) cuda: Option<Cuda>,
+    /// `record.v1`, if it has all its slots, and the device has streams and `copy`.
+    pub recorder: Option<PlugbayRecorder>,
     /// Its own streams, and those of other instances that have copied from its memory.
     queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
     born: Generation,
@@ -106,6 +109,7 @@ impl Instance {
             handle,
             host_memory: None,
             cuda: None,
+            recorder: None,
             queues: PerProcess::default(),
             born: Generation::current(),
             lost: OnceLock::new(),
@@ -116,6 +120,7 @@ impl Instance {
             .map(|table| unsafe { PlugbayHostMemory::read(table.cast()) });
         instance.host_memory = table.filter(|table| table.address.is_some());
         instance.cuda = Cuda::of(&instance);
+        instance.recorder = recorder_of(&instance);
         Ok(Arc::new(instance))
     }
 
@@ -146,7 +151,7 @@ impl Instance {
     }
 
     /// Fails if the device can take no more work.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn ready(&self) -> Result<()> {
         if self.is_ours() && self.lost.get().is_none() { Ok(()) } else { Err(self.unready()) }
     }

@@ -4,6 +4,7 @@
 //! is cached in that stream's order. A [`Storage`] is an allocation in use.
 
 mod allocator;
+mod appendable;
 mod cache;
 mod event;
 mod fault;
@@ -11,17 +12,19 @@ mod foreign;
 mod handover;
 mod instance;
 mod queue;
+mod recording;
 mod sharing;
 mod staging;
 mod storage;
 mod transfer;
 
 pub use allocator::MemoryUse;
-pub(crate) use allocator::trim_heap;
-pub(crate) use fault::{Fault, Faults};
+pub(crate) use allocator::{size_class, trim_heap};
+pub(crate) use fault::{Fault, Faults, MOST_WORDS};
 pub(crate) use foreign::{CudaStream, Loan};
 pub(crate) use instance::{Instance, list};
 pub(crate) use queue::Queue;
+pub(crate) use recording::{Capture, Recording, RecordingSlot};
 pub(crate) use sharing::Provenance;
 pub(crate) use storage::Storage;
 

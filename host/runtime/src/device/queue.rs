@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
 use parking_lot::Mutex;
 
 use super::cache::Cache;
 use super::event::Event;
+use super::recording::Recordings;
 use super::staging::StagingPool;
 use super::{Instance, required};
 use crate::Result;
@@ -23,6 +24,7 @@ pub(crate) struct Queue {
     pub stream: *mut c_void,
     pub(super) cache: PerProcess<Mutex<Cache>>,
     pub(super) staging: Arc<StagingPool>,
+    pub(super) recordings: Recordings,
     /// Numbers the writes to memory as they are queued.
     issued: AtomicU64,
     /// Every write up to this number is known to have finished.
@@ -52,12 +54,13 @@ impl Queue {
             // SAFETY: the instance is open.
             unsafe { instance.check(create(instance.handle, &mut stream))? };
         }
-        let (cache, staging, issued, finished, fences, epoch) = Default::default();
+        let (cache, staging, recordings, issued, finished, fences, epoch) = Default::default();
         let queue = Arc::new(Self {
             instance: Arc::clone(instance),
             stream,
             cache,
             staging,
+            recordings,
             issued,
             finished,
             fences,
@@ -157,6 +160,20 @@ impl Queue {
             then();
         }
         Ok(())
+    }
+
+    /// Runs `enqueue`, waits for its work, and gives the device's time for that if it keeps time.
+    pub(crate) fn wait_timed(
+        &self,
+        enqueue: impl FnOnce() -> Result<()>,
+    ) -> Result<Option<Duration>> {
+        if !self.instance.has_streams() {
+            return enqueue().map(|()| None);
+        }
+        let start = self.record(true)?;
+        enqueue()?;
+        let end = self.record(true)?;
+        end.wait().map(|()| end.since(&start))
     }
 
     /// Runs `enqueue`. If a trace is being taken, also reports when the device did that work.

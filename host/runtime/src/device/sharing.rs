@@ -72,7 +72,10 @@ impl Storage {
     /// Whether it is known that only users' tensors and their loans have the memory.
     pub(crate) fn has_only_users(&self) -> bool {
         let Sharing { arrays, was_kept, .. } = &self.sharing;
-        self.is(Provenance::Private) && !was_kept.load(SeqCst) && arrays.load(SeqCst) == 0
+        self.is(Provenance::Private)
+            && !was_kept.load(SeqCst)
+            && arrays.load(SeqCst) == 0
+            && !self.shares_buffer()
     }
 
     /// Whether nothing but the caller and its loans has the memory.
@@ -83,6 +86,8 @@ impl Storage {
         let holders = Arc::strong_count(self);
         fence(SeqCst);
         let loans = before.min(self.sharing.loans.load(SeqCst));
-        holders == 1 + loans && (!self.is_adopted() || self.is(Provenance::Private))
+        holders == 1 + loans
+            && !self.shares_buffer()
+            && (!self.is_adopted() || self.is(Provenance::Private))
     }
 }

@@ -1,6 +1,7 @@
 //! An allocation in use, and the queued work that its content depends on.
 
 use std::ffi::c_void;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 use std::sync::atomic::{self, Ordering};
 use std::{mem, ptr};
@@ -9,20 +10,33 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::allocator::Block;
+use super::appendable::Buffer;
 use super::sharing::Sharing;
 use super::{Faults, Queue};
 use crate::Result;
 
 /// Device memory. Only its own queue writes to it, and only while one owner has it: when it is
-/// new, or as [`is_reusable`](Self::is_reusable) allows.
+/// new, or as [`is_reusable`](Self::is_reusable) allows. A longer prefix of a buffer is new only past
+/// the shorter one's end.
 pub(crate) struct Storage {
     pub queue: Arc<Queue>,
-    /// An empty storage has none.
+    /// An empty storage has none, nor has one with another kind.
     block: Option<Box<Block>>,
+    pub(super) kind: Kind,
     pub size: usize,
     /// Used only on a device with streams.
     written: Mutex<Written>,
     pub(super) sharing: Sharing,
+}
+
+pub(super) enum Kind {
+    Plain,
+    /// The result of a Concat that may be the first of many.
+    Joined,
+    /// The start of a buffer, whose other prefixes may be longer or shorter.
+    Prefix(Arc<Buffer>),
+    /// It stands for the buffer of this number in a dry run, and has no memory.
+    Placeholder(usize),
 }
 
 #[derive(Clone, Default)]
@@ -34,17 +48,51 @@ struct Written {
 
 impl Storage {
     /// Allocates `size` bytes, at most `i64::MAX`, with any content.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn new(queue: &Arc<Queue>, size: usize) -> Result<Arc<Self>> {
         queue.instance.ready()?;
         let block = if size == 0 { None } else { Some(queue.take_block(size as u64)?) };
         Ok(Self::of(queue, block, size))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn of(queue: &Arc<Queue>, block: Option<Box<Block>>, size: usize) -> Arc<Self> {
+        Self::of_kind(queue, block, size, Kind::Plain)
+    }
+
+    #[inline(always)]
+    pub(super) fn of_kind(
+        queue: &Arc<Queue>,
+        block: Option<Box<Block>>,
+        size: usize,
+        kind: Kind,
+    ) -> Arc<Self> {
+        // It is built where it will stay, since moving it there would cost more.
+        let (place, queue) = (Arc::new(MaybeUninit::<Self>::uninit()), Arc::clone(queue));
         let (written, sharing) = Default::default();
-        Arc::new(Self { queue: Arc::clone(queue), block, size, written, sharing })
+        // SAFETY: nothing else has the new allocation, which is written before it is read.
+        unsafe {
+            let storage = Self { queue, block, kind, size, written, sharing };
+            Arc::as_ptr(&place).cast::<Self>().cast_mut().write(storage);
+            place.assume_init()
+        }
+    }
+
+    pub(crate) fn placeholder(queue: &Arc<Queue>, size: usize, number: usize) -> Arc<Self> {
+        Self::of_kind(queue, None, size, Kind::Placeholder(number))
+    }
+
+    /// Its number, if it is a placeholder.
+    pub(crate) fn number(&self) -> Option<usize> {
+        if let Kind::Placeholder(number) = self.kind { Some(number) } else { None }
+    }
+
+    #[inline]
+    fn block(&self) -> Option<&Block> {
+        match (&self.block, &self.kind) {
+            (None, Kind::Prefix(buffer)) => buffer.whole.block.as_deref(),
+            (block, _) => block.as_deref(),
+        }
     }
 
     /// The block, if nothing else shares it. The caller must return it to the queue.
@@ -78,13 +126,13 @@ impl Storage {
     /// The plugin's handle, unless the storage is empty.
     #[inline]
     pub(crate) fn handle(&self) -> Option<*mut c_void> {
-        self.block.as_ref().map(|block| block.handle)
+        self.block().map(|block| block.handle)
     }
 
     /// The first byte, if the device has `host.v1` and the storage is not empty; or else null.
     #[inline]
     pub(crate) fn address(&self) -> *mut u8 {
-        self.block.as_ref().map_or(ptr::null_mut(), |block| block.address)
+        self.block().map_or(ptr::null_mut(), |block| block.address)
     }
 
     /// Whether the memory is not the device's own.
@@ -100,7 +148,7 @@ impl Storage {
         atomic::fence(Ordering::Acquire);
         alone
             && Arc::ptr_eq(&self.queue, queue)
-            && self.block.as_ref().is_some_and(|block| !block.is_read_only())
+            && self.block.as_ref().map_or(self.number().is_some(), |block| !block.is_read_only())
     }
 
     /// Makes the content ready for work queued next on `reader`, and adds the faults that it depends
@@ -136,6 +184,12 @@ impl Storage {
     /// Waits for the launches that the content depends on, and reports the first that met bad data.
     pub(crate) fn check_faults(&self) -> Result<()> {
         self.faults().check()
+    }
+
+    /// Takes on the queued work and the faults of `other`, whose content it starts with.
+    pub(super) fn inherit(&self, other: &Self) {
+        let written = other.written.lock().clone();
+        *self.written.lock() = written;
     }
 
     pub(super) fn faults(&self) -> Faults {

@@ -178,6 +178,25 @@ impl Storage {
         Ok(Bytes::from_owner(Words(words)).slice(..range.len()))
     }
 
+    /// Queues a copy of `length` bytes, never 0, within one instance that has `copy`.
+    ///
+    /// # Safety
+    /// The ranges do not overlap. The caller may write to this one on its queue, and the source is
+    /// ready in that queue's order and is kept until the copy has finished.
+    pub(crate) unsafe fn copy_from(
+        &self,
+        offset: usize,
+        (source, start): (&Self, usize),
+        length: usize,
+    ) -> Result<()> {
+        let (to, from) = (self.handle_for(offset, length)?, source.handle_for(start, length)?);
+        let Queue { instance, stream, .. } = &*self.queue;
+        let (copy, device) = (required!(instance, copy), instance.handle);
+        let [offset, start, length] = [offset, start, length].map(|bytes| bytes as u64);
+        // SAFETY: the caller's promise, and both ranges were checked.
+        unsafe { instance.check(copy(device, *stream, to, offset, device, from, start, length)) }
+    }
+
     /// A range of the content, whose elements have this alignment, on another device.
     pub(crate) fn copy_to(
         self: &Arc<Self>,

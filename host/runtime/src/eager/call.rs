@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 use super::route_cache::{Compiled, Entry, Key, Routes, ShortKey, short_length};
 use super::tensor::Body;
 use super::{Device, Operation, Origin, Scope, Tensor, Tensors};
-use crate::executor::compile;
+use crate::executor::{Use, compile};
 use crate::kernels::{
     Data, Datum, Dispatcher, OpContext, Route, Source, Sources, Target, widen_runs,
 };
@@ -144,12 +144,13 @@ impl Device {
         let outcome = binding.run_dense(
             inputs.map(|input| input?.view()),
             #[inline(always)]
-            |dtype, like, storage| {
-                Tensor::made(
+            |dtype, like, storage| match like.rebaser() {
+                Some(layout) => Tensor::made(
                     self,
                     #[inline(always)]
-                    || Body::Concrete(View { dtype, layout: like.rebased(), storage }),
-                )
+                    || Body::Concrete(View { dtype, layout: layout(), storage }),
+                ),
+                None => self.tensor(View { dtype, layout: like.rebased(), storage }),
             },
             Tensor::view,
         )?;
@@ -240,17 +241,7 @@ impl Entry {
         if let Some(reason) = &compiled.fallback {
             context.fall_back(reason.clone())?;
         }
-        if let Some(step) = compiled.executable.sole_step(inputs.len()) {
-            return step.run(context, inputs, 0).map_err(|error| error.context(&step.label));
-        }
-        let outcome = compiled.executable.run(
-            context.device,
-            inputs.iter().flatten().map(|source| source.to_datum()),
-            None,
-            context.strict,
-        )?;
-        outcome.fallbacks.into_iter().try_for_each(|(_, reason)| context.fall_back(reason))?;
-        Ok(outcome.outputs)
+        compiled.executable.apply(context, inputs)
     }
 }
 
@@ -280,18 +271,15 @@ fn compile_op(device: &Target, op: &Op, inputs: &[Option<Source<'_>>]) -> Result
     if program.nodes.len() > 1 {
         widen_runs(&mut program, device)?;
     }
-    let (executable, decisions) = compile(device, program, false, &|_| op.to_string())?;
+    let (executable, decisions) = compile(device, program, Use::Op, false, &|_| op.to_string())?;
     // All ranks are known here, unless a list of sizes or axes is longer than any rank.
     if matches!(&decisions[..], [only] if only.route == Route::Deferred) {
         return Err(Error::invalid(format!(
             "{op}: was given more than {MAX_RANK} sizes or axes, the most that a tensor has"
         )));
     }
-    let dense = executable
-        .sole_step(inputs.len())
-        .and_then(|step| step.binding())
-        .filter(|binding| binding.is_elementwise())
-        .cloned();
+    let dense =
+        executable.sole_kernel(inputs.len()).filter(|binding| binding.is_elementwise()).cloned();
     let fallback = decisions.into_iter().find_map(|decision| decision.reason);
     Ok(Compiled { executable, dense, fallback })
 }

@@ -31,6 +31,8 @@ struct State {
     settings: Settings,
     /// Where fallback and shape arithmetic run. `None` if that is this device.
     cpu: Option<Device>,
+    /// The device's first stream, if this is another.
+    first: Option<Device>,
     routes: Arc<Routes>,
     fallbacks: AtomicU64,
 }
@@ -70,13 +72,13 @@ impl Device {
             let message = "the device kind cpu must be synchronous and publish host.v1; give yours another name";
             return Err(instance.kind.plugin.blame(Error::new(Code::FailedPrecondition, message)));
         }
-        Ok(Self::of(Queue::new(instance)?, registry, cpu, settings, None))
+        Ok(Self::of(Queue::new(instance)?, registry, cpu, settings, None, None))
     }
 
     pub(super) fn of_wrapping(wrapping: Wrapping) -> Self {
         let first = wrapping.members[0].clone();
         let (queue, cpu) = (Arc::clone(first.queue()), Some(first.cpu().clone()));
-        Self::of(queue, first.registry(), cpu, first.settings(), Some(wrapping))
+        Self::of(queue, first.registry(), cpu, first.settings(), Some(wrapping), None)
     }
 
     fn of(
@@ -85,11 +87,12 @@ impl Device {
         cpu: Option<Self>,
         settings: Settings,
         wrapping: Option<Wrapping>,
+        first: Option<Self>,
     ) -> Self {
         let (routes, fallbacks): (Arc<Routes>, _) = Default::default();
         let (registry, behind) = (Arc::clone(registry), cpu.as_ref().map(Self::target).cloned());
         let target = Target::new(queue, registry, behind, settings.synchronous, routes.clone());
-        Self(Arc::new(State { target, wrapping, settings, cpu, routes, fallbacks }))
+        Self(Arc::new(State { target, wrapping, settings, cpu, first, routes, fallbacks }))
     }
 
     /// Its kind and ordinal, such as `cuda:0`; or the name that a wrapper was given.
@@ -118,7 +121,8 @@ impl Device {
             let members = wrapping.members.iter().map(Self::new_stream).collect::<Result<_>>()?;
             Ok(Self::of_wrapping(Wrapping { members, ..wrapping.clone() }))
         } else if instance.has_streams() {
-            Self::new(instance, self.registry(), self.0.cpu.clone(), self.settings())
+            let (cpu, first) = (self.0.cpu.clone(), Some(self.first_stream().clone()));
+            Ok(Self::of(Queue::new(instance)?, self.registry(), cpu, self.settings(), None, first))
         } else {
             Ok(self.clone())
         }
@@ -216,6 +220,11 @@ impl Device {
 
     pub(crate) fn cpu(&self) -> &Self {
         self.0.cpu.as_ref().unwrap_or(self)
+    }
+
+    /// The stream that the device was opened with.
+    pub(crate) fn first_stream(&self) -> &Self {
+        self.0.first.as_ref().unwrap_or(self)
     }
 
     pub(crate) fn is_cpu(&self) -> bool {

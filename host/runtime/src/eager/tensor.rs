@@ -1,6 +1,7 @@
 //! The tensors that users hold: concrete, symbolic or wrapped, each with an id that never changes.
 
 use std::fmt;
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -49,7 +50,8 @@ impl Tensor {
     /// Builds the body where it will stay.
     #[inline(always)]
     pub(super) fn made(device: &Device, body: impl FnOnce() -> Body) -> Self {
-        let (place, device, id) = (Arc::<Handle>::new_uninit(), device.clone(), thread::new_id());
+        let (place, device, id) =
+            (Arc::new(MaybeUninit::<Handle>::uninit()), device.clone(), thread::new_id());
         // SAFETY: nothing else has the new allocation, which is written before it is read.
         let tensor = unsafe {
             Arc::as_ptr(&place).cast::<Handle>().cast_mut().write(Handle {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::tensor::Body;
 use super::{Device, GradientEdge, Operation, Origin, Scope, Tensor, Tensors};
-use crate::executor::compile;
+use crate::executor::{Use, compile};
 use crate::ops::{Action, Arrange, Op, Type};
 use crate::tensor::shape::UNKNOWN;
 use crate::{Attribute, Code, Error, Result};
@@ -99,12 +99,12 @@ impl Call<'_> {
         };
         let (program, variables) = program.isolate(node);
         let (executable, decisions) =
-            compile(device.target(), program, false, &|node| node.op.to_string())?;
+            compile(device.target(), program, Use::Op, false, &|node| node.op.to_string())?;
         let given = self.inputs(member);
         let inputs =
             variables.iter().filter_map(|&index| given[index]).map(|input| input.to_datum(device));
         let inputs = inputs.collect::<Result<Vec<_>>>()?;
-        let outputs = executable.run(device.target(), inputs.into_iter(), None, false)?.outputs;
+        let outputs = executable.run(&device.context(), inputs)?.outputs;
         let outputs =
             outputs.into_iter().map(|datum| device.finish(datum)).collect::<Result<_>>()?;
         Ok((outputs, decisions.into_iter().flat_map(|decision| decision.kernels).collect()))

@@ -1,7 +1,10 @@
 //! Runs the compiled bodies of If and Loop nodes.
 
+use std::sync::Arc;
+
 use super::control::Backend;
-use super::executable::{Executable, Fallbacks, ShapeConstants};
+use super::executable::{Executable, Fallbacks};
+use super::shape_cache::Specialization;
 use crate::kernels::{Datum, Joiner, OpContext};
 use crate::ops::Sweep;
 use crate::tensor::View;
@@ -17,7 +20,7 @@ pub(super) struct Bodies<'a> {
     /// Gains those of the bodies.
     fallbacks: &'a mut Fallbacks,
     /// Of the last turn. Shape arithmetic is done again only when an input changes its shape.
-    last: Option<(Vec<Dims>, ShapeConstants)>,
+    last: Option<Arc<Specialization>>,
 }
 
 impl<'a> Bodies<'a> {
@@ -36,16 +39,7 @@ impl<'a> Backend for Bodies<'a> {
     type Stack = Joiner<'a>;
 
     fn call(&mut self, body: &Executable, inputs: Vec<Datum>) -> Result<Vec<Datum>> {
-        let OpContext { device, strict, .. } = *self.context;
-        let now = inputs.iter().map(|datum| datum.source().operand().shape);
-        let differs = |last: &mut (Vec<Dims>, _)| !now.clone().eq(last.0.iter().map(|it| &it[..]));
-        if self.last.take_if(differs).is_some() {
-            device.queue().sizes_changed();
-        }
-        let shapes = self.last.is_none().then(|| now.map(Dims::from_slice).collect());
-        let known = self.last.as_ref().map(|last| &last.1);
-        let outcome = body.run(device, inputs.into_iter(), known, strict)?;
-        self.last = self.last.take().or(shapes.zip(outcome.memo));
+        let outcome = body.run_again(self.context, inputs, &mut self.last)?;
         for fallback in outcome.fallbacks {
             if self.fallbacks.iter().all(|known| known.0 != fallback.0) {
                 self.fallbacks.push(fallback);

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use plugbay_api::raw::PLUGBAY_KERNEL_DEFINES_OUTPUTS;
 use smallvec::SmallVec;
 
-use super::executable::{Callable, Executable, Place, Ref, Step, Varies};
+use super::Executable;
 use super::prepacked::{Prepacked, Signature};
+use super::step::{Callable, Place, Ref, Step, Varies, find_appends};
 use crate::kernels::{Binding, Callee, Datum, OpContext, Route, Selection, Target, choose};
 use crate::ops::{Action, Flow, Node, Program, Role, Type};
 use crate::plugin::check_cancellation;
@@ -24,6 +25,16 @@ pub(crate) struct Decision {
     pub kernels: Vec<String>,
     /// Why it falls back.
     pub reason: Option<String>,
+}
+
+/// What a program is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Use {
+    Model,
+    /// Of a node. The host reads this many of its first outputs, so they stay wherever they are made.
+    Body(usize),
+    /// What one op comes to.
+    Op,
 }
 
 /// A value of some program.
@@ -65,21 +76,22 @@ struct Compiler<'a> {
 pub(crate) fn compile(
     device: &Target,
     program: Program,
+    usage: Use,
     strict: bool,
     label: &dyn Fn(&Node) -> String,
 ) -> Result<(Executable, Vec<Decision>)> {
-    compile_body(device, program, (strict, label), &mut Prepacked::default(), None)
+    compile_body(device, program, (strict, label), &mut Prepacked::default(), usage)
 }
 
-/// Inputs that follow from shapes will be on the CPU. If it is the body of a node, the host reads
-/// the first `read` outputs, so they stay wherever they are made.
+/// Inputs that follow from shapes will be on the CPU.
 fn compile_body(
     device: &Target,
     mut program: Program,
     (strict, label): (bool, &dyn Fn(&Node) -> String),
     prepacked: &mut Prepacked,
-    read: Option<usize>,
+    usage: Use,
 ) -> Result<(Executable, Vec<Decision>)> {
+    let read = if let Use::Body(read) = usage { Some(read) } else { None };
     // Routing comes first, so that a refusal comes before any weight is moved.
     let selections = choose(device, &program, strict, label)?;
     let (steps, constants, moved, uploaded, no_label, origins, kernels) = Default::default();
@@ -158,9 +170,12 @@ fn compile_body(
             compiler.at(&item, Place::Device)
         }
     });
-    let outputs = outputs.collect::<Result<_>>()?;
-    let Compiler { steps, slots, constants, decisions, .. } = compiler;
-    Ok((Executable::new(steps, constants, slots.len(), outputs), decisions))
+    let outputs = outputs.collect::<Result<Vec<_>>>()?;
+    let Compiler { mut steps, slots, constants, decisions, .. } = compiler;
+    if usage != Use::Op {
+        find_appends(&mut steps, slots.len(), program.inputs.len(), &outputs);
+    }
+    Ok((Executable::new(steps, constants, slots.len(), outputs, usage), decisions))
 }
 
 /// What each of a program's values is before its nodes are added.
@@ -373,8 +388,13 @@ impl Compiler<'_> {
             for node in body.nodes.iter_mut().filter(|node| node.origins.is_empty()) {
                 node.origins = self.origins.clone();
             }
-            let (executable, mut decisions) =
-                compile_body(device, body, (self.strict, self.name), self.prepacked, Some(read))?;
+            let (executable, mut decisions) = compile_body(
+                device,
+                body,
+                (self.strict, self.name),
+                self.prepacked,
+                Use::Body(read),
+            )?;
             for decision in decisions.iter_mut().filter(|_| place == Place::Host) {
                 (decision.route, decision.kernels) = (Route::Host, Vec::new());
             }

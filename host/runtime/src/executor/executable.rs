@@ -1,107 +1,17 @@
-//! A straight run of bound kernels, views and copies, with when each value dies.
+//! A program's steps on one device, with what runs have worked out about them so far.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::{Arc, OnceLock};
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
-use super::bodies::Bodies;
-use super::control;
-use crate::kernels::{Binding, Data, Datum, OpContext, Source, Sources, Target};
-use crate::ops::{Flow, Op};
-use crate::plugin::check_cancellation;
-use crate::{Code, Error, Result};
-
-/// Where a step runs: on the executable's device, or on the CPU behind it.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Place {
-    Device,
-    Host,
-}
-
-impl Place {
-    pub(super) fn of(self, device: &Target) -> &Target {
-        if self == Self::Host { device.cpu() } else { device }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Ref {
-    Constant(usize),
-    Slot(usize),
-}
-
-pub(crate) enum Callable {
-    Kernel(Arc<Binding>),
-    Builtin(Op),
-    /// Routed at each run, as an eager call is.
-    Deferred(Op),
-    Control(Box<Flow<Executable>>),
-    /// Copies its input from the other place.
-    Move,
-}
-
-/// What a step's results can differ between.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Varies {
-    /// It follows from constants, but was too large to fold, or is a loop.
-    Never,
-    ByShape,
-    ByRun,
-}
-
-pub(crate) struct Step {
-    pub callable: Callable,
-    pub place: Place,
-    pub inputs: Vec<Option<Ref>>,
-    pub outputs: Vec<usize>,
-    pub varies: Varies,
-    pub label: Arc<str>,
-    pub origins: SmallVec<[usize; 1]>,
-}
-
-impl Step {
-    pub(crate) fn binding(&self) -> Option<&Arc<Binding>> {
-        if let Callable::Kernel(binding) = &self.callable { Some(binding) } else { None }
-    }
-
-    fn slots_read(&self) -> impl Iterator<Item = usize> {
-        self.inputs
-            .iter()
-            .filter_map(|input| if let Some(Ref::Slot(slot)) = input { Some(*slot) } else { None })
-    }
-
-    /// Runs an op. `dying` has a bit for each input that nothing reads afterwards.
-    #[inline]
-    pub(crate) fn run(
-        &self,
-        context: &OpContext<'_>,
-        inputs: &[Option<Source<'_>>],
-        dying: u64,
-    ) -> Result<Data> {
-        let data = match &self.callable {
-            Callable::Kernel(binding) => binding.run(context, inputs, dying),
-            Callable::Builtin(op) => context.builtin(op, inputs),
-            Callable::Deferred(op) => context.apply(op, inputs),
-            Callable::Move | Callable::Control(_) => {
-                Err(Error::new(Code::Internal, "only an executable can run this step"))
-            }
-        }?;
-        context.settle(&data)?;
-        Ok(data)
-    }
-}
-
-struct Visit {
-    step: usize,
-    /// A bit for each input that is read only here from now on.
-    dying: u64,
-    /// The slots to empty afterwards, which gives their memory back for the next step.
-    dead: Vec<usize>,
-}
-
-/// The results of the steps that need not run again: for one shape of the inputs, or for any.
-pub(crate) struct ShapeConstants(Vec<Datum>);
+use super::Use;
+use super::frame::Frame;
+use super::shape_cache::{Key, ShapeCache, Specialization};
+use super::step::{Callable, Place, Ref, Step, Varies, Visit, visits};
+use super::stretch::{self, Stretch};
+use crate::Result;
+use crate::kernels::{Binding, Data, Datum, OpContext, Source};
 
 /// Steps that were planned for the device but needed the CPU: their origins, and why.
 pub(crate) type Fallbacks = Vec<(SmallVec<[usize; 1]>, String)>;
@@ -109,24 +19,27 @@ pub(crate) type Fallbacks = Vec<(SmallVec<[usize; 1]>, String)>;
 /// What a run gives.
 pub(crate) struct Outcome {
     pub outputs: Data,
-    /// Made by a run that was given none.
-    pub memo: Option<ShapeConstants>,
     pub fallbacks: Fallbacks,
 }
 
-/// The executable's inputs are its first slots. Concurrent runs share it.
+/// Its inputs are its first slots. Concurrent runs share it, on any streams of its device.
 pub(crate) struct Executable {
-    steps: Vec<Step>,
-    constants: Vec<Datum>,
-    slots: usize,
-    outputs: Vec<Ref>,
+    /// Before the steps, so that recordings go before what they use.
+    shapes: ShapeCache,
+    pub(super) steps: Vec<Step>,
+    pub(super) constants: Vec<Datum>,
+    pub(super) outputs: Vec<Ref>,
     /// Of the steps that never vary, and of those that vary by shape: the results that a step which
     /// varies more, or the caller, reads.
     remembered: [Vec<usize>; 2],
-    /// The first of those, once a run has made them.
-    invariants: OnceLock<ShapeConstants>,
+    /// For each slot, its list and its place there, if it is one of those.
+    pub(super) homes: Vec<Option<(u8, u32)>>,
+    /// The first list's values, once a run has made them.
+    invariants: OnceLock<Vec<Datum>>,
     /// By how much a step must vary to be among them.
-    schedules: [Vec<Visit>; 3],
+    visits: [Vec<Visit>; 3],
+    /// Of the steps that vary by run. Found when a shape first returns.
+    stretches: OnceLock<Vec<Stretch>>,
 }
 
 impl Executable {
@@ -135,70 +48,33 @@ impl Executable {
         constants: Vec<Datum>,
         slots: usize,
         outputs: Vec<Ref>,
+        usage: Use,
     ) -> Self {
-        let results = || {
-            outputs
-                .iter()
-                .filter_map(|output| if let Ref::Slot(slot) = output { Some(*slot) } else { None })
-        };
+        let mut live = vec![false; slots];
+        outputs.iter().filter_map(|output| output.slot()).for_each(|slot| live[slot] = true);
+        let mut homes = vec![None; slots];
         let remembered = [Varies::Never, Varies::ByShape].map(|varies| {
+            let mut wanted = live.clone();
             let readers = steps.iter().filter(|step| step.varies > varies);
-            let wanted: HashSet<_> = readers.flat_map(Step::slots_read).chain(results()).collect();
+            readers.flat_map(Step::slots_read).for_each(|slot| wanted[slot] = true);
             let made = steps.iter().filter(|step| step.varies == varies);
             let made = made.flat_map(|step| &step.outputs).copied();
-            made.filter(|slot| wanted.contains(slot)).collect::<Vec<_>>()
+            made.filter(|&slot| wanted[slot]).collect::<Vec<_>>()
         });
-
-        let schedule = |least: Varies| {
-            let mut live = vec![false; slots];
-            results().chain(remembered.concat()).for_each(|slot| live[slot] = true);
-            let mut visits = Vec::new();
-            for (index, step) in
-                steps.iter().enumerate().rev().filter(|(_, step)| step.varies >= least)
-            {
-                let dies = |input: &Option<Ref>| matches!(input, Some(Ref::Slot(slot)) if !live[*slot] && step.slots_read().filter(|read| read == slot).count() == 1);
-                let dying = step
-                    .inputs
-                    .iter()
-                    .take(64)
-                    .rev()
-                    .fold(0, |mask, input| mask << 1 | u64::from(dies(input)));
-                let touched = step.slots_read().chain(step.outputs.iter().copied());
-                let dead =
-                    touched.filter(|&slot| !std::mem::replace(&mut live[slot], true)).collect();
-                visits.push(Visit { step: index, dying, dead });
+        for (list, slots) in (0..).zip(&remembered) {
+            for (index, &slot) in (0..).zip(slots) {
+                (homes[slot], live[slot]) = (Some((list, index)), true);
             }
-            visits.reverse();
-            visits
-        };
-        let schedules = [Varies::Never, Varies::ByShape, Varies::ByRun].map(schedule);
-        Self {
-            steps,
-            constants,
-            slots,
-            outputs,
-            remembered,
-            invariants: OnceLock::new(),
-            schedules,
         }
+        let visits = [Varies::Never, Varies::ByShape, Varies::ByRun]
+            .map(|least| visits(&steps, least, live.clone()));
+        let (shapes, (invariants, stretches)) =
+            (ShapeCache::new(usage, visits[2].len()), Default::default());
+        Self { shapes, steps, constants, outputs, remembered, homes, invariants, visits, stretches }
     }
 
-    /// The memory that one of its memos keeps alive, beyond what the executable keeps itself.
-    pub(crate) fn bytes_of(&self, memo: &ShapeConstants) -> usize {
-        let mut storages: HashMap<_, _> = (memo.0.iter().flat_map(Datum::storages))
-            .map(|storage| (Arc::as_ptr(storage), storage.size))
-            .collect();
-        let own =
-            self.constants.iter().chain(self.invariants.get().into_iter().flat_map(|it| &it.0));
-        for storage in own.flat_map(Datum::storages) {
-            storages.remove(&Arc::as_ptr(storage));
-        }
-        let table = |datum: &Datum| if let Datum::Array(array) = datum { array.size() } else { 0 };
-        storages.into_values().chain(memo.0.iter().map(table)).sum()
-    }
-
-    /// The one step, if the executable does nothing but apply it on the device to the inputs in order.
-    pub(crate) fn sole_step(&self, inputs: usize) -> Option<&Step> {
+    /// The one step, if it does nothing but apply that on the device to its inputs in order.
+    fn sole_step(&self, inputs: usize) -> Option<&Step> {
         let [step] = &self.steps[..] else { return None };
         let direct = step.place == Place::Device
             && !matches!(step.callable, Callable::Control(_))
@@ -207,76 +83,130 @@ impl Executable {
         direct.then_some(step)
     }
 
-    /// Runs on the device that it was compiled for. `memo` is from a run on inputs of the same shapes.
-    pub(crate) fn run(
-        &self,
-        device: &Target,
-        inputs: impl Iterator<Item = Datum>,
-        memo: Option<&ShapeConstants>,
-        strict: bool,
-    ) -> Result<Outcome> {
-        let mut slots: Vec<Option<Datum>> = inputs.map(Some).collect();
-        slots.resize_with(self.slots, || None);
-        // A run that made a memo also made the invariants.
-        let known = [self.invariants.get(), memo];
-        for (remembered, memo) in self.remembered.iter().zip(known) {
-            for (&slot, datum) in remembered.iter().zip(memo.map_or(&[][..], |memo| &memo.0)) {
-                slots[slot] = Some(datum.clone());
-            }
+    /// The kernel of such a step.
+    pub(crate) fn sole_kernel(&self, inputs: usize) -> Option<&Arc<Binding>> {
+        if let Callable::Kernel(kernel) = &self.sole_step(inputs)?.callable {
+            Some(kernel)
+        } else {
+            None
         }
-        let mut fallbacks = Vec::new();
-        for visit in &self.schedules[known.iter().flatten().count()] {
-            check_cancellation()?;
-            let step = &self.steps[visit.step];
-            let sources = step
-                .inputs
-                .iter()
-                .map(|input| input.map(|input| self.get(&slots, input).source()))
-                .collect::<Sources>();
-            let context = OpContext { strict, ..OpContext::new(step.place.of(device)) };
-            let outputs = match (&step.callable, sources.first().copied().flatten()) {
-                (Callable::Move, Some(source)) => {
-                    let from = if step.place == Place::Host { device } else { device.cpu() };
-                    smallvec![Datum::View(OpContext::new(from).send(source, context.device)?)]
-                }
-                (Callable::Control(flow), _) => {
-                    let (name, node) = (flow.name(), &*step.label);
-                    let _span =
-                        tracing::trace_span!(target: "plugbay::op", "op", name, node).entered();
-                    let inputs = sources.iter().map(|source| source.map(Source::to_datum));
-                    let mut bodies = Bodies::new(&context, &mut fallbacks);
-                    control::run(&mut bodies, flow, inputs.collect())
-                        .map_err(|error| error.context(&step.label))?
-                        .into()
-                }
-                _ => step
-                    .run(&context, &sources, visit.dying)
-                    .map_err(|error| error.context(&step.label))?,
-            };
-            drop(sources);
-            fallbacks.extend(context.fallback.take().map(|reason| (step.origins.clone(), reason)));
-            step.outputs.iter().zip(outputs).for_each(|(&slot, datum)| slots[slot] = Some(datum));
-            visit.dead.iter().for_each(|&slot| slots[slot] = None);
-        }
-        let remember = |remembered: &[usize]| {
-            ShapeConstants(
-                remembered.iter().map(|&slot| self.get(&slots, Ref::Slot(slot)).clone()).collect(),
-            )
-        };
-        if known[0].is_none() {
-            _ = self.invariants.set(remember(&self.remembered[0]));
-        }
-        let outputs = self.outputs.iter().map(|&output| self.get(&slots, output).clone()).collect();
-        let memo = memo.is_none().then(|| remember(&self.remembered[1]));
-        Ok(Outcome { outputs, memo, fallbacks })
     }
 
-    fn get<'a>(&'a self, slots: &'a [Option<Datum>], input: Ref) -> &'a Datum {
-        match input {
-            Ref::Constant(index) => &self.constants[index],
-            Ref::Slot(slot) => {
-                slots[slot].as_ref().expect("a slot is emptied only after its last use")
-            }
+    /// Whether warm runs have shown that its launches follow from its inputs' layouts alone.
+    pub(crate) fn is_straight(&self) -> bool {
+        let covered = |all: &Vec<Stretch>| all.iter().map(|it| it.visits.len()).sum::<usize>();
+        self.stretches.get().map(covered) == Some(self.visits[2].len())
+    }
+
+    /// Runs it as one op, and remembers nothing of these shapes. Fallback goes to the context.
+    #[inline]
+    pub(crate) fn apply(
+        &self,
+        context: &OpContext<'_>,
+        inputs: &[Option<Source<'_>>],
+    ) -> Result<Data> {
+        if let Some(step) = self.sole_step(inputs.len()) {
+            return step.run(context, inputs, 0).map_err(|error| error.context(&step.label));
         }
+        let inputs = inputs.iter().flatten().map(|source| source.to_datum()).collect();
+        let Outcome { outputs, fallbacks } = self.run_first(context, inputs)?.finish();
+        fallbacks.into_iter().try_for_each(|(_, reason)| context.fall_back(reason))?;
+        Ok(outputs)
+    }
+
+    /// Runs it on a stream of the device that it was compiled for.
+    pub(crate) fn run(&self, context: &OpContext<'_>, inputs: Vec<Datum>) -> Result<Outcome> {
+        let known = self.shapes.get(&Key::of(&inputs));
+        Ok(self.run_with(context, inputs, known)?.0)
+    }
+
+    /// As [`run`](Self::run), for a caller that keeps what it `last` gave, however large that is.
+    pub(super) fn run_again(
+        &self,
+        context: &OpContext<'_>,
+        inputs: Vec<Datum>,
+        last: &mut Option<Arc<Specialization>>,
+    ) -> Result<Outcome> {
+        let key = Key::of(&inputs);
+        if last.take_if(|last| last.key != key).is_some() {
+            context.device.queue().sizes_changed();
+        }
+        let known = last.take().or_else(|| self.shapes.get(&key));
+        let (outcome, used) = self.run_with(context, inputs, known)?;
+        *last = Some(used);
+        Ok(outcome)
+    }
+
+    #[inline]
+    fn run_with(
+        &self,
+        context: &OpContext<'_>,
+        inputs: Vec<Datum>,
+        known: Option<Arc<Specialization>>,
+    ) -> Result<(Outcome, Arc<Specialization>)> {
+        if let Some(known) = known {
+            return Ok((self.run_warm(context, inputs, &known)?, known));
+        }
+        let key = Key::of(&inputs);
+        let frame = self.run_first(context, inputs)?;
+        let made = Arc::new(Specialization::new(key, frame.copies(&self.remembered[1])));
+        self.shapes.insert(&made, self.bytes_of(&made.constants));
+        Ok((frame.finish(), made))
+    }
+
+    /// Works out every step that depends on the inputs or on their shapes.
+    fn run_first(&self, context: &OpContext<'_>, inputs: Vec<Datum>) -> Result<Frame<'_>> {
+        let invariants = self.invariants.get();
+        let mut frame = Frame::new(self, inputs, [invariants.map_or(&[], Vec::as_slice), &[]]);
+        for visit in &self.visits[usize::from(invariants.is_some())] {
+            frame.visit(context, visit)?;
+        }
+        if invariants.is_none() {
+            _ = self.invariants.set(frame.copies(&self.remembered[0]));
+        }
+        Ok(frame)
+    }
+
+    fn run_warm(
+        &self,
+        context: &OpContext<'_>,
+        inputs: Vec<Datum>,
+        known: &Specialization,
+    ) -> Result<Outcome> {
+        let invariants = self.invariants.get().expect("the run that made `known` made these");
+        let mut frame = Frame::new(self, inputs, [invariants, &known.constants]);
+        let visits = &self.visits[2];
+        // No lock is held meanwhile, since a child that is forked then would wait for it for ever.
+        if self.stretches.get().is_none() {
+            _ = self.stretches.set(stretch::find(self, visits, context.device));
+        }
+        let stretches = self.stretches.get().expect("they were just set");
+        let mut next = 0;
+        for (stretch, schedules) in stretches.iter().zip(known.schedules(stretches.len())) {
+            let (before, own) =
+                (&visits[next..stretch.visits.start], &visits[stretch.visits.clone()]);
+            before.iter().try_for_each(|visit| frame.visit(context, visit))?;
+            let is_done = stretch.run(context, &mut frame, own, schedules)?;
+            next = if is_done { stretch.visits.end } else { stretch.visits.start };
+        }
+        visits[next..].iter().try_for_each(|visit| frame.visit(context, visit))?;
+        Ok(frame.finish())
+    }
+
+    /// The memory that the constants of one shape keep alive, beyond what it keeps itself.
+    fn bytes_of(&self, constants: &[Datum]) -> usize {
+        let mut storages: HashMap<_, _, foldhash::fast::FixedState> = (constants.iter())
+            .flat_map(Datum::storages)
+            .map(|storage| (Arc::as_ptr(storage), storage.size))
+            .collect();
+        let own = self.constants.iter().chain(self.invariants.get().into_iter().flatten());
+        for storage in own.flat_map(Datum::storages) {
+            if storages.is_empty() {
+                break;
+            }
+            storages.remove(&Arc::as_ptr(storage));
+        }
+        let table = |datum: &Datum| if let Datum::Array(array) = datum { array.size() } else { 0 };
+        storages.into_values().chain(constants.iter().map(table)).sum()
     }
 }

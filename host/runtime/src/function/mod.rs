@@ -131,7 +131,7 @@ impl Function {
     /// Runs it on a device, to which the inputs are copied if they are elsewhere. They come in the
     /// order of [`inputs`](Self::inputs), and the results in that of [`outputs`](Self::outputs).
     ///
-    /// It is planned at the first call on each device. Under a tape that follows an input or a
+    /// It is planned at the first call on each device, for all its streams. Under a tape that follows an input or a
     /// weight, or inside a trace, its ops are run one by one instead, as they were written.
     pub fn call(&self, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         planner::check_positional(self.inputs(), inputs)?;
@@ -143,11 +143,10 @@ impl Function {
             return self.interpret(&scope, device, inputs);
         }
         if !device.is_wrapper() {
-            let plan = self
-                .0
-                .plans
-                .get(device, || self.plan(device, &PlanOptions::default()).map(Arc::new))?;
-            return plan.run_checked(inputs);
+            // The device's streams share one plan, and so one copy of the weights.
+            let first = device.first_stream();
+            let plan = || self.plan(first, &PlanOptions::default()).map(Arc::new);
+            return self.0.plans.get(first, plan)?.run_checked(device, inputs, None);
         }
         // A weight with several parts has no one value, so it cannot be a plan's constant.
         if self.0.tensors.iter().flatten().any(|tensor| tensor.check_readable().is_err()) {

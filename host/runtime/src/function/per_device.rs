@@ -1,18 +1,35 @@
 //! What a function keeps for each device that it has been used on.
 
 use std::sync::Arc;
+use std::time::Duration;
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use crate::eager::Tenancy;
-use crate::plugin::PerProcess;
+use crate::plugin::{PerProcess, check_cancellation};
 use crate::{Device, Result};
 
 /// A program that keeps making streams or wrappers loses what was kept for the oldest.
 const MOST_DEVICES: usize = 64;
+/// How often a thread that waits for another looks at its own cancellation.
+const PATIENCE: Duration = Duration::from_millis(20);
 
 /// If `IS_TENANT`, a device gives back its cached memory when the value for it is dropped.
-pub(super) struct PerDevice<T, const IS_TENANT: bool = true>(PerProcess<Mutex<Vec<Kept<T>>>>);
+pub(super) struct PerDevice<T, const IS_TENANT: bool = true>(
+    PerProcess<(Mutex<State<T>>, Condvar)>,
+);
+
+struct State<T> {
+    kept: Vec<Kept<T>>,
+    /// The devices whose values some thread is making.
+    making: Vec<Device>,
+}
+
+impl<T> Default for State<T> {
+    fn default() -> Self {
+        Self { kept: Vec::new(), making: Vec::new() }
+    }
+}
 
 /// Snapshots share the tenancy.
 type Kept<T> = (Device, T, Option<Arc<Tenancy>>);
@@ -24,37 +41,42 @@ impl<T, const IS_TENANT: bool> Default for PerDevice<T, IS_TENANT> {
 }
 
 impl<T: Clone + Send, const IS_TENANT: bool> PerDevice<T, IS_TENANT> {
-    fn find(&self, device: &Device) -> Option<T> {
-        self.0.get().lock().iter().find(|kept| kept.0.is(device)).map(|kept| kept.1.clone())
-    }
-
     /// Another with the same values so far.
     pub(super) fn snapshot(&self) -> Self {
         let copy = Self::default();
-        copy.0.get().lock().clone_from(&self.0.get().lock());
+        copy.0.get().0.lock().kept.clone_from(&self.0.get().0.lock().kept);
         copy
     }
 
     pub(super) fn all(&self) -> Vec<T> {
-        self.0.get().lock().iter().map(|kept| kept.1.clone()).collect()
+        self.0.get().0.lock().kept.iter().map(|kept| kept.1.clone()).collect()
     }
 
-    /// `make` runs with no lock held. If another thread is quicker, its value is the one kept.
+    /// One thread runs `make`, with no lock held, while the others wait. If it fails, the next tries.
     pub(super) fn get(&self, device: &Device, make: impl FnOnce() -> Result<T>) -> Result<T> {
-        if let Some(value) = self.find(device) {
-            return Ok(value);
+        let (state, changed) = self.0.get();
+        let mut locked = state.lock();
+        while locked.making.contains(device) {
+            check_cancellation()?;
+            changed.wait_for(&mut locked, PATIENCE);
         }
+        if let Some(kept) = locked.kept.iter().find(|kept| kept.0.is(device)) {
+            return Ok(kept.1.clone());
+        }
+        locked.making.push(device.clone());
+        drop(locked);
+        let _done = scopeguard::guard((), |()| {
+            state.lock().making.retain(|other| other != device);
+            changed.notify_all();
+        });
         let made = make()?;
-        let mut kept = self.0.get().lock();
-        let winner = kept.iter().find(|kept| kept.0.is(device)).map(|kept| kept.1.clone());
-        let evicted = (winner.is_none() && kept.len() >= MOST_DEVICES).then(|| kept.remove(0));
-        if winner.is_none() {
-            let tenancy = IS_TENANT.then(|| Arc::new(Tenancy(device.clone())));
-            kept.push((device.clone(), made.clone(), tenancy));
-        }
+        let tenancy = IS_TENANT.then(|| Arc::new(Tenancy(device.clone())));
+        let mut locked = state.lock();
+        let evicted = (locked.kept.len() >= MOST_DEVICES).then(|| locked.kept.remove(0));
+        locked.kept.push((device.clone(), made.clone(), tenancy));
         // Dropping a value can call a plugin, which must not happen under the lock.
-        drop(kept);
+        drop(locked);
         drop(evicted);
-        Ok(winner.unwrap_or(made))
+        Ok(made)
     }
 }

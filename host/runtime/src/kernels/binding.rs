@@ -1,4 +1,4 @@
-//! A kernel bound to one node on one stream: asking it, preparing it, and running it.
+//! A kernel bound to one node on one device: asking it, preparing it, and running it.
 
 use std::borrow::Cow;
 use std::ffi::c_void;
@@ -7,8 +7,8 @@ use std::ptr;
 use std::sync::Arc;
 
 use plugbay_api::raw::{
-    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PLUGBAY_KERNEL_STRIDED, PlugbayCall,
-    PlugbayError,
+    PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_FAULTS, PLUGBAY_KERNEL_RECORDABLE,
+    PLUGBAY_KERNEL_STRIDED, PlugbayCall, PlugbayError,
 };
 use smallvec::SmallVec;
 use tracing::span::EnteredSpan;
@@ -17,20 +17,20 @@ use super::arrange::arrange;
 use super::datum::Data;
 use super::launch::{Argument, Arguments, Callee, MOST_DENSE_INPUTS, Made, Request, fits};
 use super::{Datum, OpContext, Source};
-use crate::device::{Fault, Faults, Instance, Storage};
-use crate::ops::{Action, Arrange, Site, Type, Types};
+use crate::device::{Fault, Faults, Instance, Queue, Storage};
+use crate::ops::{Action, Arrange, Op, Site, Type, Types};
 use crate::plugin::{Generation, Kernel};
 use crate::tensor::shape::{self, Dims};
 use crate::tensor::{Layout, View};
 use crate::{Code, DType, Error, Result};
 
 pub(crate) struct Binding {
-    callee: Callee,
+    pub(super) callee: Callee,
     /// Names the node and the device, for traces and late errors.
-    label: Arc<str>,
+    pub label: Arc<str>,
     /// What `create` made, if the kernel has one.
     state: Option<Arc<NodeState>>,
-    retained: Vec<View>,
+    pub(super) retained: Vec<View>,
     /// The outputs' types, as far as they were known when the node was routed.
     planned: Types,
     /// The constant inputs that `create` consumed.
@@ -95,7 +95,7 @@ unsafe fn preview(
         inputs: &arguments,
         outputs: &described(outputs, arranged),
         works,
-        ..Request::default()
+        ..Request::on(&callee.queue)
     };
     // SAFETY: the caller's promise.
     unsafe { callee.call(&request, &mut made, callback)? };
@@ -195,12 +195,12 @@ impl Binding {
     /// Runs the node. `dying` has a bit for each input that nothing reads afterwards.
     #[inline]
     pub(crate) fn run(
-        &self,
+        self: &Arc<Self>,
         context: &OpContext<'_>,
         inputs: &[Option<Source<'_>>],
         dying: u64,
     ) -> Result<Data> {
-        let Callee { kernel, op, queue, .. } = &self.callee;
+        let (Callee { kernel, op, .. }, queue) = (&self.callee, context.device.queue());
         // Counted before arranging, which adds references of its own.
         let mut spare = dying & kernel.table.in_place_inputs;
         for (index, input) in inputs.iter().enumerate().take(if spare == 0 { 0 } else { 64 }) {
@@ -224,18 +224,17 @@ impl Binding {
                     format!("its shape function gave {before} while planning, and now gives {now}");
                 return Err(custom.plugin.blame(Error::new(Code::Internal, message)));
             }
-            let defines = kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0;
             if types.iter().all(|ty| ty.shape.contains(&0) && shape::is_known(&ty.shape)) {
                 return types
                     .into_iter()
-                    .map(|ty| View::new(queue, ty.dtype, ty.shape).map(Datum::View))
+                    .map(|ty| context.allocate(ty.dtype, ty.shape).map(Datum::View))
                     .collect();
             }
             let mut arguments = Arguments::new();
             let arranged =
                 arrange(&self.callee, context, site, inputs, &first.shape, &mut arguments)?;
-            if defines {
-                return self.run_defining(&arguments, &types, arranged);
+            if self.defines_outputs() {
+                return self.run_defining(context, &arguments, &types, arranged);
             }
             let donor =
                 arguments.iter().enumerate().take(if spare == 0 { 0 } else { 64 }).find_map(
@@ -251,7 +250,7 @@ impl Binding {
             for (index, ty) in types.into_iter().enumerate() {
                 results.push(Datum::View(match donor.filter(|_| index == 0) {
                     Some((_, view)) => context.reshape(view, &ty.shape)?,
-                    None => View::new(queue, ty.dtype, ty.shape)?,
+                    None => context.allocate(ty.dtype, ty.shape)?,
                 }));
             }
             let mut outputs = Arguments::new();
@@ -262,10 +261,38 @@ impl Binding {
                     None => view,
                 }));
             }
-            self.compute(&arguments, &outputs, donor.map_or(0, |(index, _)| 1 << index), false)?;
+            self.compute(
+                context,
+                &arguments,
+                &outputs,
+                donor.map_or(0, |(index, _)| 1 << index),
+                false,
+            )?;
             drop(outputs);
             Ok(results)
         })
+    }
+
+    /// Whether the shapes of its outputs may depend on the data.
+    pub(crate) fn defines_outputs(&self) -> bool {
+        self.callee.kernel.table.flags & PLUGBAY_KERNEL_DEFINES_OUTPUTS != 0
+    }
+
+    pub(crate) fn wants_fault_word(&self) -> bool {
+        self.callee.kernel.table.flags & PLUGBAY_KERNEL_FAULTS != 0
+    }
+
+    pub(crate) fn is_recordable(&self) -> bool {
+        self.callee.kernel.table.flags & PLUGBAY_KERNEL_RECORDABLE != 0 && !self.callee.waits
+    }
+
+    pub(crate) fn op(&self) -> &Op {
+        &self.callee.op
+    }
+
+    /// Whether it must be held for work on `queue`, which dropping it would not wait for.
+    pub(crate) fn is_foreign_to(&self, queue: &Arc<Queue>) -> bool {
+        !Arc::ptr_eq(&self.callee.queue, queue)
     }
 
     /// Whether this is an elementwise kernel that needs nothing of the host but its output.
@@ -307,8 +334,9 @@ impl Binding {
             count += 1;
         }
         let elements = NonZeroUsize::new(first.layout.count() as usize)?.get();
-        let _span = self.span();
-        let compute = table.compute.expect("registration checked this slot");
+        if tracing::span_enabled!(target: "plugbay::op", tracing::Level::TRACE) {
+            return None;
+        }
         let dtype = self.planned[0].dtype;
         // The input's elements are all in memory, so eight bytes for each cannot overflow.
         let storage = Storage::new(&callee.queue, elements * dtype.size());
@@ -317,14 +345,13 @@ impl Binding {
             Err(error) => return Some(Err(error)),
         };
         // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
-        let done = unsafe {
-            callee.call_dense(&views[..count], view(&output)?, |call| compute(table.state, call))
-        };
+        let done =
+            unsafe { callee.call_dense(&views[..count], view(&output)?, self.entry_point()) };
         Some(done.map(|()| output))
     }
 
     #[inline(always)]
-    fn span(&self) -> Option<EnteredSpan> {
+    pub(super) fn span(&self) -> Option<EnteredSpan> {
         let (op, node) = (&self.callee.op, &*self.label);
         let wanted = tracing::span_enabled!(target: "plugbay::op", tracing::Level::TRACE);
         wanted
@@ -332,13 +359,14 @@ impl Binding {
     }
 
     fn run_defining(
-        &self,
+        self: &Arc<Self>,
+        context: &OpContext<'_>,
         inputs: &[Argument<'_>],
         types: &[Type],
         arranged: Option<Dims>,
     ) -> Result<Data> {
         let reshape = arranged.is_some() && shape::is_known(&types[0].shape);
-        let made = self.compute(inputs, &described(types, arranged), 0, true)?;
+        let made = self.compute(context, inputs, &described(types, arranged), 0, true)?;
         let output = |index| {
             let view = &made.iter().find(|made| made.0 == Some(index))?.1;
             Some(Datum::View(match reshape && index == 0 {
@@ -355,41 +383,54 @@ impl Binding {
     }
 
     /// Runs a `Copy` kernel between views that are not empty and do not overlap.
-    pub(crate) fn copy(&self, source: &View, target: &View) -> Result<()> {
+    pub(crate) fn copy(
+        self: &Arc<Self>,
+        context: &OpContext<'_>,
+        source: &View,
+        target: &View,
+    ) -> Result<()> {
         let [source, target] = [source, target].map(|view| [Argument::Data(Cow::Borrowed(view))]);
-        self.compute(&source, &target, 0, false).map(drop)
+        self.compute(context, &source, &target, 0, false).map(drop)
+    }
+
+    /// The kernel's `compute`, with the state that it takes.
+    #[inline(always)]
+    pub(super) fn entry_point(&self) -> impl FnOnce(*const PlugbayCall) -> *mut PlugbayError {
+        let table = &self.callee.kernel.table;
+        let state = self.state.as_ref().map_or(table.state, |state| state.handle);
+        let compute = table.compute.expect("registration checked this slot");
+        // SAFETY: it is passed only to `Callee`'s calls, whose callers vouch for the arguments.
+        move |call| unsafe { compute(state, call) }
     }
 
     #[inline]
     fn compute(
-        &self,
+        self: &Arc<Self>,
+        context: &OpContext<'_>,
         inputs: &[Argument<'_>],
         outputs: &[Argument<'_>],
         in_place: u64,
         defines: bool,
     ) -> Result<Made> {
-        let Callee { kernel, queue, .. } = &self.callee;
-        let _span = self.span();
         if let Some(state) = &self.state {
-            kernel.plugin.check_use(state.born)?;
+            self.callee.kernel.plugin.check_use(state.born)?;
         }
-        let state = self.state.as_ref().map_or(kernel.table.state, |state| state.handle);
-        let compute = kernel.table.compute.expect("registration checked this slot");
-        let mut made = Made::new();
-        let mut request = Request {
-            inputs,
-            outputs,
-            retained: &self.retained,
-            fault: None,
-            in_place,
-            works: true,
-            defines,
+        let (queue, mut made) = (context.device.queue(), Made::new());
+        if let Some(dry_run) = context.dry_run {
+            return dry_run.launch(self, inputs, outputs, in_place).map(|()| made);
+        }
+        let retained = &self.retained;
+        let mut request =
+            Request { inputs, outputs, retained, in_place, defines, ..Request::on(queue) };
+        let mut call = |request: &Request<'_>| {
+            // SAFETY: the arguments suit `compute`. On a synchronous device they are ready. On another
+            // they are made so below, and are kept until the work has finished: by this stream's order
+            // if they are its own, and by a hold if not.
+            let call = || unsafe { self.callee.call(request, &mut made, self.entry_point()) };
+            context.observe(self, call)
         };
-        let wants_fault = kernel.table.flags & PLUGBAY_KERNEL_FAULTS != 0;
-        if !wants_fault && !queue.instance.has_streams() {
-            // SAFETY: the arguments suit `compute`, and on a synchronous device they are ready.
-            unsafe { self.callee.call(&request, &mut made, |call| compute(state, call))? };
-            return Ok(made);
+        if !self.wants_fault_word() && !queue.instance.has_streams() {
+            return call(&request).map(|()| made);
         }
 
         fn views<'a>(arguments: &'a [Argument<'_>]) -> impl Iterator<Item = &'a View> {
@@ -397,7 +438,7 @@ impl Binding {
                 if let Argument::Data(view) = argument { Some(&**view) } else { None }
             })
         }
-        let word = wants_fault.then(|| Fault::word(queue)).transpose()?;
+        let word = self.wants_fault_word().then(|| Fault::words(queue)).transpose()?;
         let word = word.map(|storage| View {
             dtype: DType::U32,
             layout: Layout::dense(Dims::new()),
@@ -406,23 +447,24 @@ impl Binding {
         request.fault = word.as_ref();
         let mut faults = Faults::default();
         views(inputs).try_for_each(|view| view.storage.prepare_read(queue, &mut faults))?;
-        // SAFETY: the arguments suit `compute`, are ready, and are kept until the work has finished:
-        // by this stream's order if they are its own, and by the hold below if not.
-        let outcome = queue.timed(&self.label, || unsafe {
-            self.callee.call(&request, &mut made, |call| compute(state, call))
-        });
+        let outcome = call(&request);
         let borrowed: SmallVec<[_; 2]> = views(inputs)
             .filter(|view| !Arc::ptr_eq(&view.storage.queue, queue))
             .map(|view| Arc::clone(&view.storage))
             .collect();
-        if !borrowed.is_empty() {
-            queue.hold(borrowed);
+        let has_memory = self.state.is_some() || !retained.is_empty();
+        let binding = (has_memory && self.is_foreign_to(queue)).then(|| Arc::clone(self));
+        if !borrowed.is_empty() || binding.is_some() {
+            queue.hold((borrowed, binding));
         }
         outcome?;
-        if let Some(fault) =
-            word.map_or(Ok(None), |word| Fault::watch(word.storage, &self.label))?
-        {
-            faults.add(fault);
+        match word {
+            Some(word) if queue.instance.has_streams() => {
+                let watched = Fault::watch(word.storage, [&self.label].into_iter())?;
+                watched.into_iter().for_each(|fault| faults.add(fault));
+            }
+            Some(word) => Fault::find(&word.storage, 1)?.map_or(Ok(()), |(_, error)| Err(error))?,
+            None => {}
         }
         views(outputs)
             .chain(made.iter().map(|made| &made.1))

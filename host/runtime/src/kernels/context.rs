@@ -2,20 +2,25 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
 use super::datum::Data;
-use super::{Datum, Source, Target};
+use super::{Binding, Datum, DryRun, Profiler, Source, Target};
 use crate::ops::{Action, Op, Role, Site};
-use crate::tensor::{View, shape};
-use crate::{Array, Code, Error, Result};
+use crate::tensor::View;
+use crate::tensor::shape::{self, Dims};
+use crate::{Array, Code, DType, Error, Result};
 
 /// One step's, or one eager call's, use of a device.
 pub(crate) struct OpContext<'a> {
     pub(crate) device: &'a Target,
     /// Fallback is an error.
     pub(crate) strict: bool,
+    /// Takes the launches and the allocations, so that none happens.
+    pub(crate) dry_run: Option<&'a DryRun>,
+    pub(crate) profiler: Option<&'a Profiler>,
     /// Why some of the work went to the CPU, if it did.
     pub(crate) fallback: Cell<Option<String>>,
 }
@@ -31,7 +36,45 @@ pub(crate) fn not_strict(reason: &str) -> Error {
 impl<'a> OpContext<'a> {
     #[inline]
     pub(crate) fn new(device: &'a Target) -> Self {
-        Self { device, strict: false, fallback: Cell::new(None) }
+        Self { device, strict: false, dry_run: None, profiler: None, fallback: Cell::new(None) }
+    }
+
+    /// The same use of a device, or of the CPU behind it, with no fallback so far.
+    #[inline]
+    pub(crate) fn on(&self, device: &'a Target) -> Self {
+        Self { device, fallback: Cell::new(None), ..*self }
+    }
+
+    /// A contiguous tensor with any content.
+    #[inline]
+    pub(super) fn allocate(&self, dtype: DType, shape: Dims) -> Result<View> {
+        match self.dry_run {
+            Some(dry_run) => dry_run.allocate(self.device.queue(), dtype, shape),
+            None => View::new(self.device.queue(), dtype, shape),
+        }
+    }
+
+    /// Makes a launch, for a trace or a profile to see.
+    #[inline(always)]
+    pub(crate) fn observe(
+        &self,
+        binding: &Arc<Binding>,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
+        let (queue, _span) = (self.device.queue(), binding.span());
+        match self.profiler {
+            Some(profiler) => profiler.time(queue, binding, launch),
+            None if queue.instance.has_streams() => queue.timed(&binding.label, launch),
+            None => launch(),
+        }
+    }
+
+    /// Whether anything wants to see each launch.
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        self.profiler.is_some()
+            || tracing::span_enabled!(target: "plugbay::op", tracing::Level::TRACE)
+            || tracing::enabled!(target: "plugbay::device", tracing::Level::TRACE)
     }
 
     pub(crate) fn fall_back(&self, reason: String) -> Result<()> {
@@ -45,7 +88,7 @@ impl<'a> OpContext<'a> {
     /// In synchronous mode, waits for a step's work, and reports what went wrong in it.
     #[inline]
     pub(crate) fn settle(&self, outputs: &[Datum]) -> Result<()> {
-        if !self.device.waits_for_each_op() {
+        if !self.device.waits_for_each_op() || self.dry_run.is_some() {
             return Ok(());
         }
         self.device.queue().synchronize()?;
@@ -60,7 +103,11 @@ impl<'a> OpContext<'a> {
     pub(crate) fn view<'s>(&self, source: Source<'s>) -> Result<Cow<'s, View>> {
         match source {
             Source::View(view) if view.is_on(self.device.queue()) => Ok(Cow::Borrowed(view)),
-            Source::Array(array) => View::from_array(self.device.queue(), array).map(Cow::Owned),
+            Source::Array(array) => {
+                let view = View::from_array(self.device.queue(), array)?;
+                self.dry_run.inspect(|dry_run| dry_run.keep(&view));
+                Ok(Cow::Owned(view))
+            }
             _ => Err(Error::new(Code::Internal, "an input is not on its op's device")),
         }
     }
@@ -72,7 +119,11 @@ impl<'a> OpContext<'a> {
             return Ok(false);
         };
         if source.layout.count() > 0 {
-            binding.copy(&View { dtype, ..source.clone() }, &View { dtype, ..target.clone() })?;
+            binding.copy(
+                self,
+                &View { dtype, ..source.clone() },
+                &View { dtype, ..target.clone() },
+            )?;
         }
         Ok(true)
     }
@@ -82,7 +133,7 @@ impl<'a> OpContext<'a> {
         if self.device.copy_kernel(view.dtype, view.shape().len())?.is_none() {
             return Ok(None);
         }
-        let target = View::new(self.device.queue(), view.dtype, view.shape().into())?;
+        let target = self.allocate(view.dtype, view.shape().into())?;
         Ok(self.copy(view, &target)?.then_some(target))
     }
 
@@ -136,7 +187,16 @@ impl<'a> OpContext<'a> {
             && (view.layout.span().count() as i64 > view.layout.count()
                 || target.copy_kernel(view.dtype, view.shape().len())?.is_none());
         let compacted = if compact { self.compacted(view)? } else { None };
-        compacted.as_ref().unwrap_or(view).copy_to(target.queue())
+        self.transfer(|| compacted.as_ref().unwrap_or(view).copy_to(target.queue()))
+    }
+
+    /// Copies to or from the device.
+    #[inline]
+    fn transfer<T>(&self, copy: impl FnOnce() -> Result<T>) -> Result<T> {
+        match self.profiler {
+            Some(profiler) => profiler.time_transfer(self.device.queue(), copy),
+            None => copy(),
+        }
     }
 
     /// A source that is on this device, on the CPU or on no device, as an array.
@@ -144,7 +204,7 @@ impl<'a> OpContext<'a> {
         let cpu = self.device.cpu();
         match source {
             Source::Array(array) => Ok(array.clone()),
-            Source::View(view) if view.layout.is_contiguous() => view.to_array(),
+            Source::View(view) if view.layout.is_contiguous() => self.transfer(|| view.to_array()),
             _ => {
                 let view = self.send(source, cpu)?;
                 let dense = if view.layout.is_contiguous() {
@@ -218,8 +278,7 @@ impl<'a> OpContext<'a> {
                         .collect());
                 }
                 (Action::Concat, _) => {
-                    let joined =
-                        View::new(self.device.queue(), output.dtype, output.shape.clone())?;
+                    let joined = self.allocate(output.dtype, output.shape.clone())?;
                     self.fill(&joined, site.axis()?, inputs)?;
                     Datum::View(joined)
                 }
@@ -230,7 +289,12 @@ impl<'a> OpContext<'a> {
     }
 
     /// Copies `parts` end to end along an axis of a new tensor.
-    fn fill(&self, joined: &View, axis: usize, parts: &[Option<Source<'_>>]) -> Result<()> {
+    pub(super) fn fill(
+        &self,
+        joined: &View,
+        axis: usize,
+        parts: &[Option<Source<'_>>],
+    ) -> Result<()> {
         let mut start = 0;
         for part in parts.iter().flatten() {
             let part = self.view(*part)?;

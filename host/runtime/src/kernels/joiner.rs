@@ -67,7 +67,7 @@ impl<'a> Joiner<'a> {
         }
         let concat = Op::new(ops::builtin("Concat"), &[("axis", self.axis.into())], 1)?;
         let sources: Vec<_> = parts.iter().map(|part| Some(Source::View(part))).collect();
-        let context = OpContext::new(place);
+        let context = self.context.on(place);
         context.send(context.builtin(&concat, &sources)?[0].source(), place)
     }
 }

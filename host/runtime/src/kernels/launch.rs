@@ -9,10 +9,10 @@ use std::sync::Arc;
 use plugbay_api::raw::*;
 use smallvec::SmallVec;
 
-use crate::device::Queue;
+use crate::device::{Capture, Queue, Storage};
 use crate::ops::{HostValue, Op, Operand, Type, stated_type};
 use crate::plugin::{Kernel, status};
-use crate::tensor::{View, shape};
+use crate::tensor::{Layout, View, shape};
 use crate::{DType, Error, Result};
 
 /// No elementwise op has more.
@@ -28,15 +28,16 @@ pub(super) enum Argument<'a> {
 
 pub(super) type Arguments<'a> = SmallVec<[Argument<'a>; 4]>;
 
-/// A kernel, a node's attributes and a stream: what all of that node's calls share.
+/// A kernel and a node's attributes: what all of that node's calls share.
 pub(crate) struct Callee {
     pub kernel: Arc<Kernel>,
     pub op: Op,
+    /// The stream that prepares it. Any stream of that device may call it.
     pub queue: Arc<Queue>,
     /// The native interface, if the kernel names one.
     native: Option<*const c_void>,
     /// The kernel works on the host's side, on memory that queued work may be using.
-    waits: bool,
+    pub(super) waits: bool,
     /// Whether arguments get their addresses.
     addressed: bool,
     /// Points into `op`, and is pointed to by `attributes`.
@@ -50,8 +51,10 @@ unsafe impl Send for Callee {}
 unsafe impl Sync for Callee {}
 
 /// The parts of a call that differ from one to the next.
-#[derive(Default)]
 pub(super) struct Request<'a> {
+    pub queue: &'a Arc<Queue>,
+    /// The call is recorded there, for that queue.
+    pub capture: Option<&'a Capture<'a>>,
     pub inputs: &'a [Argument<'a>],
     pub outputs: &'a [Argument<'a>],
     pub retained: &'a [View],
@@ -63,6 +66,48 @@ pub(super) struct Request<'a> {
     pub defines: bool,
 }
 
+impl<'a> Request<'a> {
+    /// One that works, and has no arguments yet.
+    #[inline(always)]
+    pub(super) fn on(queue: &'a Arc<Queue>) -> Self {
+        Self {
+            queue,
+            capture: None,
+            inputs: &[],
+            outputs: &[],
+            retained: &[],
+            fault: None,
+            in_place: 0,
+            works: true,
+            defines: false,
+        }
+    }
+}
+
+/// Where a tensor's offset counts from.
+#[derive(Clone, Copy)]
+pub(crate) struct Base {
+    handle: *mut c_void,
+    offset: usize,
+    /// Of the allocation. Null unless the device has `host.v1`.
+    address: *mut u8,
+}
+
+impl Base {
+    /// That of a storage that no tensor has an element in.
+    pub(crate) const NONE: Self =
+        Self { handle: ptr::null_mut(), offset: 0, address: ptr::null_mut() };
+
+    #[inline(always)]
+    pub(crate) fn of(storage: &Storage, offset: usize) -> Self {
+        Self {
+            handle: storage.handle().unwrap_or(ptr::null_mut()),
+            offset,
+            address: storage.address(),
+        }
+    }
+}
+
 /// Memory that a callback asked for: an output's index, or `None` for scratch, and the tensor.
 /// Boxed, because the plugin holds pointers into it.
 pub(super) type Made = Vec<Box<(Option<usize>, View, PlugbayTensor)>>;
@@ -71,7 +116,7 @@ pub(super) type Made = Vec<Box<(Option<usize>, View, PlugbayTensor)>>;
 struct Frame<'a> {
     call: PlugbayCall,
     callee: &'a Callee,
-    outputs: &'a [Argument<'a>],
+    request: &'a Request<'a>,
     made: *mut Made,
 }
 
@@ -100,21 +145,21 @@ impl Callee {
     }
 
     #[inline(always)]
-    fn describe(&self, view: &View) -> PlugbayTensor {
-        let layout = &view.layout;
-        let mut tensor =
-            Operand { dtype: view.dtype, shape: layout.shape(), value: None }.describe();
-        tensor.strides = layout.strides().as_ptr();
-        tensor.flags = if layout.is_contiguous() { PLUGBAY_TENSOR_CONTIGUOUS } else { 0 };
-        if let Some(handle) = view.storage.handle().filter(|_| !layout.shape().contains(&0)) {
-            let offset = layout.offset() as usize * view.dtype.size();
-            (tensor.handle, tensor.offset) = (handle, offset as u64);
-            tensor.flags |= PLUGBAY_TENSOR_ON_DEVICE;
-            if self.addressed && !view.storage.address().is_null() {
-                tensor.data = view.storage.address().wrapping_add(offset).cast();
+    pub(super) fn describe(&self, view: &View) -> PlugbayTensor {
+        let mut tensor = outline(view.dtype, &view.layout);
+        self.locate(&mut tensor, Base::of(&view.storage, 0));
+        tensor
+    }
+
+    /// Gives an [`outline`] its memory.
+    #[inline(always)]
+    pub(super) fn locate(&self, tensor: &mut PlugbayTensor, base: Base) {
+        if tensor.flags & PLUGBAY_TENSOR_ON_DEVICE != 0 {
+            (tensor.handle, tensor.offset) = (base.handle, tensor.offset + base.offset as u64);
+            if self.addressed && !base.address.is_null() {
+                tensor.data = base.address.wrapping_add(tensor.offset as usize).cast();
             }
         }
-        tensor
     }
 
     /// Calls `callback`, one of the kernel's, and leaves in `made` what it allocated.
@@ -152,8 +197,9 @@ impl Callee {
         unsafe { self.invoke(request, [inputs, outputs, rest], made, callback) }
     }
 
-    /// As [`call`](Self::call), for a `compute` that has only device tensors and one output. An input
-    /// has the output's shape, or is a scalar, which is broadcast to it.
+    /// As [`call`](Self::call), for a `compute` that has only device tensors and one output. All are
+    /// contiguous and none is empty. An input has the output's shape, or is a scalar, which is
+    /// broadcast to it.
     ///
     /// # Safety
     /// As for `call`.
@@ -164,25 +210,37 @@ impl Callee {
         output: &View,
         callback: impl FnOnce(*const PlugbayCall) -> *mut PlugbayError,
     ) -> Result<()> {
-        let mut tensors = [const { MaybeUninit::uninit() }; MOST_DENSE_INPUTS];
-        let mut pointers = [ptr::null(); MOST_DENSE_INPUTS];
-        let (output, request) =
-            (self.describe(output), Request { works: true, ..Request::default() });
-        for ((tensor, pointer), input) in tensors.iter_mut().zip(&mut pointers).zip(inputs) {
-            let tensor = tensor.write(self.describe(input));
-            if tensor.rank != output.rank {
-                static STILL: [i64; shape::MAX_RANK] = [0; _];
-                (tensor.rank, tensor.shape) = (output.rank, output.shape);
-                tensor.strides = STILL.as_ptr();
-                tensor.flags &= !PLUGBAY_TENSOR_CONTIGUOUS;
-            }
+        let mut tensors = [const { MaybeUninit::uninit() }; 1 + MOST_DENSE_INPUTS];
+        let mut pointers = [ptr::null(); 1 + MOST_DENSE_INPUTS];
+        let (layout, request) = (&output.layout, Request::on(&self.queue));
+        let (rank, shape) = (layout.shape().len() as u64, layout.shape().as_ptr());
+        // Each is written where the kernel reads it, since moving one costs more than making it.
+        let views = [output].into_iter().chain(inputs.iter().copied());
+        for ((tensor, pointer), view) in tensors.iter_mut().zip(&mut pointers).zip(views) {
+            static STILL: [i64; shape::MAX_RANK] = [0; _];
+            let (strides, flags) = match view.shape().len() as u64 == rank {
+                true => (layout.strides().as_ptr(), PLUGBAY_TENSOR_CONTIGUOUS),
+                false => (STILL.as_ptr(), 0),
+            };
+            let (dtype, flags) = (view.dtype.into(), flags | PLUGBAY_TENSOR_ON_DEVICE);
+            let offset = (view.layout.offset() as usize * view.dtype.size()) as u64;
+            let tensor = tensor.write(PlugbayTensor {
+                dtype,
+                flags,
+                rank,
+                shape,
+                strides,
+                offset,
+                ..Growable::EMPTY
+            });
+            self.locate(tensor, Base::of(&view.storage, 0));
             *pointer = tensor;
         }
         // SAFETY: the caller's promise.
         unsafe {
             self.invoke(
                 &request,
-                [&pointers[..inputs.len()], &[&raw const output], &[]],
+                [&pointers[1..][..inputs.len()], &pointers[..1], &[]],
                 &mut Made::new(),
                 callback,
             )
@@ -194,20 +252,21 @@ impl Callee {
     /// # Safety
     /// As for [`call`](Self::call), and the pointers are null or valid.
     #[inline(always)]
-    unsafe fn invoke(
+    pub(super) unsafe fn invoke(
         &self,
         request: &Request<'_>,
         [inputs, outputs, rest]: [&[*const PlugbayTensor]; 3],
         made: &mut Made,
         callback: impl FnOnce(*const PlugbayCall) -> *mut PlugbayError,
     ) -> Result<()> {
-        let (instance, retained) = (&self.queue.instance, request.retained);
+        let (instance, retained) = (&request.queue.instance, request.retained);
+        let stream = request.capture.map_or(request.queue.stream, |capture| capture.stream);
         instance.ready()?;
         let call = PlugbayCall {
             struct_size: PlugbayCall::EMPTY.struct_size,
             host: self.kernel.plugin.host.raw(),
             device: instance.handle,
-            stream: if request.works { self.queue.stream } else { ptr::null_mut() },
+            stream: if request.works { stream } else { ptr::null_mut() },
             native: self.native.unwrap_or(ptr::null()),
             attributes: self.attributes.as_ptr(),
             inputs: inputs.as_ptr(),
@@ -222,15 +281,31 @@ impl Callee {
             allocate: request.works.then_some(allocate),
             define_output: request.defines.then_some(define_output),
         };
-        let frame = Frame { call, callee: self, outputs: request.outputs, made };
+        let frame = Frame { call, callee: self, request, made };
         let run = || callback((&raw const frame).cast());
         if self.waits && request.works {
-            self.queue.synchronize()?;
+            request.queue.synchronize()?;
         }
         let error = if self.is_foreign() && request.works { instance.entered(run)? } else { run() };
+        if error.is_null() {
+            return Ok(());
+        }
         // SAFETY: the kernel has just returned it.
         unsafe { self.kernel.plugin.check(error) }.map_err(|error| instance.note(error))
     }
+}
+
+/// A tensor on the device with all but its memory. It points into `layout`.
+#[inline(always)]
+pub(super) fn outline(dtype: DType, layout: &Layout) -> PlugbayTensor {
+    let mut tensor = Operand { dtype, shape: layout.shape(), value: None }.describe();
+    tensor.strides = layout.strides().as_ptr();
+    tensor.flags = if layout.is_contiguous() { PLUGBAY_TENSOR_CONTIGUOUS } else { 0 };
+    if !layout.shape().contains(&0) {
+        tensor.offset = (layout.offset() as usize * dtype.size()) as u64;
+        tensor.flags |= PLUGBAY_TENSOR_ON_DEVICE;
+    }
+    tensor
 }
 
 impl Frame<'_> {
@@ -242,10 +317,13 @@ impl Frame<'_> {
         ty: Type,
         out: *mut *const PlugbayTensor,
     ) -> Result<()> {
-        let view = View::new(&self.callee.queue, ty.dtype, ty.shape)?;
+        let (Request { queue, capture, .. }, size) =
+            (self.request, shape::byte_size(ty.dtype, &ty.shape)?);
+        let storage = capture.map_or_else(|| Storage::new(queue, size), |it| it.scratch(size))?;
+        let view = View { dtype: ty.dtype, layout: Layout::dense(ty.shape), storage };
         if self.callee.waits {
             // Queued work may still be using a block that was freed since the call began.
-            self.callee.queue.synchronize()?;
+            queue.synchronize()?;
         }
         // SAFETY: the caller's promise. The box stays where it is until the call has returned.
         unsafe {
@@ -286,7 +364,7 @@ unsafe extern "C" fn define_output(
         let frame = &*call.cast::<Frame>();
         let is_new = (*frame.made).iter().all(|made| made.0 != Some(index));
         stated_type(dtype, rank, sizes).and_then(|ty| {
-            match frame.outputs.get(index).filter(|_| is_new) {
+            match frame.request.outputs.get(index).filter(|_| is_new) {
                 Some(Argument::Described(expected)) if fits(ty.dtype, &ty.shape, expected) => {
                     frame.make(Some(index), ty, out)
                 }

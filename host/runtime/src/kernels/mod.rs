@@ -2,15 +2,19 @@
 //!
 //! `route` selects a kernel or a decomposition for a [`Target`]. A [`Binding`] is a kernel that has
 //! been prepared for a node. An [`OpContext`] runs it, and does the views and copies around it.
+//! In a [`DryRun`] it only lists the launches that it would make.
 
+mod append;
 mod arrange;
 mod binding;
 mod cache;
 mod context;
 mod datum;
+mod dry_run;
 mod fold;
 mod joiner;
 mod launch;
+mod profiler;
 mod route;
 mod sequence;
 mod synchronous;
@@ -21,8 +25,10 @@ pub(crate) use binding::Binding;
 pub(crate) use cache::Cache;
 pub(crate) use context::OpContext;
 pub(crate) use datum::{Data, Datum, Source, Sources};
+pub(crate) use dry_run::{CallFrame, DryRun, Launch, Log, WORDS};
 pub(crate) use joiner::Joiner;
-pub(crate) use launch::Callee;
+pub(crate) use launch::{Base, Callee};
+pub(crate) use profiler::Profiler;
 pub use route::Route;
 pub(crate) use route::{Selection, choose, has_kernel, rewritten, runs_on};
 pub(crate) use synchronous::SYNCHRONOUS;

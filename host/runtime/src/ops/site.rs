@@ -70,6 +70,7 @@ impl<'a> Operand<'a> {
 }
 
 /// A host-valued argument, in the form that a plugin gets it.
+#[derive(Clone)]
 pub(crate) struct HostValue {
     array: Array,
     layout: Layout,

@@ -8,7 +8,6 @@ mod import;
 mod inputs;
 mod op_by_op;
 mod plan;
-mod shape_cache;
 
 pub(crate) use import::declared_type;
 pub(crate) use inputs::check_positional;

@@ -2,15 +2,15 @@
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::fuse::fuse;
 use super::import::{Origin, import};
-use super::inputs::{explain, match_inputs};
-use super::shape_cache::ShapeCache;
+use super::inputs::{check_positional, explain, match_inputs};
 use crate::eager::{Scope, Tenancy};
-use crate::executor::{Executable, compile};
+use crate::executor::{Executable, Use, compile};
 use crate::ir::Module;
-use crate::kernels::Target;
+use crate::kernels::{OpContext, Profiler, Target};
 use crate::ops::{Node, Program};
 use crate::{Code, Device, Error, Result, Route, Tensor, ValueInfo};
 
@@ -53,7 +53,8 @@ pub struct Plan {
     inputs: Vec<ValueInfo>,
     outputs: Vec<String>,
     executable: Executable,
-    shapes: ShapeCache,
+    /// Its weights are known to be on the device, so other streams need not wait for its own.
+    is_settled: AtomicBool,
     /// Each node, and why it fell back if only a run showed that it must.
     nodes: Vec<(NodePlan, OnceLock<String>)>,
     /// Last, so that it is dropped after the memory of the others.
@@ -86,7 +87,7 @@ impl Plan {
             let label = |&index: &usize| sources[index].label(index);
             node.origins.first().map_or_else(|| node.op.to_string(), label)
         };
-        let (executable, decisions) = compile(device.target(), program, strict, &name)?;
+        let (executable, decisions) = compile(device.target(), program, Use::Model, strict, &name)?;
 
         let mut nodes: Vec<(NodePlan, _)> = Vec::with_capacity(sources.len());
         for Origin { name, op, depth, part } in sources {
@@ -124,7 +125,7 @@ impl Plan {
             inputs,
             outputs,
             executable,
-            shapes: ShapeCache::default(),
+            is_settled: AtomicBool::new(false),
             nodes,
             _tenancy: Tenancy(device.clone()),
         })
@@ -167,34 +168,55 @@ impl Plan {
     /// outputs are on that device, in the model's order, and may still be being computed.
     /// A [`Cancellation::scope`](crate::Cancellation::scope) can stop it, even in an endless Loop.
     pub fn run(&self, inputs: &[(&str, Tensor)]) -> Result<Vec<(String, Tensor)>> {
-        let outputs = self.run_checked(&match_inputs(&self.inputs, inputs)?)?;
+        let outputs = self.run_checked(&self.device, &match_inputs(&self.inputs, inputs)?, None)?;
         Ok(self.outputs.iter().cloned().zip(outputs).collect())
     }
 
-    /// The tensors are in order, and fit what is declared.
-    pub(crate) fn run_checked(&self, tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
+    /// As [`run`](Self::run), with the inputs and the outputs in order.
+    #[doc(hidden)]
+    pub fn call(&self, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
+        check_positional(&self.inputs, inputs)?;
+        self.run_checked(&self.device, inputs, None)
+    }
+
+    /// Whether it is known to do the same work whenever its inputs have the same shapes.
+    #[doc(hidden)]
+    pub fn is_straight(&self) -> bool {
+        self.executable.is_straight()
+    }
+
+    /// As `run`, with each launch timed and waited for.
+    pub(crate) fn run_profiled(
+        &self,
+        inputs: &[(&str, Tensor)],
+        profiler: &Profiler,
+    ) -> Result<Vec<Tensor>> {
+        self.run_checked(&self.device, &match_inputs(&self.inputs, inputs)?, Some(profiler))
+    }
+
+    /// Runs it on any stream of its device. The tensors are in order, and fit what is declared.
+    pub(crate) fn run_checked(
+        &self,
+        device: &Device,
+        tensors: &[&Tensor],
+        profiler: Option<&Profiler>,
+    ) -> Result<Vec<Tensor>> {
         let _span = tracing::trace_span!(target: "plugbay::run", "run", name = "run").entered();
         let scope = Scope::current();
         if scope.traces() || tensors.iter().any(|tensor| scope.follows(tensor)) {
             let message = "a plan hides its ops from a tape or a trace; use the function's `call`";
             return Err(Error::new(Code::FailedPrecondition, message));
         }
-        let behind = (!self.device.is_cpu()).then(|| self.device.cpu().queue().begin_run());
-        let _runs = (self.device.queue().begin_run(), behind);
-        let shapes: Vec<_> =
-            tensors.iter().flat_map(|tensor| tensor.shape().iter().copied().chain([-1])).collect();
-        let data = tensors.iter().map(|tensor| tensor.to_datum(&self.device));
-        let data = data.collect::<Result<Vec<_>>>()?;
-        let outcome = self.executable.run(
-            self.device.target(),
-            data.into_iter(),
-            self.shapes.get(&shapes).as_deref(),
-            self.strict,
-        );
-        let outcome = outcome.map_err(|error| explain(error, &self.inputs, tensors))?;
-        if let Some(memo) = outcome.memo {
-            self.shapes.insert(shapes, self.executable.bytes_of(&memo), memo);
+        if !device.is(&self.device) && !self.is_settled.load(Ordering::Relaxed) {
+            self.device.synchronize()?;
+            self.is_settled.store(true, Ordering::Relaxed);
         }
+        let behind = (!device.is_cpu()).then(|| device.cpu().queue().begin_run());
+        let _runs = (device.queue().begin_run(), behind);
+        let data = tensors.iter().map(|tensor| tensor.to_datum(device)).collect::<Result<_>>()?;
+        let context = OpContext { strict: self.strict, profiler, ..device.context() };
+        let outcome = self.executable.run(&context, data);
+        let outcome = outcome.map_err(|error| explain(error, &self.inputs, tensors))?;
         for (origins, reason) in outcome.fallbacks {
             for (node, late) in origins.iter().map(|&origin| &self.nodes[origin]) {
                 if late.get().is_none() && late.set(reason.clone()).is_ok() && node.reason.is_none()
@@ -203,7 +225,7 @@ impl Plan {
                 }
             }
         }
-        outcome.outputs.into_iter().map(|datum| self.device.finish(datum)).collect()
+        outcome.outputs.into_iter().map(|datum| device.finish(datum)).collect()
     }
 }
 

@@ -6,7 +6,7 @@ use super::shape::Dims;
 
 /// A shape, and the position of each element, counted in elements. Every method keeps the elements
 /// inside the span that they were in.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Layout {
     shape: Dims,
     strides: Dims,
@@ -94,8 +94,23 @@ impl Layout {
     #[inline(always)]
     pub(crate) fn rebased(&self) -> Self {
         let offset = if self.contiguous { 0 } else { self.offset - self.span().start };
-        let (shape, strides) = (copied(&self.shape), copied(&self.strides));
-        Self { shape, strides, offset, contiguous: self.contiguous }
+        Self { offset, ..self.clone() }
+    }
+
+    /// As [`rebased`](Self::rebased), if that changes nothing and the rank is usual. The result copies it
+    /// with no branch, so that the copy is made where it will stay.
+    #[inline(always)]
+    pub(crate) fn rebaser(&self) -> Option<impl FnOnce() -> Self> {
+        // SAFETY: it is called only if neither vector owns memory, and the borrow keeps them so.
+        let copy = || unsafe { std::ptr::read(self) };
+        (self.contiguous && self.offset == 0 && !self.shape.spilled() && !self.strides.spilled())
+            .then_some(copy)
+    }
+
+    /// The same layout, `count` elements further into its storage.
+    pub(crate) fn shifted(mut self, count: i64) -> Self {
+        self.offset += if self.shape.contains(&0) { 0 } else { count };
+        self
     }
 
     /// Dimension `i` of the result is dimension `order[i]` of this, and `order` names each once.
@@ -193,14 +208,19 @@ impl Layout {
     }
 }
 
-/// A clone that, for the usual ranks, is a few moves and no call.
-#[inline(always)]
-fn copied(dims: &Dims) -> Dims {
-    let at = |index: usize| dims.get(index).copied().unwrap_or(0);
-    if dims.len() <= 4 {
-        Dims::from_buf_and_len([at(0), at(1), at(2), at(3)], dims.len())
-    } else {
-        dims.clone()
+impl Clone for Layout {
+    /// For the usual ranks this is a few wide moves, where a `SmallVec` copies element by element.
+    #[inline(always)]
+    fn clone(&self) -> Self {
+        #[cold]
+        fn of_high_rank(layout: &Layout) -> Layout {
+            Layout { shape: layout.shape.clone(), strides: layout.strides.clone(), ..*layout }
+        }
+        if self.shape.spilled() || self.strides.spilled() {
+            return of_high_rank(self);
+        }
+        // SAFETY: neither vector owns memory, and their elements are plain numbers.
+        unsafe { std::ptr::read(self) }
     }
 }
 

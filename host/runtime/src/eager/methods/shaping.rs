@@ -2,7 +2,7 @@
 
 use std::ops::{Bound, RangeBounds};
 
-use crate::eager::device_for;
+use crate::eager::{Scope, device_for};
 use crate::tensor::shape;
 use crate::{Error, Result, Tensor};
 
@@ -62,7 +62,23 @@ impl Tensor {
             Bound::Excluded(&end) => end,
             Bound::Unbounded => i64::MAX,
         };
+        if let Some(view) = self.slice_directly(axis, start, end) {
+            return Ok(view);
+        }
         self.with_ints("Slice", &[&[start], &[end], &[axis]], &[])
+    }
+
+    /// What that Slice comes to on the CPU when no tape or trace is to see it. Loops take slices, and
+    /// making tensors of the bounds would cost many times as much.
+    #[inline]
+    fn slice_directly(&self, axis: i64, start: i64, end: i64) -> Option<Self> {
+        let view = self.view().filter(|_| self.device().is_cpu() && !Scope::is_intercepted())?;
+        let axis = shape::axis(axis, view.shape().len()).ok()?;
+        let size = view.shape()[axis];
+        let [start, end] =
+            [start, end].map(|at| if at < 0 { at + size } else { at }.clamp(0, size));
+        let layout = view.layout.sliced(axis, start, (end - start).max(0), 1);
+        Some(self.device().tensor(view.with_layout(layout)))
     }
 
     /// Cuts an axis into parts of these sizes, with no copy.
