@@ -109,11 +109,6 @@ def parts(array: Array) -> tuple[np.dtype[Any], tuple[int, ...], Array]:
 _NOTHING = np.empty(0, np.uint8)
 
 
-def over(memory: Any, dtype: str, shape: list[int]) -> Array:
-    """An array over the runtime's memory."""
-    return np.ndarray(shape, dtype_named(dtype), memory)
-
-
 def owned(array: Array) -> Array:
     """An array that shares no tensor's memory."""
     return array if array.flags.writeable else array.copy()

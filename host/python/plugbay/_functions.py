@@ -119,6 +119,10 @@ class Function:
         converted to the input's dtype, unless an integer would change or a float become one. A
         `Tensor` must have that dtype already.
         """
+        # A plan that a fork has spoilt declines, so this need not ask which process it is in.
+        plan = (planned := self.__dict__.get("_planned")) and planned.plans.get(())
+        if plan and (results := plan.try_run(inputs, named)) is not None:
+            return results
         given = self._tensors(inputs, named, copy=False)
         if self._is_planned():
             arrays = self._plan(self._optional(given)).run_to_arrays(list(given.items()))

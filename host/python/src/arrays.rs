@@ -5,11 +5,12 @@ use std::{ptr, slice};
 
 use bytes::Bytes;
 use plugbay::{Array, DType};
-use pyo3::buffer::PyBuffer;
+use pyo3::buffer::{PyBuffer, PyUntypedBuffer};
 use pyo3::exceptions::PyTypeError;
-use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyTuple;
+use pyo3::{ffi, intern};
 
 use crate::failure::Failure;
 use crate::invoke::Invoke;
@@ -46,7 +47,14 @@ impl<'py> IntoPyObject<'py> for Dtype {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        helper(py, "dtype_named")?.invoke((self.0.to_string(),))
+        static KNOWN: [PyOnceLock<Py<PyAny>>; DType::ALL.len()] = [const { PyOnceLock::new() }; _];
+        let find = || helper(py, "dtype_named")?.invoke((self.0.to_string(),));
+        match DType::ALL.iter().position(|&known| known == self.0) {
+            Some(index) => {
+                Ok(KNOWN[index].get_or_try_init(py, || find().map(Bound::unbind))?.bind(py).clone())
+            }
+            None => find(),
+        }
     }
 }
 
@@ -59,8 +67,8 @@ struct Lent {
 
 impl AsRef<[u8]> for Lent {
     fn as_ref(&self) -> &[u8] {
-        // SAFETY: NumPy neither frees nor moves the memory of an array that has a view, which
-        // `_array` is. It is private, or else the caller has been told not to change it meanwhile.
+        // SAFETY: NumPy neither frees nor moves the memory of an array that something else
+        // refers to. It is private, or else the caller has been told not to change it meanwhile.
         unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(self.address), self.length) }
     }
 }
@@ -78,6 +86,38 @@ pub(crate) fn share(array: &Bound<'_, PyAny>) -> PyResult<Array> {
         None => Bytes::new(),
     };
     Ok(Array::from_bytes(dtype, &shape, data).map_err(Failure::from)?)
+}
+
+fn ndarray(py: Python<'_>) -> PyResult<&Bound<'_, PyAny>> {
+    static TYPE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    TYPE.import(py, "numpy", "ndarray")
+}
+
+/// As [`share`], if it is a plain array of this dtype that is laid out so, and is not empty.
+pub(crate) fn share_as(array: &Bound<'_, PyAny>, dtype: DType) -> Option<Array> {
+    let py = array.py();
+    if !array.get_type().is(ndarray(py).ok()?)
+        || !array.getattr(intern!(py, "dtype")).ok()?.is(Dtype(dtype).into_pyobject(py).ok()?)
+    {
+        return None;
+    }
+    let buffer = PyUntypedBuffer::get(array).ok()?;
+    let (address, length) = (buffer.buf_ptr().expose_provenance(), buffer.len_bytes());
+    let shape: Vec<_> = buffer.shape().iter().map(|&size| size as i64).collect();
+    let lent = Lent { _array: array.clone().unbind(), address, length };
+    let data = (buffer.is_c_contiguous() && length > 0).then(|| Bytes::from_owner(lent));
+    buffer.release(py);
+    Array::from_bytes(dtype, &shape, data?).ok()
+}
+
+/// An array over the runtime's memory.
+fn over<'py>(
+    py: Python<'py>,
+    memory: Memory,
+    dtype: DType,
+    shape: &[i64],
+) -> PyResult<Bound<'py, PyAny>> {
+    ndarray(py)?.call1((PyTuple::new(py, shape)?, Dtype(dtype), memory))
 }
 
 /// Bytes that Python can view. They are writable if nothing else has them.
@@ -118,7 +158,7 @@ pub(crate) fn view(py: Python<'_>, array: Array) -> PyResult<Bound<'_, PyAny>> {
     let (dtype, shape, bytes) = (array.dtype(), array.shape().to_vec(), array.bytes().clone());
     drop(array);
     let memory = Memory(bytes.try_into_mut().map(|own| Box::new(own) as _));
-    helper(py, "over")?.invoke((memory, dtype.to_string(), shape))
+    over(py, memory, dtype, &shape)
 }
 
 /// What a tensor has given up, which Python gets as a writable NumPy array.
@@ -137,6 +177,6 @@ impl<'py> IntoPyObject<'py> for Owned {
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        helper(py, "over")?.invoke((self.0, self.1.to_string(), self.2))
+        over(py, self.0, self.1, &self.2)
     }
 }

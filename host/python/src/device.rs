@@ -181,7 +181,7 @@ impl Device {
     }
 
     /// Whether it takes work in this process, which after a fork only some do.
-    fn _is_usable(&self) -> bool {
+    pub(crate) fn _is_usable(&self) -> bool {
         self.inner.upload(&Array::vector([0_u8; 0])).is_ok()
     }
 

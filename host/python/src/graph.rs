@@ -6,11 +6,12 @@ use plugbay::{Bytes, Dim, Function, Model, NodePlan, PlanOptions, ValueInfo};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
-use crate::arrays::{Dtype, Owned};
+use crate::arrays::Dtype;
 use crate::autodiff::call_back;
 use crate::call;
 use crate::device::Device;
 use crate::failure::Failure;
+use crate::plan::Plan;
 use crate::runtime::Runtime;
 use crate::tensor::Tensor;
 use crate::uri::Location;
@@ -39,7 +40,7 @@ fn declared(values: &[ValueInfo]) -> Vec<Declared> {
 
 /// The fields of `plugbay.NodePlan`, which Python gets as a `dict`.
 #[derive(IntoPyObject)]
-struct Node {
+pub(crate) struct Node {
     name: String,
     op: String,
     depth: usize,
@@ -48,7 +49,7 @@ struct Node {
     reason: Option<String>,
 }
 
-fn nodes(nodes: Vec<NodePlan>) -> Vec<Node> {
+pub(crate) fn nodes(nodes: Vec<NodePlan>) -> Vec<Node> {
     let node = |NodePlan { name, op, depth, route, kernels, reason, .. }| Node {
         name,
         op,
@@ -176,7 +177,7 @@ impl Graph {
         let mut options = PlanOptions::default();
         (options.strict, options.optional_inputs) = (strict, optional);
         let inner = call::interruptible(py, |_| self.0.plan(&device.get().inner, &options))?;
-        Ok(Plan { inner, device })
+        Ok(Plan::new(py, inner, self.0.outputs(), device))
     }
 
     /// How each node would run, without downloading the weights that do not decide it.
@@ -192,33 +193,5 @@ impl Graph {
 
     fn __str__(&self) -> String {
         self.0.to_string()
-    }
-}
-
-/// A graph that is ready to run on one device.
-#[pyclass(frozen, module = "plugbay._native")]
-pub(crate) struct Plan {
-    inner: plugbay::Plan,
-    device: Py<Device>,
-}
-
-#[pymethods]
-impl Plan {
-    fn run<'py>(&self, py: Python<'py>, inputs: Named<'py>) -> PyResult<Vec<Tensor>> {
-        let inputs = by_name(&inputs);
-        let outputs = call::long_ops(py, || self.inner.run(&inputs))?;
-        Tensor::all(self.device.bind(py), outputs.into_iter().map(|(_, tensor)| tensor))
-    }
-
-    /// As `run`, but the outputs become arrays before Python can refer to them, so with no copy.
-    fn run_to_arrays<'py>(&self, py: Python<'py>, inputs: Named<'py>) -> PyResult<Vec<Owned>> {
-        let inputs = by_name(&inputs);
-        Ok(call::long_ops(py, || {
-            self.inner.run(&inputs)?.into_iter().map(|(_, tensor)| Owned::new(tensor)).collect()
-        })?)
-    }
-
-    fn nodes(&self) -> Vec<Node> {
-        nodes(self.inner.nodes())
     }
 }

@@ -17,6 +17,7 @@ mod files;
 mod graph;
 mod interrupt;
 mod invoke;
+mod plan;
 mod runtime;
 mod tensor;
 mod tensorflow;
@@ -35,7 +36,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<context::Block>()?;
     module.add_class::<device::Device>()?;
     module.add_class::<graph::Graph>()?;
-    module.add_class::<graph::Plan>()?;
+    module.add_class::<plan::Plan>()?;
     module.add_class::<runtime::Runtime>()?;
     module.add_class::<tensor::Tensor>()?;
     module.add_class::<wrappers::Inspector>()?;
