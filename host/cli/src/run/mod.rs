@@ -1,6 +1,7 @@
 //! `plugbay run`: loads a model, runs it on a device, and saves or summarises its outputs.
 
 mod inputs;
+mod profile;
 mod random;
 mod summary;
 mod targets;
@@ -20,6 +21,7 @@ use plugbay::{
 use serde_json::json;
 pub use timeline::Timeline;
 
+use self::profile::Profile;
 use crate::failure::{Failure, Outcome};
 use crate::logging::say;
 use crate::placement;
@@ -57,6 +59,9 @@ pub struct Args {
     /// After the first run, time N more and report their median
     #[arg(long, value_name = "N")]
     repeat: Option<NonZeroUsize>,
+    /// Then time each op of further runs (as many as --repeat, or 5), and list the time by op and by route
+    #[arg(long)]
+    profile: bool,
     /// Make up the inputs that are not given: floats from -1 to 1, and otherwise 0 or 1
     #[arg(long)]
     random_inputs: bool,
@@ -143,6 +148,9 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     // Lets a device report the times of its last ops.
     device.synchronize()?;
 
+    let runs = args.repeat.map_or(profile::RUNS, usize::from);
+    let profile = args.profile.then(|| Profile::take(&plan, &device, &inputs, runs)).transpose()?;
+
     let nodes = plan.nodes();
     let fallback_nodes = placement::fallbacks(&nodes);
     if fallback_nodes > 0 {
@@ -168,6 +176,9 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
         if args.explain {
             report["nodes"] = placement::to_json(&nodes);
         }
+        if let Some(profile) = profile {
+            report["profile"] = profile.to_json();
+        }
         return Ok(writeln!(out, "{report:#}")?);
     }
     if args.explain {
@@ -176,6 +187,9 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     }
     if args.output.is_none() {
         outputs.iter().try_for_each(|(name, array)| summary::print(&mut out, name, array))?;
+    }
+    if let Some(profile) = profile {
+        profile.print(&mut out, device.name())?;
     }
     if let Some(count) = args.repeat {
         writeln!(
