@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +31,7 @@ from gcs_double import serve as serve_gcs  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 from op_checks import Checker  # noqa: E402
 from places import Place  # noqa: E402
+from reruns import Reruns, build_deferred  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -127,9 +129,22 @@ def devices(c_device):
     }
 
 
+@pytest.fixture(scope="session")
+def deferred(tmp_path_factory):
+    """The plugin of the double that records every kernel."""
+    return build_deferred(tmp_path_factory.mktemp("deferred"))
+
+
+@pytest.fixture(scope="session")
+def reruns(deferred):
+    """Gives a model's outputs from first runs, warm runs and replays."""
+    return Reruns.on(deferred)
+
+
 @pytest.fixture
-def agrees_everywhere(plugbay, devices):
-    """Holds a model to `expected`, or to ONNX Runtime, on each device. Gives the cpu's routes."""
+def agrees_everywhere(plugbay, devices, reruns):
+    """Holds a model to `expected`, or to ONNX Runtime, on each device, and in first runs, warm runs
+    and replays. Gives the cpu's routes."""
 
     def check(model, inputs, expected=None, tolerance=1e-5):
         path = onnx_models.save(model, plugbay.folder / "model.onnx")
@@ -138,11 +153,14 @@ def agrees_everywhere(plugbay, devices):
             device: plugbay.run(path, inputs, "--explain", "--repeat", 1, *args)
             for device, args in devices.items()
         }
-        for device, run in runs.items():
-            assert run.outputs.keys() == expected.keys()
+        results = [(f"on {device}", run.outputs) for device, run in runs.items()]
+        with warnings.catch_warnings(action="ignore"):
+            results += reruns(model, inputs)
+        for where, outputs in results:
+            assert outputs.keys() == expected.keys()
             for name, want in expected.items():
-                options = {"strict": True, "err_msg": f"{name} on {device}"}
-                np.testing.assert_allclose(run.outputs[name], want, tolerance, tolerance, **options)
+                options = {"strict": True, "err_msg": f"{name} {where}"}
+                np.testing.assert_allclose(outputs[name], want, tolerance, tolerance, **options)
         return [(node["op"], node["route"]) for node in runs["cpu"].report["nodes"]]
 
     return check

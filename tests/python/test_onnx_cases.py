@@ -35,6 +35,7 @@ ONLY_FUSED = r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?"
 # This float16 graph is near enough only where the planner knows its types, and so rounds it once.
 ONLY_WIDENED = "test_attention_4d_causal_fp16_expanded"
 PORTABLE = [case for case in PASSING if not re.fullmatch(f"{ONLY_FUSED}|{ONLY_WIDENED}", case.name)]
+PORTABLE_NAMES = {case.name for case in PORTABLE}
 
 
 def sampled(cases):
@@ -70,7 +71,12 @@ def results(case, expected, folder):
 
 
 def assert_outputs(case, expected, folder):
-    for got, want in results(case, expected, folder):
+    assert_close(case, results(case, expected, folder))
+
+
+def assert_close(case, pairs):
+    for got, want in pairs:
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
         if got.dtype.kind in "biu":
             np.testing.assert_array_equal(got, want)
         else:
@@ -104,6 +110,17 @@ def test_a_node_case_passes_on_the_cpu_or_is_refused_as_listed(plugbay, tmp_path
             assert_outputs(doubled, expected, tmp_path)
         else:
             assert_outputs(case, expected, tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::plugbay.FallbackWarning")
+@pytest.mark.parametrize("case", PASSING, ids=lambda case: case.name)
+def test_a_node_case_passes_in_warm_runs_and_replays(reruns, case):
+    graph = case.model.graph
+    devices = ["cpu", "deferred", *(["queue"] if case.name in PORTABLE_NAMES else [])]
+    for inputs, expected in case.data_sets:
+        given = {it.name: as_array(value) for it, value in zip(graph.input, inputs, strict=True)}
+        for _, outputs in reruns(case.model, given, *devices):
+            assert_close(case, zip(outputs.values(), map(as_array, expected), strict=True))
 
 
 @pytest.mark.parametrize("device", ["queue", "toy"])

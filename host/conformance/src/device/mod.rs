@@ -8,6 +8,7 @@ pub(crate) mod driver;
 mod instances;
 mod leaks;
 mod memory;
+mod recording;
 mod streams;
 mod through_host;
 
@@ -16,6 +17,7 @@ use plugbay::probe::Kind;
 use plugbay_api::raw::PlugbayDeviceKind;
 
 pub(crate) use self::bench::{Bench, THREADS, in_threads};
+pub(crate) use self::recording::require_recorder;
 use crate::{Case, Subject, Verdict};
 
 /// A behaviour of a device.
@@ -52,6 +54,7 @@ const BEHAVIOURS: &[&[Behaviour]] = &[
     copies::BEHAVIOURS,
     streams::BEHAVIOURS,
     cuda::BEHAVIOURS,
+    recording::BEHAVIOURS,
     concurrency::BEHAVIOURS,
     leaks::BEHAVIOURS,
     through_host::BEHAVIOURS,

@@ -1,6 +1,6 @@
 //! The cases that each kernel gets, chosen by what it declares.
 
-use plugbay_api::raw::PLUGBAY_KERNEL_DEFINES_OUTPUTS;
+use plugbay_api::raw::{PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_RECORDABLE};
 
 use super::layout::Order;
 use super::problem::{Problem, Set};
@@ -28,8 +28,16 @@ pub(super) const ASPECTS: &[Aspect] = &[
     ("bad-data", |target| target.has(Set::Bad), bad_data),
     ("in-place", |target| target.kernel.table().in_place_inputs != 0, in_place),
     ("constants", |target| target.kernel.table().create.is_some(), constants),
+    ("replays", is_recorded, |session| session.replay(&[Set::Bad, Set::Ordinary], &plain)),
     ("concurrent-calls", |_| true, |session| session.run_concurrently(&every_third)),
 ];
+
+/// Whether the host would record the kernel, on a device that can.
+fn is_recorded(target: &Target) -> bool {
+    let flags =
+        target.kernel.table().flags & (PLUGBAY_KERNEL_RECORDABLE | PLUGBAY_KERNEL_DEFINES_OUTPUTS);
+    flags == PLUGBAY_KERNEL_RECORDABLE && target.kernel.native_interface() != "host.v1"
+}
 
 fn plain(_: usize, _: &Problem) -> Vec<Plan> {
     vec![Plan::default()]

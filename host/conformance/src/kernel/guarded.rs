@@ -133,6 +133,11 @@ impl Guarded {
         Ok(Self { image: Arc::new(image), place: self.place.clone() })
     }
 
+    /// Queues a write of what its allocation started with.
+    pub fn restore(&self, stream: &Stream) -> Result<()> {
+        stream.write(&self.image.memory, 0, &self.image.before)
+    }
+
     /// Queues poison over its whole allocation, as if that were freed and reused.
     pub fn spoil(&self, stream: &Stream) -> Result<()> {
         stream.write(&self.image.memory, 0, &vec![POISON; self.image.before.len()])

@@ -144,7 +144,7 @@ impl Launcher {
         frame.call = PlugbayCall {
             host: self.kernel.host(),
             device: self.device.handle.0,
-            stream: if works { stream.handle.0 } else { ptr::null_mut() },
+            stream: if works { stream.for_kernels().0 } else { ptr::null_mut() },
             native: self.native.map_or(ptr::null(), |table| table.0.cast_const()),
             attributes: attributes.as_ptr(),
             inputs: inputs.as_ptr(),

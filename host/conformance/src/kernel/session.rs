@@ -11,7 +11,7 @@ use super::reference::Reference;
 use super::target::{Planner, Target};
 use super::trial::{Offsets, Trial};
 use crate::device::driver::Stream;
-use crate::device::{Bench, THREADS, in_threads};
+use crate::device::{Bench, THREADS, in_threads, require_recorder};
 use crate::{Stop, Verdict};
 
 pub(super) struct Session {
@@ -136,6 +136,29 @@ impl Session {
                 }
                 nodes.extend(key.map(|key| (key, node)));
                 Ok(())
+            };
+            attempt().map_err(|stop| trial.explain(stop))?;
+        }
+        if ran { Ok(()) } else { Err(none_ran(refusal)) }
+    }
+
+    /// Records and replays each trial that the kernel accepts.
+    pub fn replay(&self, sets: &[Set], planner: Planner<'_>) -> Verdict {
+        require_recorder(&self.stream.device)?;
+        let (launcher, stream, mut refusal, mut ran) = (&self.launcher, &self.stream, None, false);
+        for trial in self.trials(sets, planner)? {
+            let mut attempt = || match self.acceptance(&trial)? {
+                Acceptance::Declined(reason) => {
+                    refusal.get_or_insert(reason);
+                    Ok(())
+                }
+                accepted => {
+                    let mut staged = trial.stage(launcher, stream)?;
+                    let sizes_known = matches!(accepted, Acceptance::TheseSizes);
+                    let node = staged.prepare(launcher, stream, sizes_known)?;
+                    ran = true;
+                    staged.replay(&node, stream)
+                }
             };
             attempt().map_err(|stop| trial.explain(stop))?;
         }

@@ -269,6 +269,37 @@ impl Staged<'_> {
         node.compute(stream, &self.request)
     }
 
+    /// Records the call while its inputs hold poison, and then judges two replays on the real ones.
+    pub fn replay(&self, node: &Node<'_>, stream: &Stream) -> Verdict {
+        fn data(list: &[Argument]) -> impl Iterator<Item = &Guarded> {
+            list.iter()
+                .filter_map(|it| if let Argument::Data(tensor) = it { Some(tensor) } else { None })
+        }
+        let Request { inputs, outputs, fault, .. } = &self.request;
+        data(inputs).try_for_each(|input| input.spoil(stream))?;
+        let untouched =
+            data(outputs).map(|output| output.settled(stream)).collect::<Result<Vec<_>>>()?;
+        let (recording, (made, returned)) = stream.capture(|| self.compute(node, stream))?;
+        returned.map_err(|error| Stop::fail("a recordable kernel to be recorded", error))?;
+        if untouched.iter().any(|output| output.check_unchanged(stream).is_err()) {
+            return Err(Stop::fail(
+                "a call that is recorded to have no effect",
+                "it wrote to an output",
+            ));
+        }
+        for _ in 0..2 {
+            data(inputs).chain(data(outputs)).chain(fault).try_for_each(|it| it.restore(stream))?;
+            stream.replay(&recording)?;
+            self.verify(node, stream, (made.clone(), Ok(()))).map_err(|stop| match stop {
+                Stop::Fail { expected, happened } => {
+                    Stop::fail(format_args!("{expected}, on a replay"), happened)
+                }
+                skip => skip,
+            })?;
+        }
+        Ok(())
+    }
+
     /// Waits for the call's work, and holds all that it touched to the contract.
     pub fn verify(
         &self,

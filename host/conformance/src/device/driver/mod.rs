@@ -5,7 +5,7 @@
 
 use std::ffi::c_void;
 use std::ptr;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use plugbay::probe::Kind;
 use plugbay::{Code, DeviceInfo, Error, Result};
@@ -27,6 +27,7 @@ macro_rules! call {
 
 // After the macro, which it uses.
 mod cuda;
+mod recorder;
 mod stream;
 
 pub(crate) use self::cuda::Cuda;
@@ -126,7 +127,8 @@ impl Device {
             // SAFETY: the instance is open.
             unsafe { call!(self, stream_create(&mut handle))? };
         }
-        Ok(Stream { device: self.clone(), handle: Handle(handle), in_use: Mutex::default() })
+        let (in_use, recording) = Default::default();
+        Ok(Stream { device: self.clone(), handle: Handle(handle), in_use, recording })
     }
 
     pub fn free_memory(&self) -> Result<u64> {

@@ -15,9 +15,16 @@ pub(crate) struct Stream {
     pub device: Arc<Device>,
     pub handle: Handle,
     pub(super) in_use: Mutex<Vec<Arc<dyn Send + Sync>>>,
+    /// The stream that kernels get in its place, while they are being recorded.
+    pub(super) recording: Mutex<Option<Handle>>,
 }
 
 impl Stream {
+    /// What a kernel's call has as its stream.
+    pub fn for_kernels(&self) -> Handle {
+        self.recording.lock().unwrap().unwrap_or(self.handle)
+    }
+
     /// Keeps something alive until the work queued so far has finished.
     pub fn hold(&self, used: Arc<dyn Send + Sync>) {
         self.in_use.lock().unwrap().push(used);
