@@ -1,6 +1,6 @@
 //! A model's graph as a program, for the tapes, traces and wrappers that take it op by op.
 
-use super::fuse::take_as_atan2;
+use super::fuse;
 use super::import::{Origin, import, import_as_written};
 use super::plan::fuse_with_bodies;
 use crate::eager::Interpreter;
@@ -27,7 +27,7 @@ pub(crate) fn interpret_as_written(
 
 /// The rewrites of a plan that are for the result's sake, and not for speed.
 fn correct(program: &mut Program, cpu: &Target) -> Result<()> {
-    take_as_atan2(program)?;
+    fuse::correct(program, cpu)?;
     widen_norms(program, cpu)?;
     let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);
     ops.try_for_each(|op| op.edit_bodies(|body| correct(body, cpu)))

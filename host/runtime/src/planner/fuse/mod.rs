@@ -1,90 +1,151 @@
-//! Replaces runs of nodes with one op, where a kernel accepts that op. Every replacement is right
-//! for all values of the sizes that are not known yet.
+//! Replaces runs of nodes with one op, by a table of rules. Every replacement is right for all values
+//! of the sizes that are not known yet.
 
 mod angles;
+mod composites;
 mod epilogue;
-mod graph;
+mod matcher;
+mod pattern;
 mod scaling;
-mod spelled;
 
-pub(super) use self::angles::take_as_atan2;
-use self::graph::Links;
+use std::sync::LazyLock;
+
+use self::matcher::{Match, UseDef};
+use self::pattern::Pattern;
 use crate::kernels::{Target, has_kernel, runs_on, widen_runs};
 use crate::ops::{self, Node, Op, Program, Site, Value};
-use crate::{Attribute, Result};
+use crate::{Array, Attribute, Result};
 
-/// One op that does the work of a node and of `inner`, the nodes that lead only to it.
-struct Match {
+struct Rule {
+    name: &'static str,
+    pattern: Pattern,
+    /// What a match becomes, if it passes the tests that a pattern cannot state.
+    rewrite: fn(&Match<'_>) -> Option<Replacement>,
+}
+
+/// Each pass goes through the nodes in order, and tries each of its rules at each. So a rule sees
+/// what that pass has made of earlier nodes.
+struct Table {
+    /// These change results, so they apply on every device, whatever else reads their nodes.
+    corrections: Vec<Rule>,
+    fusions: [Vec<Rule>; 3],
+}
+
+static RULES: LazyLock<Table> = LazyLock::new(|| {
+    let rule = |name, pattern, rewrite| Rule { name, pattern, rewrite };
+    Table {
+        corrections: vec![rule("atan2", angles::pattern(), angles::rewrite)],
+        fusions: [
+            vec![rule("scaled convolution", scaling::pattern(), scaling::rewrite)],
+            // Activations come first, so that a product can take them in.
+            vec![
+                rule("GELU", composites::gelu_pattern(), composites::gelu),
+                rule(
+                    "layer normalisation",
+                    composites::layer_norm_pattern(),
+                    composites::layer_norm,
+                ),
+                rule("log-softmax", composites::log_softmax_pattern(), composites::log_softmax),
+            ],
+            vec![
+                rule("bias or residual", epilogue::addend_pattern(), epilogue::addend),
+                rule("activation", epilogue::activation_pattern(), epilogue::activation),
+            ],
+        ],
+    }
+});
+
+/// What takes the place of a match's last node.
+enum Replacement {
+    /// This op, on any device.
+    Always(Result<Op>, Vec<Option<Value>>),
+    /// This op, where it serves.
+    Fused(Fused),
+    /// This convolution, with a value for each channel folded into its weights.
+    Scaled(Node, Array),
+}
+
+struct Fused {
     op: &'static str,
     attributes: Vec<(&'static str, Attribute)>,
     inputs: Vec<Option<Value>>,
-    inner: Vec<usize>,
+    /// It is more exact than the match even when it is widened or decomposed, so it needs no kernel.
+    is_more_exact: bool,
+}
+
+/// The rewrites that are for the result's sake, and not for speed.
+pub(super) fn correct(program: &mut Program, device: &Target) -> Result<()> {
+    pass(program, device, &RULES.corrections, false)
 }
 
 pub(super) fn fuse(program: &mut Program, device: &Target) -> Result<()> {
-    take_as_atan2(program)?;
+    let fuse =
+        |program: &mut _| RULES.fusions.iter().try_for_each(|it| pass(program, device, it, true));
+    correct(program, device)?;
     // What the device can fuse in 16 bits stays so. What is widened may then fuse in `float32`.
-    fuse_patterns(program, device)?;
+    fuse(program)?;
     if widen_runs(program, device)? {
-        fuse_patterns(program, device)?;
+        fuse(program)?;
     }
     Ok(())
 }
 
-fn fuse_patterns(program: &mut Program, device: &Target) -> Result<()> {
-    scaling::fold_into_convolutions(program, device)?;
-    // Activations first, so that a product can take them in.
-    for pattern in [spelled::gelu, spelled::layer_norm, spelled::log_softmax, epilogue::epilogue] {
-        let links = Links::of(program);
-        for index in 0..program.nodes.len() {
-            let last = &program.nodes[index];
-            let candidate = !program.facts(last.outputs[0]).from_shapes;
-            let Some(found) = candidate.then(|| pattern(&links.over(program), last)).flatten()
-            else {
-                continue;
-            };
-            if let Some(node) = replacement(program, last, found, device)? {
-                program.nodes[index] = node;
+fn pass(program: &mut Program, device: &Target, rules: &[Rule], is_exclusive: bool) -> Result<()> {
+    let (chains, given) = (UseDef::of(program), program.values.len());
+    for index in 0..program.nodes.len() {
+        let last = &program.nodes[index];
+        let found = rules.iter().find_map(|rule| {
+            matcher::find((program, &chains), &rule.pattern, last, |found| {
+                let replacement =
+                    (!is_exclusive || found.is_exclusive()).then(|| (rule.rewrite)(found));
+                Some((rule.name, replacement??, found.nodes()))
+            })
+        });
+        let Some((name, replacement, parts)) = found else { continue };
+        let node = match replacement {
+            Replacement::Always(op, inputs) => {
+                op.map(|op| Some(Node { op, inputs, ..last.clone() }))
             }
+            Replacement::Fused(fused) => fused.node(program, &parts, device),
+            Replacement::Scaled(convolution, values) => {
+                scaling::fold(program, device, (convolution, index), &values, given)
+            }
+        };
+        if let Some(node) = node.map_err(|error| error.context(format_args!("the {name} rule")))? {
+            program.nodes[index] = node;
         }
-        program.prune();
     }
+    program.prune();
     Ok(())
 }
 
-/// The fused node, if the device has a kernel for it; or if the CPU has, and would run all the parts.
-fn replacement(
-    program: &Program,
-    last: &Node,
-    found: Match,
-    device: &Target,
-) -> Result<Option<Node>> {
-    let parts = || found.inner.iter().map(|&index| &program.nodes[index]).chain([last]);
-    let op = Op::new(ops::builtin(found.op), &found.attributes, 1)?;
-    let fits = program
-        .operands(&found.inputs)
-        .is_some_and(|inputs| (op.definition.infer)(&Site { op: &op, inputs: &inputs }).is_ok());
-    let origins = parts().flat_map(|part| part.origins.iter().copied()).collect();
-    let node = Node { op, inputs: found.inputs.clone(), outputs: last.outputs.clone(), origins };
-    if !fits {
-        return Ok(None);
-    }
-    // LogSoftmax is more exact than its spelling even when it is widened or decomposed. So is a
-    // 16-bit Gelu, whose spelling has rounded constants.
-    let is_half = |types: Vec<ops::Type>| ops::is_half(types[0].dtype);
-    let is_better = node.op.is("LogSoftmax")
-        || node.op.is("Gelu") && program.types(&node.outputs).is_some_and(is_half);
-    let serves = if is_better { runs_on } else { has_kernel };
-    if serves(device, program, &node)? {
-        return Ok(Some(node));
-    }
-    if !has_kernel(device.cpu(), program, &node)? {
-        return Ok(None);
-    }
-    for part in parts() {
-        if runs_on(device, program, part)? {
+impl Fused {
+    /// The node that does the work of `parts`, if the device has a kernel for it; or if the CPU has,
+    /// and would run all the parts.
+    fn node(self, program: &Program, parts: &[usize], device: &Target) -> Result<Option<Node>> {
+        let parts = || parts.iter().map(|&index| &program.nodes[index]);
+        let outputs = parts().next_back().expect("a match has a node").outputs.clone();
+        let op = Op::new(ops::builtin(self.op), &self.attributes, 1)?;
+        let fits = program.operands(&self.inputs).is_some_and(|inputs| {
+            (op.definition.infer)(&Site { op: &op, inputs: &inputs }).is_ok()
+        });
+        if !fits || program.facts(outputs[0]).from_shapes {
             return Ok(None);
         }
+        let origins = parts().flat_map(|part| part.origins.iter().copied()).collect();
+        let node = Node { op, inputs: self.inputs, outputs, origins };
+        let serves = if self.is_more_exact { runs_on } else { has_kernel };
+        if serves(device, program, &node)? {
+            return Ok(Some(node));
+        }
+        if !has_kernel(device.cpu(), program, &node)? {
+            return Ok(None);
+        }
+        for part in parts() {
+            if runs_on(device, program, part)? {
+                return Ok(None);
+            }
+        }
+        Ok(Some(node))
     }
-    Ok(Some(node))
 }

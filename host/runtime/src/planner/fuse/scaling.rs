@@ -1,64 +1,71 @@
 //! Folds a product or a sum with a constant for each channel, such as batch normalisation leaves,
 //! into the weights of the convolution before it. That helps on every device.
 
-use super::graph::{Graph, Links, either_way};
+use super::Replacement;
+use super::matcher::Match;
+use super::pattern::{Pattern, any, made_by};
 use crate::kernels::Target;
 use crate::ops::{Facts, LARGEST_OFFSET, Node, Op, Program, Type, Value};
 use crate::tensor::shape::Dims;
 use crate::{Array, Code, DType, Result};
 
-pub(super) fn fold_into_convolutions(program: &mut Program, device: &Target) -> Result<()> {
-    let (links, given) = (Links::of(program), program.values.len());
-    for index in 0..program.nodes.len() {
-        let last = &program.nodes[index];
-        let Some((convolution, values)) = find(&links.over(program), last) else { continue };
-        let mut node = Node { outputs: last.outputs.clone(), ..convolution.clone() };
-        node.origins.extend_from_slice(&last.origins);
-        let weights = match folded(device, program, &node, &last.op, &values) {
-            Err(error) if error.code() == Code::Unimplemented => continue,
-            weights => weights?,
-        };
-        if !is_as_exact(program, &node, &weights, &values) {
-            continue;
-        }
-        node.inputs.resize(3, None);
-        for (input, array) in node.inputs[1..].iter_mut().zip(weights) {
-            let Some(array) = array else { continue };
-            // What an earlier step of this chain made has no other use.
-            if let Some(step) = input.filter(|value| value.0 >= given) {
-                program.values[step.0].constant = None;
-            }
-            *input = Some(Value(program.values.len()));
-            let mut facts = Facts { ty: Some(Type::of(&array)), ..Facts::default() };
-            (facts.constant, facts.from_shapes) = (Some(array), true);
-            program.values.push(facts);
-        }
-        node.inputs.pop_if(|bias| bias.is_none());
-        program.nodes[index] = node;
-    }
-    program.prune();
-    Ok(())
+pub(super) fn pattern() -> Pattern {
+    let y = || made_by("Conv").named("y");
+    (y() * any("values")) | (y() + any("values"))
 }
 
-/// The convolution with constant weights that leads only to `last`, and the value that `last`
-/// applies to each of its channels.
-fn find<'a>(graph: &Graph<'a>, last: &Node) -> Option<(&'a Node, Array)> {
-    either_way(last).filter(|_| last.op.is("Mul") || last.op.is("Add")).find_map(|(y, other)| {
-        let (_, convolution) = graph.only(y, "Conv")?;
-        let mut weights = convolution.inputs[1..].iter().flatten();
-        let (array, sizes) = (graph.constant(other)?, graph.shape(y)?);
-        let mut own = array.shape().iter().zip(sizes.len().checked_sub(array.shape().len())?..);
-        let fits = sizes[1] > 0
-            && weights.all(|&value| graph.constant(value).is_some())
-            && own.all(|(&size, axis)| size == 1 || axis == 1 && size == sizes[1])
-            // A narrower weight would lose digits, and an infinite factor would meet weights of 0.
-            && matches!(array.dtype(), DType::F32 | DType::F64)
-            && array.numbers().all(f64::is_finite);
-        let bytes = fits.then(|| {
-            array.bytes().repeat(sizes[1] as usize * array.dtype().size() / array.bytes().len())
-        })?;
-        Some((convolution, Array::from_bytes(array.dtype(), &sizes[1..2], bytes).ok()?))
-    })
+/// The convolution, if its weights are constant, and the value that applies to each of its channels.
+pub(super) fn rewrite(found: &Match<'_>) -> Option<Replacement> {
+    let convolution = found.node("y")?;
+    let mut weights = convolution.inputs[1..].iter().flatten();
+    let (array, sizes) = (found.constant(found.get("values")?)?, found.shape(found.get("y")?)?);
+    let mut own = array.shape().iter().zip(sizes.len().checked_sub(array.shape().len())?..);
+    let fits = sizes[1] > 0
+        && weights.all(|&value| found.constant(value).is_some())
+        && own.all(|(&size, axis)| size == 1 || axis == 1 && size == sizes[1])
+        // A narrower weight would lose digits, and an infinite factor would meet weights of 0.
+        && matches!(array.dtype(), DType::F32 | DType::F64)
+        && array.numbers().all(f64::is_finite);
+    let bytes = fits.then(|| {
+        array.bytes().repeat(sizes[1] as usize * array.dtype().size() / array.bytes().len())
+    })?;
+    let values = Array::from_bytes(array.dtype(), &sizes[1..2], bytes).ok()?;
+    Some(Replacement::Scaled(convolution.clone(), values))
+}
+
+/// The convolution that also does the work of the node at `last`, if it does that as well. The
+/// program had `given` values before any was folded.
+pub(super) fn fold(
+    program: &mut Program,
+    device: &Target,
+    (convolution, last): (Node, usize),
+    values: &Array,
+    given: usize,
+) -> Result<Option<Node>> {
+    let last = &program.nodes[last];
+    let mut node = Node { outputs: last.outputs.clone(), ..convolution };
+    node.origins.extend_from_slice(&last.origins);
+    let weights = match folded(device, program, &node, &last.op, values) {
+        Err(error) if error.code() == Code::Unimplemented => return Ok(None),
+        weights => weights?,
+    };
+    if !is_as_exact(program, &node, &weights, values) {
+        return Ok(None);
+    }
+    node.inputs.resize(3, None);
+    for (input, array) in node.inputs[1..].iter_mut().zip(weights) {
+        let Some(array) = array else { continue };
+        // What an earlier step of this chain made has no other use.
+        if let Some(step) = input.filter(|value| value.0 >= given) {
+            program.values[step.0].constant = None;
+        }
+        *input = Some(Value(program.values.len()));
+        let mut facts = Facts { ty: Some(Type::of(&array)), ..Facts::default() };
+        (facts.constant, facts.from_shapes) = (Some(array), true);
+        program.values.push(facts);
+    }
+    node.inputs.pop_if(|bias| bias.is_none());
+    Ok(Some(node))
 }
 
 /// The filters and the bias after `op` with `values`, where they change.
