@@ -3,12 +3,10 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use super::opset::is_padding;
-use super::opset::{OPSET, opset};
 use super::trace::{Trace, Traced};
 use crate::eager::Annotation;
 use crate::ir::{Carried, Graph, Module, Node, Opsets, is_private};
-use crate::ops::{self, Flow, Op, Program, Sweep, Type, Value, builtin};
+use crate::ops::{self, Flow, Op, Program, Sweep, TRACED_OPSET, Type, Value, builtin};
 use crate::{Attribute, Dim, Result, ValueInfo};
 
 pub(super) fn info(name: &str, ty: Option<&Type>) -> ValueInfo {
@@ -124,7 +122,7 @@ pub(super) fn finish(
         .collect();
     trace.names = names.into_iter().map(|(value, name)| (name, value)).collect();
     trace.names.extend(copies.into_iter().map(|(name, value)| (name.into(), value)));
-    writer.opsets.entry(String::new()).or_insert(OPSET);
+    writer.opsets.entry(String::new()).or_insert(TRACED_OPSET);
     let producer = concat!("plugbay ", env!("CARGO_PKG_VERSION")).into();
     Ok(Module { graph, opsets: writer.opsets, producer, ..Module::default() })
 }
@@ -171,13 +169,14 @@ impl Writer {
         mut inputs: Vec<String>,
         outputs: Vec<String>,
     ) -> Result<Node> {
-        let op =
-            if is_padding(op) { &Op::new(builtin("Pad"), &op.stated_attributes(), 1)? } else { op };
+        let other = op.saved_as().map(|name| Op::new(builtin(name), &op.stated_attributes(), 1));
+        let other = other.transpose()?;
+        let op = other.as_ref().unwrap_or(op);
         let definition = &op.definition;
         inputs
             .truncate(inputs.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1));
         let version = if definition.domain.is_empty() {
-            opset(op, types)
+            op.opset(types)
         } else {
             definition.form.max(1).into()
         };
@@ -188,9 +187,7 @@ impl Writer {
             attributes.push(("num_outputs".into(), (outputs.len() as i64).into()));
         }
         let domain = definition.domain.clone();
-        // ONNX dropped that name for this one.
-        let name =
-            if op.is("Scatter") { "ScatterElements".into() } else { definition.name.clone() };
+        let name = definition.name.clone();
         let carried = is_private(&domain, &name).then(|| Carried(definition.clone()));
         let node = Node {
             domain,

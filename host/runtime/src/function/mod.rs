@@ -2,7 +2,6 @@
 
 mod graph;
 mod lending;
-mod opset;
 mod per_device;
 mod print;
 mod sending;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::weights::Stored;
-use super::{Function, Source, distinct, graph, opset};
+use super::{Function, Source, distinct, graph};
 use crate::eager::{Annotation, GradientEdge, Interceptor, Interpreter, Operation, Scope, Tensors};
 use crate::ir::{self, Module, NodePath};
 use crate::ops::{Builder, Facts, Node, Op, Program, Role, Type, Value, builtin, is_seeded};
@@ -225,7 +225,7 @@ impl Interceptor for Tracer {
     fn call(&self, here: &Scope, operation: &Operation<'_>) -> Result<Tensors> {
         let (op, cpu) = (operation.op(), operation.device.cpu().target());
         let types: Vec<_> = operation.inputs.iter().map(|input| input.map(Tensor::ty)).collect();
-        if !opset::is_kept(op, &types)
+        if !op.is_traced_whole(&types)
             && let Some(outputs) = operation.expand(here, &|_| false)?
         {
             return Ok(outputs);

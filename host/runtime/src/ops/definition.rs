@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::{Builder, Control, Op, Site, Type, Types, Value, Values};
+use super::{Builder, Control, Numerics, Op, Site, Type, Types, Value, Values};
 use crate::plugin::CustomOp;
 use crate::tensor::Layout;
 use crate::tensor::shape::Dims;
@@ -44,9 +44,30 @@ pub(crate) struct Definition {
     /// `lower` needs no types, so it is applied even where they are unknown.
     pub untyped: bool,
     pub pure: bool,
+    /// What it does to 16-bit floats, unless that follows from its action.
+    pub numerics: Option<fn(&Op) -> Numerics>,
+    /// The opset that it came with, if that is after [`TRACED_OPSET`](super::TRACED_OPSET).
+    pub since: i64,
+    /// For a use on inputs of these types, a later opset that it needs, if any.
+    pub widened: Option<Widened>,
+    pub traced: Traced,
     pub custom: Option<Arc<CustomOp>>,
     /// The bodies of one If or Loop node, which has a definition to itself.
     pub control: Option<Arc<Control>>,
+}
+
+/// `None` stands for an input that is left out, or whose type is not known.
+pub(crate) type Widened = fn(&Op, &[Option<Type>]) -> Option<i64>;
+
+/// What a trace, and so a saved function, makes of an op.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Traced {
+    AsItIs,
+    /// It is saved as this op of ONNX's, which takes the same inputs and attributes.
+    As(&'static str),
+    /// A use that needs a later opset is a short formula of older ops, and is written so.
+    LoweredIfLate,
+    Lowered,
 }
 
 /// How an op is carried out.
@@ -184,6 +205,8 @@ pub(crate) struct AttributeSpec {
     pub presence: Presence,
     /// Kernels see it. The host has acted on the others.
     pub shown: bool,
+    /// As the definition's.
+    pub since: i64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -220,6 +243,10 @@ impl Definition {
             fixed_output: false,
             untyped: false,
             pure: true,
+            numerics: None,
+            since: 0,
+            widened: None,
+            traced: Traced::AsItIs,
             custom: None,
             control: None,
         }
@@ -242,6 +269,7 @@ impl Definition {
             example: example.into(),
             presence,
             shown: false,
+            since: 0,
         });
         self
     }
@@ -255,6 +283,29 @@ impl Definition {
     pub(super) fn shown(mut self) -> Self {
         self.attributes.last_mut().into_iter().for_each(|last| last.shown = true);
         self
+    }
+
+    /// An attribute that came with a later opset than the op.
+    pub(super) fn attribute_since(mut self, name: &str, opset: i64) -> Self {
+        let spec = self.attributes.iter_mut().find(|spec| spec.name == name);
+        spec.expect("the attribute has been added").since = opset;
+        self
+    }
+
+    pub(super) fn since(self, since: i64) -> Self {
+        Self { since, ..self }
+    }
+
+    pub(super) fn widened(self, widened: Widened) -> Self {
+        Self { widened: Some(widened), ..self }
+    }
+
+    pub(super) fn traced(self, traced: Traced) -> Self {
+        Self { traced, ..self }
+    }
+
+    pub(super) fn numerics(self, numerics: fn(&Op) -> Numerics) -> Self {
+        Self { numerics: Some(numerics), ..self }
     }
 
     pub(super) fn outputs(self, outputs: usize) -> Self {

@@ -37,34 +37,16 @@ pub(crate) fn is_half(dtype: DType) -> bool {
 }
 
 impl Op {
-    /// Of the ops that are always lowered, it knows those that exporters spell norms with. They
+    /// Of the ops that are always lowered, those that exporters spell norms with state theirs. They
     /// stay whole while their inputs' types are unknown, and for a tape.
     pub(crate) fn numerics(&self) -> Numerics {
         let definition = &self.definition;
-        if definition.custom.is_some() || !definition.pure {
-            return Numerics::Opaque;
-        }
-        match (definition.name.as_str(), definition.action) {
-            ("Cast" | "CastLike", _) => Numerics::Casts,
-            ("Ceil" | "Floor" | "Mod" | "Round" | "Sign" | "NonZero", _)
-            | ("Equal" | "Greater" | "GreaterOrEqual" | "Less" | "LessOrEqual", _)
-            | ("ArgMax" | "ArgMin" | "ArgTopK", _) => Numerics::Steps,
-            (name, _) if name == "BitCast" || definition.fixed_output => Numerics::Opaque,
-            ("Gather" | "GatherElements" | "ReduceMax" | "ReduceMin" | "MaxPool" | "Tile", _)
-            | (_, Action::Reshape | Action::View(_) | Action::Concat) => Numerics::Moves,
-            ("Pad", _) => Numerics::Moves,
-            ("Scatter", Action::Kernel(..))
-                if self.choice("reduction", &["none", "max", "min"]).is_ok() =>
-            {
-                Numerics::Moves
-            }
-            ("Abs" | "Clip" | "Max" | "Min" | "Neg" | "Relu" | "Where", _) => Numerics::Selects,
-            ("AveragePool" | "GlobalAveragePool" | "ReduceL1" | "ReduceL2", _)
-            | ("ReduceMean" | "ReduceSum" | "ReduceSumSquare", _) => Numerics::Sums,
-            ("Conv" | "Einsum" | "FusedConv" | "FusedMatMul" | "GroupedMatMul" | "MatMul", _) => {
-                Numerics::Multiplies
-            }
-            ("Mean" | "Sum", _) | (_, Action::Kernel(Arrange::Broadcast, _)) => Numerics::Rounds,
+        match (definition.numerics, definition.action) {
+            _ if definition.custom.is_some() || !definition.pure => Numerics::Opaque,
+            (Some(stated), _) => stated(self),
+            _ if definition.fixed_output => Numerics::Opaque,
+            (_, Action::Reshape | Action::View(_) | Action::Concat) => Numerics::Moves,
+            (_, Action::Kernel(Arrange::Broadcast, _)) => Numerics::Rounds,
             (_, Action::Kernel(..)) => Numerics::Computes,
             _ => Numerics::Opaque,
         }

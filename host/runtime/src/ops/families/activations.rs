@@ -49,7 +49,10 @@ pub(super) fn ops() -> Vec<Definition> {
         curve!("Softplus", |b, _, x| formula!(b, Add(Relu(x), Log1p(Exp(Neg(Abs(x))))))),
         curve!("Softsign", 1, |b, _, x| formula!(b, Div(x, Add(Abs(x), 1.0)))),
         curve!("Mish", |b, _, x| formula!(b, Mul(x, Tanh(Softplus(x))))),
-        curve!("Swish", |b, op, x| swish(b, op, x)).attribute("alpha", 1.0),
+        curve!("Swish", |b, op, x| swish(b, op, x))
+            .traced(Traced::LoweredIfLate)
+            .since(24)
+            .attribute("alpha", 1.0),
         curve!("Elu", |b, op, x| elu(b, op, x)).attribute("alpha", 1.0),
         curve!("Selu", |b, op, x| formula!(b, Mul({ elu(b, op, x)? }, { op.float("gamma") })))
             .attribute("alpha", f64::from(1.673_263_2_f32))
@@ -58,6 +61,7 @@ pub(super) fn ops() -> Vec<Definition> {
             let alpha = op.float("alpha");
             formula!(b, Where(Less(x, 0.0), Mul(Expm1(Div(x, alpha)), alpha), x))
         })
+        .widened(|_, inputs| if_dtype(inputs, 0, |dtype| dtype != DType::F32, 28))
         .attribute("alpha", 1.0)
         .complete(|op| match op.float("alpha") {
             0.0 => Err(Error::invalid("the attribute alpha must not be 0")),
@@ -77,8 +81,13 @@ pub(super) fn ops() -> Vec<Definition> {
             let [_, slope] = required(inputs);
             gives(formula!(b, Where(Less(x, 0.0), Mul(x, slope), x)))
         }),
-        Definition::composite("SwiGLU", [data("A"), data("B")], gated).attribute("alpha", 1.0),
+        Definition::composite("SwiGLU", [data("A"), data("B")], gated)
+            .traced(Traced::LoweredIfLate)
+            .since(28)
+            .attribute("alpha", 1.0),
         Definition::composite("GeGLU", [data("A"), data("B")], gated)
+            .traced(Traced::LoweredIfLate)
+            .since(29)
             .attribute("approximate", "none"),
     ]
 }

@@ -29,29 +29,34 @@ pub(super) fn ops() -> Vec<Definition> {
         gives(flex_attention(b, op, inputs, |_, _, x| Ok(x)))
     });
     vec![
-        (shared(Definition::composite("Attention", inputs, attention)).outputs(4))
-            .attribute("is_causal", 0)
-            .attribute("left_window_size", -1)
-            .attribute("right_window_size", -1)
-            .attribute("qk_matmul_output_mode", 0)
-            .attribute("softcap", 0.0)
-            .with("q_num_heads", Presence::Optional, 0)
-            .with("kv_num_heads", Presence::Optional, 0)
-            .complete(|op| {
-                let window = -1..=i64::MAX;
-                let ranges = [
-                    ("left_window_size", window.clone()),
-                    ("right_window_size", window),
-                    ("qk_matmul_output_mode", 0..=3),
-                ];
-                match ranges.into_iter().find(|(name, range)| !range.contains(&op.int(name))) {
-                    Some((name, _)) => Err(Error::invalid(format!(
-                        "the attribute {name} cannot be {}",
-                        op.int(name)
-                    ))),
-                    None => Ok(()),
+        (shared(
+            Definition::composite("Attention", inputs, attention)
+                .widened(|_, inputs| if_dtype(inputs, 6, |_| true, 24)),
+        )
+        .outputs(4))
+        .attribute("is_causal", 0)
+        .attribute("left_window_size", -1)
+        .attribute("right_window_size", -1)
+        .attribute("qk_matmul_output_mode", 0)
+        .attribute("softcap", 0.0)
+        .with("q_num_heads", Presence::Optional, 0)
+        .with("kv_num_heads", Presence::Optional, 0)
+        .complete(|op| {
+            let window = -1..=i64::MAX;
+            let ranges = [
+                ("left_window_size", window.clone()),
+                ("right_window_size", window),
+                ("qk_matmul_output_mode", 0..=3),
+            ];
+            match ranges.into_iter().find(|(name, range)| !range.contains(&op.int(name))) {
+                Some((name, _)) => {
+                    Err(Error::invalid(format!("the attribute {name} cannot be {}", op.int(name))))
                 }
-            }),
+                None => Ok(()),
+            }
+        })
+        .attribute_since("left_window_size", 25)
+        .attribute_since("right_window_size", 25),
         shared(flex).with("score_mod", Presence::Optional, Attribute::Graph(Arc::default())).with(
             "prob_mod",
             Presence::Optional,

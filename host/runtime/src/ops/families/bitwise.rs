@@ -21,18 +21,34 @@ pub(super) fn ops() -> Vec<Definition> {
     let shift = "X, Y → Z, both broadcast to Z's shape. The direction is `LEFT` or `RIGHT`, which keeps X's sign. A Y \
                  that is negative, or not below the width, shifts every bit out.";
     vec![
-        documented(binary("Mod", 28, NUMBERS), remainder).attribute("fmod", 0).shown().complete(
-            |op| match op.int("fmod") {
-                0 | 1 => Ok(()),
-                other => {
-                    Err(Error::invalid(format!("the attribute fmod must be 0 or 1, not {other}")))
-                }
-            },
-        ),
-        documented(binary("BitShift", 28, integers), shift)
-            .with("direction", Presence::Required, "LEFT")
-            .shown()
-            .complete(|op| op.choice("direction", &["LEFT", "RIGHT"]).map(drop)),
+        documented(
+            binary("Mod", 28, NUMBERS)
+                .widened(|op, inputs| {
+                    if_dtype(inputs, 0, |it| it.is_float(), 28).filter(|_| op.int("fmod") == 0)
+                })
+                .numerics(|_| Numerics::Steps),
+            remainder,
+        )
+        .attribute("fmod", 0)
+        .shown()
+        .complete(|op| match op.int("fmod") {
+            0 | 1 => Ok(()),
+            other => Err(Error::invalid(format!("the attribute fmod must be 0 or 1, not {other}"))),
+        }),
+        documented(
+            binary("BitShift", 28, integers).widened(|_, inputs| {
+                if_dtype(
+                    inputs,
+                    0,
+                    |it| matches!(it, DType::I8 | DType::I16 | DType::I32 | DType::I64),
+                    28,
+                )
+            }),
+            shift,
+        )
+        .with("direction", Presence::Required, "LEFT")
+        .shown()
+        .complete(|op| op.choice("direction", &["LEFT", "RIGHT"]).map(drop)),
         binary("BitwiseAnd", 18, integers),
         binary("BitwiseOr", 18, integers).decompose(|b, _, inputs| {
             let [x, y] = required(inputs);
@@ -46,11 +62,10 @@ pub(super) fn ops() -> Vec<Definition> {
             let (_, [x]) = (b.inspect(op, inputs, integers)?, required(inputs));
             gives(formula!(b, Sub({ -1.0 }, x)))
         }),
-        Definition::new("BitCast", 26, [data("input")], bit_cast, Action::Reshape).with(
-            "to",
-            Presence::Required,
-            0,
-        ),
+        Definition::new("BitCast", 26, [data("input")], bit_cast, Action::Reshape)
+            .since(26)
+            .numerics(|_| Numerics::Opaque)
+            .with("to", Presence::Required, 0),
     ]
 }
 

@@ -38,6 +38,7 @@ const DOUBLED: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -
 pub(super) fn ops() -> Vec<Definition> {
     vec![
         Definition::composite("DequantizePacked", [data("x")], dequantize)
+            .since(29)
             .with("format", Presence::Required, "")
             .with("shape", Presence::Required, Attribute::Ints(vec![]))
             .attribute("output_dtype", 1),

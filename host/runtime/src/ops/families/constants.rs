@@ -1,6 +1,7 @@
 //! Ops that make a tensor from attributes, shapes or a few numbers.
 
 use super::*;
+use crate::ops::is_half;
 
 pub(super) fn ops() -> Vec<Definition> {
     let range =
@@ -53,7 +54,9 @@ pub(super) fn ops() -> Vec<Definition> {
             infer_range,
             Action::Kernel(Arrange::AsIs, range),
         )
-        .attribute("stash_type", 1),
+        .widened(|_, inputs| if_dtype(inputs, 0, is_half, 27))
+        .attribute("stash_type", 1)
+        .attribute_since("stash_type", 27),
     ]
 }
 

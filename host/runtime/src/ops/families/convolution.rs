@@ -22,9 +22,14 @@ pub(super) fn ops() -> Vec<Definition> {
     let [x, w] = ["X", "W"].map(data);
     let [b, bias, residual] = ["B", "bias", "residual"].map(|name| data(name).optional());
     vec![
-        define("Conv", 11, &[x.clone(), w.clone(), b], plain).decompose(as_product),
-        with_activation(define("plugbay.FusedConv", 1, &[x, w, bias, residual], fused))
-            .decompose(unfuse),
+        define("Conv", 11, &[x.clone(), w.clone(), b], plain)
+            .numerics(|_| Numerics::Multiplies)
+            .decompose(as_product),
+        with_activation(
+            define("plugbay.FusedConv", 1, &[x, w, bias, residual], fused)
+                .numerics(|_| Numerics::Multiplies),
+        )
+        .decompose(unfuse),
     ]
 }
 

@@ -17,11 +17,12 @@ struct Operand {
 }
 
 pub(super) fn ops() -> Vec<Definition> {
-    vec![Definition::composite("Einsum", [data("Inputs").variadic()], einsum).with(
-        "equation",
-        Presence::Required,
-        "",
-    )]
+    vec![
+        Definition::composite("Einsum", [data("Inputs").variadic()], einsum)
+            .widened(bfloat16_since_28)
+            .numerics(|_| Numerics::Multiplies)
+            .with("equation", Presence::Required, ""),
+    ]
 }
 
 /// The labels of a term, whose ellipsis stands for `spare(letters)` axes.

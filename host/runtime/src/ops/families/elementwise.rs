@@ -99,15 +99,17 @@ fn sign(b: &mut Builder<'_>, _: &Op, inputs: &[Option<Value>]) -> Result<Option<
 
 /// Cast's attributes for the 8-bit floats, which no dtype here is.
 fn with_float8_attributes(definition: Definition) -> Definition {
-    definition.attribute("saturate", 1).attribute("round_mode", "up")
+    definition
+        .attribute("saturate", 1)
+        .attribute("round_mode", "up")
+        .attribute_since("round_mode", 24)
 }
 
 pub(super) fn ops() -> Vec<Definition> {
-    let floats = [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Tanh", 6), ("Floor", 6)];
-    let floats = floats
-        .into_iter()
-        .chain([("Round", 11), ("Sin", 7), ("Cos", 7)])
-        .map(|(name, form)| unary(name, form, FLOATS));
+    let floats = [("Sqrt", 6), ("Exp", 6), ("Log", 6), ("Tanh", 6), ("Sin", 7), ("Cos", 7)];
+    let whole = |(name, form)| unary(name, form, FLOATS).numerics(|_| Numerics::Steps);
+    let floats = floats.map(|(name, form)| unary(name, form, FLOATS)).into_iter();
+    let floats = floats.chain([("Floor", 6), ("Round", 11)].map(whole));
     let arithmetic = ["Add", "Mul", "Div"].map(|name| binary(name, 7, NUMBERS));
     let logic = ["And", "Or", "Xor"].map(|name| binary(name, 7, BOOLS).decompose(selected_logic));
     let rest = [
@@ -126,16 +128,20 @@ pub(super) fn ops() -> Vec<Definition> {
             let y = formula!(b, Erf({ b.cast(x, DType::F64)? }))?;
             gives(b.cast(y, dtype))
         }),
-        unary("Ceil", 6, FLOATS).decompose(|b, _, inputs| mirrored(b, "Floor", inputs)),
+        unary("Ceil", 6, FLOATS)
+            .numerics(|_| Numerics::Steps)
+            .decompose(|b, _, inputs| mirrored(b, "Floor", inputs)),
         unary("Not", 1, BOOLS).decompose(selected_logic),
-        unary("Sign", 9, NUMBERS).decompose(sign),
+        unary("Sign", 9, NUMBERS).numerics(|_| Numerics::Steps).decompose(sign),
         unary("Neg", 6, NUMBERS)
+            .numerics(|_| Numerics::Selects)
             .decompose(|b, _, inputs| gives(b.with_number("Mul", required::<1>(inputs)[0], -1.0))),
         unary("Relu", 6, NUMBERS)
+            .numerics(|_| Numerics::Selects)
             .decompose(|b, _, inputs| gives(b.with_number("Max", required::<1>(inputs)[0], 0.0))),
         unary("Reciprocal", 6, FLOATS)
             .decompose(|b, _, inputs| gives(number_first(b, "Div", 1.0, required::<1>(inputs)[0]))),
-        unary("Abs", 6, NUMBERS).decompose(|b, _, inputs| {
+        unary("Abs", 6, NUMBERS).numerics(|_| Numerics::Selects).decompose(|b, _, inputs| {
             let [x] = required(inputs);
             if matches!(b.dtype(x)?, DType::U8 | DType::U16 | DType::U32 | DType::U64) {
                 return gives(Ok(x));
@@ -165,18 +171,24 @@ pub(super) fn ops() -> Vec<Definition> {
                 _ => Ok(None),
             }
         }),
-        extremum("Min").decompose(|b, _, inputs| mirrored(b, "Max", inputs)),
-        extremum("Max"),
+        extremum("Min")
+            .numerics(|_| Numerics::Selects)
+            .decompose(|b, _, inputs| mirrored(b, "Max", inputs)),
+        extremum("Max").numerics(|_| Numerics::Selects),
         comparison("Equal", 7, |site| {
             site.dtype(Takes::Any).and_then(|_| Type::one(DType::BOOL, site.broadcast()?))
-        }),
-        comparison("Less", 7, ORDER),
-        comparison("Greater", 7, ORDER).decompose(|b, _, inputs| {
+        })
+        .numerics(|_| Numerics::Steps),
+        comparison("Less", 7, ORDER).numerics(|_| Numerics::Steps),
+        comparison("Greater", 7, ORDER).numerics(|_| Numerics::Steps).decompose(|b, _, inputs| {
             let [x, y] = required(inputs);
             gives(b.call("Less", &[y, x]))
         }),
-        comparison("LessOrEqual", 12, ORDER).decompose(|b, _, inputs| or_equal(b, "Less", inputs)),
+        comparison("LessOrEqual", 12, ORDER)
+            .numerics(|_| Numerics::Steps)
+            .decompose(|b, _, inputs| or_equal(b, "Less", inputs)),
         comparison("GreaterOrEqual", 12, ORDER)
+            .numerics(|_| Numerics::Steps)
             .decompose(|b, _, inputs| or_equal(b, "Greater", inputs)),
         Definition::new(
             "Where",
@@ -190,37 +202,46 @@ pub(super) fn ops() -> Vec<Definition> {
                 Arrange::Broadcast,
                 "condition, fixed as bool; X, Y → Z. All are broadcast to Z's shape.",
             ),
-        ),
-        with_float8_attributes(Definition::new(
-            "Cast",
-            6,
-            [data("input")],
-            |site| Type::one(dtype_from_onnx(site.op.int("to"))?, site.input(0).shape),
-            Action::Kernel(
-                Arrange::Broadcast,
-                "X → Y, of one shape and different dtypes. The kernel lists both.",
-            ),
-        ))
+        )
+        .numerics(|_| Numerics::Selects),
+        with_float8_attributes(
+            Definition::new(
+                "Cast",
+                6,
+                [data("input")],
+                |site| Type::one(dtype_from_onnx(site.op.int("to"))?, site.input(0).shape),
+                Action::Kernel(
+                    Arrange::Broadcast,
+                    "X → Y, of one shape and different dtypes. The kernel lists both.",
+                ),
+            )
+            .numerics(|_| Numerics::Casts),
+        )
         .with("to", Presence::Required, 0)
         .lower(|b, op, inputs| {
             let [x] = required(inputs);
             if b.dtype(x)? == dtype_from_onnx(op.int("to"))? { gives(Ok(x)) } else { Ok(None) }
         }),
-        with_float8_attributes(Definition::composite(
-            "CastLike",
-            [data("input"), data("target_type")],
-            |b, _, inputs| {
-                let [x, like] = required(inputs);
-                gives(b.cast(x, b.dtype(like)?))
-            },
-        )),
+        with_float8_attributes(
+            Definition::composite(
+                "CastLike",
+                [data("input"), data("target_type")],
+                |b, _, inputs| {
+                    let [x, like] = required(inputs);
+                    gives(b.cast(x, b.dtype(like)?))
+                },
+            )
+            .numerics(|_| Numerics::Casts),
+        ),
         Definition::composite("Sum", [data("data").variadic()], |b, _, inputs| {
             gives(chain(b, "Add", inputs))
-        }),
+        })
+        .numerics(|_| Numerics::Rounds),
         Definition::composite("Mean", [data("data").variadic()], |b, _, inputs| {
             let sum = chain(b, "Add", inputs)?;
             gives(b.with_number("Div", sum, inputs.len() as f64))
-        }),
+        })
+        .numerics(|_| Numerics::Rounds),
         Definition::composite(
             "Clip",
             [
@@ -239,6 +260,7 @@ pub(super) fn ops() -> Vec<Definition> {
                 gives(Ok(x))
             },
         )
+        .numerics(|_| Numerics::Selects)
         .upgrade(11, |b, op, inputs| {
             // The attributes' defaults were the largest finite numbers, so infinities were clipped.
             let mut bound = |index, default| {

@@ -14,22 +14,27 @@ const HUGE: f64 = 1e9;
 
 pub(super) fn ops() -> Vec<Definition> {
     vec![
-        unary("Log1p", 29, FLOATS).decompose(|b, _, inputs| {
-            // The ratio corrects for what the sum rounds away.
-            let [x] = required(inputs);
-            let sum = formula!(b, Add(x, 1.0))?;
-            let kept = formula!(b, Sub(sum, 1.0))?;
-            let ratio = formula!(b, Where(Equal(kept, x), 1.0, Div(x, kept)))?;
-            gives(formula!(b, Where(Equal(kept, 0.0), x, Mul(Log(sum), ratio))))
-        }),
-        unary("Expm1", 29, FLOATS).decompose(|b, _, inputs| {
-            // Near 0, the ratio corrects for the rounding of the power.
-            let [x] = required(inputs);
-            let power = formula!(b, Exp(x))?;
-            let excess = formula!(b, Sub(power, 1.0))?;
-            let near = formula!(b, Where(Equal(power, 1.0), x, Mul(excess, Div(x, Log(power)))))?;
-            gives(formula!(b, Where(Less(Abs(x), 1.0), near, excess)))
-        }),
+        unary("Log1p", 29, FLOATS).traced(Traced::LoweredIfLate).since(29).decompose(
+            |b, _, inputs| {
+                // The ratio corrects for what the sum rounds away.
+                let [x] = required(inputs);
+                let sum = formula!(b, Add(x, 1.0))?;
+                let kept = formula!(b, Sub(sum, 1.0))?;
+                let ratio = formula!(b, Where(Equal(kept, x), 1.0, Div(x, kept)))?;
+                gives(formula!(b, Where(Equal(kept, 0.0), x, Mul(Log(sum), ratio))))
+            },
+        ),
+        unary("Expm1", 29, FLOATS).traced(Traced::LoweredIfLate).since(29).decompose(
+            |b, _, inputs| {
+                // Near 0, the ratio corrects for the rounding of the power.
+                let [x] = required(inputs);
+                let power = formula!(b, Exp(x))?;
+                let excess = formula!(b, Sub(power, 1.0))?;
+                let near =
+                    formula!(b, Where(Equal(power, 1.0), x, Mul(excess, Div(x, Log(power)))))?;
+                gives(formula!(b, Where(Less(Abs(x), 1.0), near, excess)))
+            },
+        ),
         unary("Atan", 7, FLOATS),
         curve!("Tan", 7, |b, _, x| formula!(b, Div(Sin(x), Cos(x)))),
         curve!("Asin", 7, |b, _, x| formula!(b, Atan(Div(x, Sqrt(Mul(Sub(1.0, x), Add(1.0, x))))))),

@@ -31,6 +31,7 @@ pub(super) fn ops() -> Vec<Definition> {
             },
             Action::Kernel(arrange_elements, elements),
         )
+        .numerics(|_| Numerics::Moves)
         .attribute("axis", 0)
         // Set once the data has been cut to the indices' extent on the other axes.
         .attribute("fitted", 0)
@@ -45,13 +46,13 @@ pub(super) fn ops() -> Vec<Definition> {
         .attribute("negative", 1)
         .shown(),
         Definition::composite("GatherND", [data("data"), fixed("indices")], gather_tuples)
+            .widened(|_, inputs| if_dtype(inputs, 1, |dtype| dtype == DType::I32, 29))
             .attribute("batch_dims", 0),
-        Definition::composite("Compress", [data("input"), fixed("condition")], compress).with(
-            "axis",
-            Presence::Optional,
-            0,
-        ),
+        Definition::composite("Compress", [data("input"), fixed("condition")], compress)
+            .widened(bfloat16_since_28)
+            .with("axis", Presence::Optional, 0),
         Definition::composite("ReverseSequence", reversal, reverse_sequences)
+            .widened(bfloat16_since_28)
             .attribute("batch_axis", 1)
             .attribute("time_axis", 0),
     ]

@@ -24,7 +24,7 @@ pub(super) fn ops() -> Vec<Definition> {
     let inputs = [&[data("boxes"), data("scores")], &limits[..]].concat();
     vec![
         blocks("DepthToSpace", depth_to_space),
-        blocks("SpaceToDepth", space_to_depth),
+        blocks("SpaceToDepth", space_to_depth).attribute_since("mode", 28),
         (Definition::composite(
             "CenterCropPad",
             [data("input_data"), host("shape")],

@@ -22,6 +22,7 @@ pub(super) fn ops() -> Vec<Definition> {
             infer_gather,
             Action::Kernel(arrange, gather),
         )
+        .numerics(|_| Numerics::Moves)
         .attribute("axis", 0)
         .lower(|b, op, inputs| {
             let [data, indices] = required(inputs);
@@ -44,6 +45,7 @@ pub(super) fn ops() -> Vec<Definition> {
             },
             Action::Kernel(Arrange::AsIs, non_zero),
         )
+        .numerics(|_| Numerics::Steps)
         .fixed_output()
         .lower(|b, _, inputs| {
             let [x] = required(inputs);

@@ -17,13 +17,14 @@ pub(super) fn ops() -> Vec<Definition> {
     let rest = [fixed("past_state"), data("decay"), data("beta")].map(|input| input.optional());
     let inputs = [["query", "key", "value"].map(data), rest].concat();
     vec![
-        (Definition::composite("LinearAttention", inputs, linear_attention).outputs(3))
+        (Definition::composite("LinearAttention", inputs, linear_attention).since(27).outputs(3))
             .with("q_num_heads", Presence::Required, 0)
             .with("kv_num_heads", Presence::Required, 0)
             .attribute("v_num_heads", 0)
             .attribute("update_rule", "gated_delta")
             .attribute("scale", 0.0)
-            .attribute("chunk_size", 64),
+            .attribute("chunk_size", 64)
+            .attribute_since("v_num_heads", 29),
     ]
 }
 

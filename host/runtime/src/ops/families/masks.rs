@@ -15,6 +15,7 @@ pub(super) fn ops() -> Vec<Definition> {
             .with("dtype", Presence::Optional, 0)
             .attribute("k", 0),
         Definition::composite("OneHot", [fixed("indices"), host("depth"), data("values")], one_hot)
+            .widened(bfloat16_since_28)
             .attribute("axis", -1),
         Definition::composite("Hardmax", [data("input")], hardmax)
             .with("axis", Presence::Optional, 0)

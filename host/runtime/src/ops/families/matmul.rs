@@ -18,20 +18,26 @@ pub(super) fn ops() -> Vec<Definition> {
             [data("A"), data("B")],
             infer,
             Action::Kernel(Arrange::With(arrange), plain),
-        ),
-        with_activation(Definition::new(
-            "plugbay.FusedMatMul",
-            1,
-            fused_inputs,
-            infer_fused,
-            Action::Kernel(Arrange::With(arrange_fused), fused),
-        ))
+        )
+        .numerics(|_| Numerics::Multiplies),
+        with_activation(
+            Definition::new(
+                "plugbay.FusedMatMul",
+                1,
+                fused_inputs,
+                infer_fused,
+                Action::Kernel(Arrange::With(arrange_fused), fused),
+            )
+            .numerics(|_| Numerics::Multiplies),
+        )
         .decompose(unfuse),
-        (Definition::composite("Gemm", [data("A"), data("B"), data("C").optional()], gemm))
-            .attribute("alpha", 1.0)
-            .attribute("beta", 1.0)
-            .attribute("transA", 0)
-            .attribute("transB", 0),
+        (Definition::composite("Gemm", [data("A"), data("B"), data("C").optional()], gemm)
+            .widened(|_, inputs| (inputs.first()?.as_ref()?.shape.len() != 2).then_some(29))
+            .traced(Traced::LoweredIfLate))
+        .attribute("alpha", 1.0)
+        .attribute("beta", 1.0)
+        .attribute("transA", 0)
+        .attribute("transB", 0),
     ]
 }
 

@@ -25,6 +25,8 @@ pub(super) fn ops() -> Vec<Definition> {
             infer_grouped,
             Action::Kernel(Arrange::AsIs, grouped),
         )
+        .since(29)
+        .numerics(|_| Numerics::Multiplies)
         .attribute("transB", 0)
         .lower(plain_groups),
     ]

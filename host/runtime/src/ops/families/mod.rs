@@ -51,13 +51,15 @@ mod views;
 mod windows;
 
 pub(crate) use self::convolution::convolving;
-use super::definition::{Presence, data, fixed, host};
+use super::definition::{Presence, Traced, data, fixed, host};
 use super::formula::formula;
+use super::opset::{bfloat16_since_28, if_dtype};
 use super::program::{gives, optional, required};
 use super::site::{List, Takes};
 use super::step::{Axis, tabulate};
 use super::{
-    Action, Arrange, Arrangement, Builder, Definition, Feed, Op, Site, Type, Types, Value, Values,
+    Action, Arrange, Arrangement, Builder, Definition, Feed, Numerics, Op, Site, Type, Types,
+    Value, Values,
 };
 use crate::tensor::shape::{self, Dims, Shown, UNKNOWN};
 use crate::{Array, Attribute, DType, Error, Result};

@@ -19,7 +19,8 @@ pub(super) fn ops() -> Vec<Definition> {
         (Definition::composite(name, inputs, reduce).attribute("keepdims", 1))
             .attribute("noop_with_empty_axes", 0)
     };
-    let norms = ["ReduceL1", "ReduceL2", "ReduceSumSquare"].map(norm);
+    let norms = ["ReduceL1", "ReduceL2", "ReduceSumSquare"]
+        .map(|name| norm(name).numerics(|_| Numerics::Sums));
     norms.into_iter().chain(["ReduceLogSum", "ReduceLogSumExp"].map(logarithm)).collect()
 }
 

@@ -15,8 +15,9 @@ pub(super) fn ops() -> Vec<Definition> {
         ["bits", "radix", "group_size"].into_iter().fold(definition.attribute("axis", -1), optional)
     };
     vec![
-        coded(Definition::composite("Pack", [data("X")], pack)).attribute("output_type", 2),
-        coded(Definition::composite("Unpack", [data("X"), host("count")], unpack)),
+        coded(Definition::composite("Pack", [data("X")], pack).since(29))
+            .attribute("output_type", 2),
+        coded(Definition::composite("Unpack", [data("X"), host("count")], unpack).since(29)),
     ]
 }
 

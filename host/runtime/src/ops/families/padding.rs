@@ -26,11 +26,16 @@ pub(super) fn ops() -> Vec<Definition> {
     let margins = [data("X"), host("pads"), data("value"), host("axes").optional()];
     vec![
         Definition::new("plugbay.Pad", 1, margins, infer_margins, Action::Kernel(arrange, text))
+            .traced(Traced::As("Pad"))
+            .numerics(|_| Numerics::Moves)
             .attribute("mode", "constant")
             .shown()
             .decompose(axis_by_axis),
-        Definition::composite("Pad", inputs, pad).attribute("mode", "constant"),
-        Definition::composite("Tile", [data("input"), host("repeats")], tile),
+        Definition::composite("Pad", inputs, pad)
+            .numerics(|_| Numerics::Moves)
+            .attribute("mode", "constant"),
+        Definition::composite("Tile", [data("input"), host("repeats")], tile)
+            .numerics(|_| Numerics::Moves),
     ]
 }
 

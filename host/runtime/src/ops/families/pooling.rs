@@ -17,6 +17,7 @@ pub(super) fn ops() -> Vec<Definition> {
     };
     vec![
         pool("MaxPool", 10, |site| infer(site, Takes::Numbers), greatest)
+            .numerics(|_| Numerics::Moves)
             .attribute("storage_order", 0)
             .outputs(2)
             .lower(super::unpooling::with_indices)
@@ -30,12 +31,14 @@ pub(super) fn ops() -> Vec<Definition> {
                 gives(reduce_windows(b, op, "ReduceMax", x, [lowest; 2]))
             }),
         pool("AveragePool", 19, infer_average, mean)
+            .numerics(|_| Numerics::Sums)
             .attribute("count_include_pad", 0)
             .shown()
             .decompose(spelled_average),
         Definition::composite("GlobalAveragePool", [data("X")], |b, _, inputs| {
             gives(global(b, "ReduceMean", required::<1>(inputs)[0]))
-        }),
+        })
+        .numerics(|_| Numerics::Sums),
         pooling(Definition::composite("LpPool", [data("X")], |b, op, inputs| {
             gives(norm(b, op, inputs, |b, powers| window_sums(b, op, powers)))
         }))

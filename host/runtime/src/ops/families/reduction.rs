@@ -32,17 +32,23 @@ pub(super) fn ops() -> Vec<Definition> {
             .shown()
     };
     vec![
-        reducing("ReduceSum", 13, |site| infer(site, Takes::Numbers)).lower(per_channel),
+        reducing("ReduceSum", 13, |site| infer(site, Takes::Numbers))
+            .numerics(|_| Numerics::Sums)
+            .lower(per_channel),
         reducing("ReduceProd", 18, |site| infer(site, Takes::Numbers)),
         reducing("ReduceMean", 18, |site| infer(site, Takes::Numbers))
+            .numerics(|_| Numerics::Sums)
             .lower(per_channel)
             .decompose(mean),
-        reducing("ReduceMax", 18, |site| infer(site, Takes::Any)).lower(per_channel),
+        reducing("ReduceMax", 18, |site| infer(site, Takes::Any))
+            .numerics(|_| Numerics::Moves)
+            .lower(per_channel),
         reducing("ReduceMin", 18, |site| infer(site, Takes::Any))
+            .numerics(|_| Numerics::Moves)
             .lower(per_channel)
             .decompose(least),
-        position("ArgMax"),
-        position("ArgMin").decompose(least),
+        position("ArgMax").numerics(|_| Numerics::Steps),
+        position("ArgMin").numerics(|_| Numerics::Steps).decompose(least),
     ]
 }
 

@@ -42,7 +42,8 @@ pub(super) fn ops() -> Vec<Definition> {
         "Upsample",
         [data("X"), host("scales").attribute_before(9)],
         by_scales,
-    );
+    )
+    .traced(Traced::Lowered);
     // As an upgrade too, so that a trace of a model has the op that replaced it.
     vec![resize, upsample.upgrade(i64::MAX, by_scales).attribute("mode", "nearest")]
 }

@@ -23,8 +23,9 @@ pub(super) fn ops() -> Vec<Definition> {
     let infer = |site: &Site<'_>| site.axis().and(site.dtype(Takes::Floats)).and(site.unchanged());
     vec![
         running("CumSum", 11),
-        running("CumProd", 26),
+        running("CumProd", 26).since(26),
         Definition::new("LogCumSumExp", 29, [data("X")], infer, Action::Kernel(arrange, text))
+            .since(29)
             .attribute("axis", 0),
     ]
 }

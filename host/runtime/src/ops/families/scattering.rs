@@ -18,12 +18,21 @@ pub(super) fn ops() -> Vec<Definition> {
     let cache = [data("past_cache"), data("update"), host("write_indices").optional()];
     vec![
         Definition::new("plugbay.Scatter", 1, inputs(), infer, Action::Kernel(arrange, text))
+            .numerics(|op| match op.choice("reduction", &["none", "max", "min"]) {
+                Ok(_) => Numerics::Moves,
+                Err(_) => Numerics::Computes,
+            })
             .attribute("axis", 0)
             .attribute("reduction", "none")
             .shown()
             .lower(lower),
-        Definition::composite("ScatterND", inputs(), at_tuples).attribute("reduction", "none"),
+        Definition::composite("ScatterND", inputs(), at_tuples)
+            .widened(|op, inputs| {
+                if_dtype(inputs, 1, |it| it == DType::I32, 29).or(mean_since(op, inputs))
+            })
+            .attribute("reduction", "none"),
         Definition::composite("ScatterElements", inputs(), at_elements)
+            .widened(mean_since)
             .attribute("axis", 0)
             .attribute("reduction", "none"),
         Definition::composite("Scatter", inputs(), |b, op, inputs| {
@@ -33,8 +42,10 @@ pub(super) fn ops() -> Vec<Definition> {
                 &[("axis", op.int("axis").into())],
             ))
         })
+        .traced(Traced::As("ScatterElements"))
         .attribute("axis", 0),
         Definition::composite("TensorScatter", cache, into_cache)
+            .since(24)
             .attribute("axis", -2)
             .attribute("mode", "linear"),
     ]
@@ -187,4 +198,8 @@ fn cache_rows(site: &Site<'_>) -> Result<Option<Array>> {
         let start = starts[(line / lines) as usize % starts.len()].rem_euclid(room);
         line * room + (start + at % length) % room
     })
+}
+
+fn mean_since(op: &Op, _: &[Option<Type>]) -> Option<i64> {
+    op.choice("reduction", &["mean"]).is_ok().then_some(29)
 }

@@ -53,7 +53,7 @@ pub(super) fn ops() -> Vec<Definition> {
         Definition::composite("STFT", stft, short_time).attribute("onesided", 1),
         window("HannWindow"),
         window("BlackmanWindow"),
-        (window("HammingWindow").attribute("alpha", f64::from(0.54_f32)))
+        (window("HammingWindow").since(29).attribute("alpha", f64::from(0.54_f32)))
             .attribute("beta", f64::from(0.46_f32))
             .upgrade(29, |b, op, inputs| {
                 let mut op = op.clone();

@@ -29,11 +29,13 @@ pub(super) fn ops() -> Vec<Definition> {
             infer_top,
             Action::Kernel(arrange, top),
         )
+        .numerics(|_| Numerics::Steps)
         .fixed_output()
         .attribute("axis", -1)
         .attribute("largest", 1)
         .shown(),
         Definition::composite("TopK", [data("X"), host("K").optional()], top_k)
+            .widened(|_, inputs| if_dtype(inputs, 0, |dtype| dtype == DType::BF16, 24))
             .outputs(2)
             .attribute("axis", -1)
             .attribute("largest", 1)
@@ -53,6 +55,7 @@ pub(super) fn ops() -> Vec<Definition> {
         )
         .fixed_output(),
         Definition::composite("Unique", [data("X")], unique)
+            .widened(bfloat16_since_28)
             .outputs(4)
             .with("axis", Presence::Optional, 0)
             .attribute("sorted", 1),

@@ -38,7 +38,8 @@ pub(super) fn ops() -> Vec<Definition> {
             .decompose(unit_vectors),
         Definition::composite("MeanVarianceNormalization", [data("X")], standardise)
             .attribute("axes", vec![0_i64, 2, 3])
-            .attribute("epsilon", f64::from(1e-9_f32)),
+            .attribute("epsilon", f64::from(1e-9_f32))
+            .attribute_since("epsilon", 29),
         Definition::composite("LRN", [data("X")], local_response)
             .with("size", Presence::Required, 1)
             .complete(|op| positive(op, "size"))

@@ -43,9 +43,12 @@ pub(super) fn ops() -> Vec<Definition> {
             .shown()
             .attribute("rotary_embedding_dim", 0)
             .with("num_heads", Presence::Optional, 0),
-        (Definition::composite("CausalConvWithState", causal, causal_convolution).outputs(2))
-            .attribute("activation", "none")
-            .attribute("dilation", 1),
+        (Definition::composite("CausalConvWithState", causal, causal_convolution)
+            .since(27)
+            .outputs(2))
+        .attribute("activation", "none")
+        .attribute("dilation", 1)
+        .attribute_since("dilation", 29),
     ]
 }
 
