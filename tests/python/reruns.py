@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from command import ROOT, Arrays, built
 
-# The first works out each step, the second has a schedule, the third records and the fourth replays.
+# The first works out each step and the second has a schedule. The others are replayed.
 RUNS = 4
 
 

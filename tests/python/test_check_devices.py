@@ -201,3 +201,44 @@ def test_the_queue_double_passes_and_sees_the_checker_break_no_rule(plugbay, tmp
         assert f"device/queue/{case}" in passed
     assert "kernel/queue/MaxPool/shapes" in passed
     assert [line for line in journal.read_text().splitlines() if "violation" in line] == []
+
+
+def deferring(deferred, flaw=""):
+    options = {"cpu": built("libplugbay_plugin_cpu.so"), "flaw": flaw}
+    return [deferred, *(f"--option=deferred.{key}={value}" for key, value in options.items())]
+
+
+RECORDING = [
+    "device/{}/record-beside-other-work",
+    "device/{}/record-from-threads",
+    "device/{}/replay-a-model",
+    "kernel/{}/Add/replays",
+    "kernel/{}/Gather/replays",
+]
+
+
+@pytest.mark.parametrize("kind", ["deferred", "queue"])
+def test_a_device_that_records_soundly_passes_those_cases(plugbay, deferred, kind):
+    queue = ["--option=queue.kernels=all", "--option=queue.record=on", "--option=queue.delay_us=0"]
+    args = (
+        [built("libplugbay_fixture_queue.so"), *queue] if kind == "queue" else deferring(deferred)
+    )
+    cases = {case.format(kind) for case in RECORDING}
+    report = check(plugbay, *args, *(f"--case={case}" for case in cases))
+    assert having(report, "passed").keys() == cases
+
+
+@pytest.mark.parametrize(
+    ("flaw", "case", "words"),
+    [
+        ("lacks-destroy", RECORDING[0], "to have destroy"),
+        ("replays-out-of-turn", RECORDING[2], "the result of its own input"),
+        ("replays-out-of-turn", RECORDING[3], "on a replay"),
+        ("runs-while-recording", RECORDING[3], "to have no effect"),
+        ("keeps-values", RECORDING[3], "on a replay"),
+    ],
+)
+def test_a_planted_fault_of_recording_is_caught(plugbay, deferred, flaw, case, words):
+    case = case.format("deferred")
+    failure = having(check(plugbay, *deferring(deferred, flaw), "--case", case), "failed")[case]
+    assert words in f"{failure['expected']}\n{failure['happened']}", failure

@@ -45,14 +45,15 @@ fn threads_share_a_plan_over_more_shapes_than_it_remembers() {
 }
 
 #[test]
-fn runs_after_the_first_take_no_more_memory_and_a_dropped_plan_frees_its_weights() {
+fn runs_after_the_second_take_no_more_memory_and_a_dropped_plan_frees_its_weights() {
     let device = cpu();
     let (plan, images) = digits(&device);
-    classify(&plan, &device, &images, 0, 10);
-    let after_one = device.memory().unwrap();
+    // The second makes the arena.
+    (0..2).for_each(|first| classify(&plan, &device, &images, first, 10));
+    let after_two = device.memory().unwrap();
     (0..20).for_each(|first| classify(&plan, &device, &images, first, 10));
-    assert_eq!(device.memory().unwrap(), after_one);
-    assert!(after_one.in_use > 0 && after_one.cached > 0);
+    assert_eq!(device.memory().unwrap(), after_two);
+    assert!(after_two.in_use > 0 && after_two.cached > 0);
     drop(plan);
     device.release_cached_memory().unwrap();
     let at_end = device.memory().unwrap();

@@ -14,6 +14,7 @@ mod loading;
 mod memory;
 mod options;
 mod panics;
+mod plans;
 mod routing;
 mod shared_memory;
 mod streams;

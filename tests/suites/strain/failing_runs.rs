@@ -22,15 +22,15 @@ fn whole_run(runtime: &Runtime, job: &Job) -> Result<()> {
     for route in [Route::Fallback, Route::Kernel] {
         assert!(plan.nodes().iter().any(|node| node.route == route), "no node's route is {route}");
     }
-    // A second run takes its memory from the caches.
-    job.run(runtime.files(), &device, &plan)?;
+    // The second run has a schedule, and the third is recorded and replayed.
+    (0..2).try_for_each(|_| job.run(runtime.files(), &device, &plan).map(drop))?;
     formats::write_tensors(runtime.files(), OUTPUT, &job.run(runtime.files(), &device, &plan)?)
 }
 
 /// Runs a job after `arm` has had its store. Says whether a call failed, by the error or by the
 /// doubles' records. The device's journal fails the test if it is closed with anything alive.
 fn attempt(make: fn(&Store) -> Job, options: &[(&str, &str)], arm: impl Fn(&Store)) -> bool {
-    let options = [&[("kernels", "all"), ("delay_us", "20")], options].concat();
+    let options = [&[("kernels", "all"), ("record", "on"), ("delay_us", "20")], options].concat();
     let Queue { journal, runtime } = Queue::on(isolated().threads(NonZeroUsize::MIN), &options);
     let store = link(&runtime, capabilities(), &["out.safetensors"]);
     let job = make(&store);
