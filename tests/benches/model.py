@@ -85,13 +85,13 @@ def compare(plugbay: Plugbay, work: Work, threads: int, with_load: bool = False)
     return ratio
 
 
-def resident_mib(plugbay: Plugbay, work: Work) -> float:
-    """The most memory that a command has resident as it loads a model and gives one result.
+def resident_mib(plugbay: Plugbay, work: Work, *args: str) -> float:
+    """The most memory that a command has resident as it loads a model and runs it.
 
     A child's peak starts from its parent's size, so a small process of its own starts the command.
     """
     np.savez(plugbay.folder / "in.npz", allow_pickle=False, **work.inputs)
-    command = [str(plugbay.executable), "run", str(work.model), "--input", "in.npz"]
+    command = [str(plugbay.executable), "run", str(work.model), "--input", "in.npz", *args]
     measure = (
         "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True);"
         "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
@@ -100,25 +100,33 @@ def resident_mib(plugbay: Plugbay, work: Work) -> float:
     return int(printed.split()[-1]) / 1024
 
 
-def main() -> None:
-    sys.path.insert(0, str(staging.stage()))
+def works() -> list[Work]:
+    """The five float32 models, of which the second is the usual MiniLM, and then that in int8."""
     minilm, resnet, gpt = fetch(), export("resnet18"), export("distilgpt2")
     short, usual, batched = (
         Work(f"MiniLM {n} x {tokens}", minilm.model, minilm.inputs([PASSAGE] * n, tokens), repeat)
         for n, tokens, repeat in ((1, 16, 60), (1, 128, 15), (8, 128, 3))
     )
-    exports = [
+    return [
+        short,
+        usual,
+        batched,
         Work("ResNet-18 1 x 224 x 224", resnet.model, resnet.samples()[1], 15),
         Work("distilgpt2 1 x 64", gpt.model, gpt.samples()[1], 7),
+        Work("MiniLM 1 x 128, int8", minilm.quantized, usual.inputs, usual.repeat),
     ]
-    quantized = Work("MiniLM 1 x 128, int8", minilm.quantized, usual.inputs, usual.repeat)
+
+
+def main() -> None:
+    sys.path.insert(0, str(staging.stage()))
+    *five, quantized = works()
+    usual = five[1]
     print(f"| Work | Threads | Plugbay | ONNX Runtime {onnxruntime.__version__} | Ratio |")
     print("|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as folder:
         plugbay = Plugbay(built("plugbay"), Path(folder))
         for threads in (1, 2):
-            works = [short, usual, batched, *exports]
-            ratios = [compare(plugbay, work, threads, with_load=work is usual) for work in works]
+            ratios = [compare(plugbay, work, threads, with_load=work is usual) for work in five]
             mean = statistics.geometric_mean(ratios)
             print(
                 f"| **Geometric mean of the five models' runs** | {threads} | | | **{mean:.2f}** |"
