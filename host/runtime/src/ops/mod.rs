@@ -17,9 +17,9 @@ mod op;
 mod opset;
 mod partial;
 mod precision;
+mod private_op;
 mod program;
 mod site;
-mod step;
 
 pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named};
 pub(crate) use control::{

@@ -77,7 +77,7 @@ pub(super) fn ops() -> Vec<Definition> {
             .attribute("bias", 0.0)
             .attribute("lambd", 0.5),
         Definition::composite("PRelu", [data("X"), data("slope")], |b, op, inputs| {
-            let x = b.step(op, "check", inputs).reshape(check_slope)?;
+            let x = b.private_op(op, "check", inputs).reshape(check_slope)?;
             let [_, slope] = required(inputs);
             gives(formula!(b, Where(Less(x, 0.0), Mul(x, slope), x)))
         }),
@@ -125,7 +125,7 @@ fn check_slope(site: &Site<'_>) -> Result<Types> {
 /// SwiGLU or GeGLU.
 fn gated(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let (dtype, [_, linear]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
-    let gate = b.step(op, "check", inputs).reshape(|site| {
+    let gate = b.private_op(op, "check", inputs).reshape(|site| {
         site.expect_shape(1, site.input(0).shape).and_then(|()| site.unchanged())
     })?;
     let (gate, linear) = (b.single(gate)?, b.single(linear)?);

@@ -108,7 +108,7 @@ impl<'a> Groups<'a> {
     fn split(self, b: &mut Builder<'_>, x: Value) -> Result<Value> {
         let Some(keys) = self.keys else { return Ok(x) };
         let x = b.with_axes(x, 0, 4 - b.rank_of(x)?)?;
-        b.step(self.op, "groups", &[Some(x), Some(keys)]).reshape(|site| {
+        b.private_op(self.op, "groups", &[Some(x), Some(keys)]).reshape(|site| {
             let (x, keys) = (site.input(0).shape, site.input(1).shape[1]);
             let groups = if matches!(x[1], 1 | UNKNOWN) { x[1] } else { keys };
             site.reshaped(&[x[0], groups, per_head(x[1], groups)?, x[2], x[3]])
@@ -168,7 +168,7 @@ fn attention(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<O
             *x = b.permuted(heads, [0, 2, 1, 3])?;
         }
     }
-    let (q, [_, k, v]) = (b.step(op, "check", &inputs).reshape(check)?, required(&inputs));
+    let (q, [_, k, v]) = (b.private_op(op, "check", &inputs).reshape(check)?, required(&inputs));
     let mut cached =
         |past: Option<Value>, new| past.map_or(Ok(new), |old| b.along("Concat", &[old, new], 2));
     let (k, v) = (cached(past_key, k)?, cached(past_value, v)?);
@@ -277,7 +277,7 @@ pub(crate) fn flex_attention(
     mut modify: impl FnMut(&mut Builder<'_>, &'static str, Value) -> Result<Value>,
 ) -> Result<Value> {
     let dtype = b.takes(op, inputs, Takes::Floats)?;
-    let (q, [_, k, v]) = (b.step(op, "check", inputs).reshape(check)?, required(inputs));
+    let (q, [_, k, v]) = (b.private_op(op, "check", inputs).reshape(check)?, required(inputs));
     let wide = precision(op)?.unwrap_or(if dtype == DType::F64 { dtype } else { DType::F32 });
     let groups = Groups::new(b, op, q, k)?;
     let mut stage = |b: &mut Builder<'_>, name, x| {

@@ -60,11 +60,12 @@ fn dequantize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
             "the shape {sizes:?} must end in a multiple of {size}, the size of a block"
         )));
     }
-    let rows =
-        b.step(op, "blocks", inputs).given([count as usize, bytes as usize]).reshape(|site| {
+    let rows = b.private_op(op, "blocks", inputs).given([count as usize, bytes as usize]).reshape(
+        |site| {
             site.expect_shape(0, &[shape::product(site.numbers())])
                 .and(site.reshaped(site.numbers()))
-        })?;
+        },
+    )?;
     let (codes, scales, offsets) = Blocks { b, rows }.decode(&name["gguf:".len()..], size)?;
     let groups = b.ty(scales)?.shape[1];
     let reshape = |b: &mut Builder<'_>, x, sizes: &[i64]| {

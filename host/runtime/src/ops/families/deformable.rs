@@ -66,7 +66,7 @@ fn undeformed(site: &Site<'_>) -> Result<(Dims, Sliding)> {
 
 fn by_gathering(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let ([x, w, offset], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
-    let regular = b.step(op, "regular", inputs).table(
+    let regular = b.private_op(op, "regular", inputs).table(
         |site| Type::one(DType::I64, undeformed(site)?.0),
         |site| {
             let ((sizes, Sliding { window, pads, .. }), op) =

@@ -121,21 +121,22 @@ impl Operand {
             let Some(first) = self.axis(self.labels[second]).filter(|&first| first < second) else {
                 continue;
             };
-            self.value = b.step(op, "diagonal", &[Some(self.value)]).given([first, second]).view(
-                |site| {
-                    let [first, second] = [0, 1].map(|at| site.numbers()[at] as usize);
-                    let mut sizes = Dims::from_slice(site.input(0).shape);
-                    let other = sizes.remove(second);
-                    sizes[first] = shape::unify(sizes[first], other)
-                        .ok_or_else(|| mismatch(sizes[first], other))?;
-                    Type::one(site.input(0).dtype, sizes)
-                },
-                |site, layout, _| {
-                    Ok(smallvec![
-                        layout.diagonal(site.numbers()[0] as usize, site.numbers()[1] as usize)
-                    ])
-                },
-            )?;
+            self.value =
+                b.private_op(op, "diagonal", &[Some(self.value)]).given([first, second]).view(
+                    |site| {
+                        let [first, second] = [0, 1].map(|at| site.numbers()[at] as usize);
+                        let mut sizes = Dims::from_slice(site.input(0).shape);
+                        let other = sizes.remove(second);
+                        sizes[first] = shape::unify(sizes[first], other)
+                            .ok_or_else(|| mismatch(sizes[first], other))?;
+                        Type::one(site.input(0).dtype, sizes)
+                    },
+                    |site, layout, _| {
+                        Ok(smallvec![
+                            layout.diagonal(site.numbers()[0] as usize, site.numbers()[1] as usize)
+                        ])
+                    },
+                )?;
             self.labels.remove(second);
         }
         Ok(self)
@@ -172,8 +173,10 @@ impl Operand {
         };
         let mut value = self.value;
         if !pairs.iter().all(stays) {
-            value =
-                b.step(op, "match", &[Some(value), Some(other.value)]).given(pairs.concat()).view(
+            value = b
+                .private_op(op, "match", &[Some(value), Some(other.value)])
+                .given(pairs.concat())
+                .view(
                     |site| {
                         let mut sizes = Dims::from_slice(site.input(0).shape);
                         for pair in site.numbers().chunks(2) {

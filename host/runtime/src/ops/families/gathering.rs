@@ -86,7 +86,7 @@ fn fit_to_indices(
     }
     let (indices, reached) = (b.indices("indices", indices)?, b.inspect(op, inputs, reach)?);
     if !shape::is_known(&reached) || reached != b.ty(data)?.shape {
-        data = b.step(op, "crop", &[Some(data), Some(indices)]).view(
+        data = b.private_op(op, "crop", &[Some(data), Some(indices)]).view(
             |site| Type::one(site.input(0).dtype, reach(site)?),
             |_, layout, types| {
                 let sizes = types[0].shape.iter().enumerate();
@@ -153,13 +153,13 @@ pub(super) fn as_rows(
     batch: usize,
 ) -> Result<[Value; 2]> {
     let inputs = &[Some(data), Some(indices)];
-    let matrix = b.step(op, "matrix", inputs).given([batch]).reshape(|site| {
+    let matrix = b.private_op(op, "matrix", inputs).given([batch]).reshape(|site| {
         let Some([batch, rows, row]) = indexed(site, 0)? else {
             return site.reshaped(&[UNKNOWN; 2]);
         };
         site.reshaped(&[shape::product(&[batch, rows].concat()), shape::product(row)])
     })?;
-    let sizes = b.step(op, "sizes", inputs).given([batch]).table(
+    let sizes = b.private_op(op, "sizes", inputs).given([batch]).table(
         |site| Type::one(DType::I64, &[site.input(1).shape.last().copied().unwrap_or(0)][..]),
         |site| {
             Ok(indexed(site, 0)?
@@ -178,7 +178,7 @@ fn gather_tuples(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resu
     let inputs = &[Some(data), Some(indices)];
     let [matrix, mut rows] = as_rows(b, op, [data, indices], batch)?;
     if batch > 0 {
-        let starts = b.step(op, "starts", inputs).given([batch]).table(
+        let starts = b.private_op(op, "starts", inputs).given([batch]).table(
             |site| Type::one(DType::I64, &site.input(1).shape[..site.numbers()[0] as usize]),
             |site| match indexed(site, 0)? {
                 Some([batch, rows, _]) if site.is_settled() => {
@@ -190,7 +190,7 @@ fn gather_tuples(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resu
         rows = formula!(b, Add(rows, { b.with_axes(starts, batch, b.rank_of(rows)? - batch)? }))?;
     }
     let gathered = formula!(b, Gather(matrix, rows))?;
-    gives(b.step(op, "result", inputs).of(gathered).given([batch]).reshape(|site| {
+    gives(b.private_op(op, "result", inputs).of(gathered).given([batch]).reshape(|site| {
         let (Some([_, _, row]), [tuples @ .., _]) = (indexed(site, 2)?, site.input(1).shape) else {
             return Ok(Types::new());
         };
@@ -229,7 +229,7 @@ fn reverse_sequences(
         site.expect_shape(1, &[sizes[site.op.int("batch_axis") as usize]])?;
         Type::one(DType::I64, &sizes[..2])
     };
-    let sources = b.step(op, "sources", inputs).table(infer, |site| {
+    let sources = b.private_op(op, "sources", inputs).table(infer, |site| {
         let (sizes, time) = (&site.input(0).shape[..2], site.op.int("time_axis") as usize);
         let (List::Known(lengths), true) = (site.long_list(1)?, shape::is_known(sizes)) else {
             return Ok(None);

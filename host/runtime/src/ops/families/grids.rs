@@ -68,7 +68,7 @@ fn by_gathering(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
     let [x, grid] = required(inputs);
     let (mode, padding) = (op.choice("mode", MODES)?, op.choice("padding_mode", PADDINGS)?);
     let (dtype, rank, aligned) = (b.dtype(x)?, b.rank_of(x)?, op.int("align_corners") != 0);
-    let grid = (b.step(op, "grid", inputs).of(grid))
+    let grid = (b.private_op(op, "grid", inputs).of(grid))
         .reshape(|site| sampled(site, 2).and_then(|_| site.unchanged()))?;
     let (x, grid, mut axes) = (b.single(x)?, b.single(grid)?, Vec::new());
     for axis in 2..rank {
@@ -142,7 +142,7 @@ fn affine_grid(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
         return Ok(later);
     }
     let ([theta], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
-    let rows = b.step(op, "rows", inputs).table(
+    let rows = b.private_op(op, "rows", inputs).table(
         |site| Type::one(DType::F64, rows_shape(site)?),
         |site| {
             let sizes = rows_shape(site)?;
@@ -156,7 +156,7 @@ fn affine_grid(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
             })
         },
     )?;
-    let basis = b.step(op, "basis", inputs).table(
+    let basis = b.private_op(op, "basis", inputs).table(
         |site| Type::one(DType::F64, &basis_shape(site)?[..]),
         |site| {
             let sizes @ [axes, width, terms] = basis_shape(site)?;

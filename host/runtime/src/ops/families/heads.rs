@@ -15,7 +15,7 @@ pub(super) fn count(op: &Op, name: &str) -> Result<usize> {
 
 /// Splits the last axis of `x` into `sizes`, of which one is [`REST`].
 pub(super) fn unpack(b: &mut Builder<'_>, op: &Op, x: Value, sizes: &[usize]) -> Result<Value> {
-    b.step(op, "unpack", &[Some(x)]).given(sizes.iter().copied()).reshape(|site| {
+    b.private_op(op, "unpack", &[Some(x)]).given(sizes.iter().copied()).reshape(|site| {
         let (shape, sizes) = (site.input(0).shape, site.numbers());
         let (&width, outer) = shape.split_last().expect("the op has checked the rank");
         let heads = sizes.iter().filter(|&&size| size != REST as i64).product();

@@ -80,7 +80,7 @@ fn depth_to_space(
     op: &Op,
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
-    let blocks = b.step(op, "blocks", inputs).reshape(|site| {
+    let blocks = b.private_op(op, "blocks", inputs).reshape(|site| {
         let size = site.op.int("blocksize");
         let x = divided(site, [1, size * size, 1, 1])?;
         let depth = if is_depth_last(site.op) { [size, size, x[1]] } else { [x[1], size, size] };
@@ -98,7 +98,7 @@ fn space_to_depth(
     op: &Op,
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
-    let blocks = b.step(op, "blocks", inputs).reshape(|site| {
+    let blocks = b.private_op(op, "blocks", inputs).reshape(|site| {
         let size = site.op.int("blocksize");
         divided(site, [1, 1, size, size])
             .and_then(|x| site.reshaped(&[x[0], x[1], x[2], size, x[3], size]))
@@ -119,7 +119,7 @@ fn center_crop_pad(
     let [x] = required(inputs);
     let rank = b.rank_of(x)?;
     let axes = b.ints(op.ints("axes").map_or_else(|| (0..rank as i64).collect(), Vec::from));
-    let wanted = b.step(op, "shape", &[inputs[1], Some(axes)]).reshape(|site| {
+    let wanted = b.private_op(op, "shape", &[inputs[1], Some(axes)]).reshape(|site| {
         site.expect_shape(0, site.input(1).shape).and_then(|()| site.unchanged())
     })?;
     let wanted = b.indices("shape", wanted)?;

@@ -75,7 +75,7 @@ fn linear_attention(
             return Err(Error::invalid(format!("the update_rule {rule} {verb} input {name}")));
         }
     }
-    let (q, [_, k, v]) = (b.step(op, "check", inputs).reshape(check)?, required(inputs));
+    let (q, [_, k, v]) = (b.private_op(op, "check", inputs).reshape(check)?, required(inputs));
     let [keys, queries, values] = heads(op)?;
     let unpacked = |b: &mut Builder<'_>, x, sizes: [usize; 4]| {
         let x = b.single(x)?;

@@ -31,7 +31,7 @@ fn check(site: &Site<'_>) -> Result<Types> {
 fn loss(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let (dtype, [_, labels]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
     let mut scores =
-        b.step(op, "check", inputs).reshape(check).and_then(|scores| b.single(scores))?;
+        b.private_op(op, "check", inputs).reshape(check).and_then(|scores| b.single(scores))?;
     if op.is("SoftmaxCrossEntropyLoss") {
         scores = b.along("LogSoftmax", &[scores], 1)?;
     }

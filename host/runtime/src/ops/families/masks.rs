@@ -38,7 +38,7 @@ fn banded(b: &mut Builder<'_>, values: Value, x: Value) -> Result<Value> {
     let parent = Op::new::<&str>(builtin("Expand"), &[], 1)?;
     // An unknown size keeps its value through these conversions.
     let known: Vec<_> = b.ty(x)?.shape[first..].iter().map(|&size| size as usize).collect();
-    b.step(&parent, "banded", &[Some(values), Some(sizes)]).given(known).view(
+    b.private_op(&parent, "banded", &[Some(values), Some(sizes)]).given(known).view(
         |site| match site.list(1)? {
             List::Known(sizes) => Type::one(site.input(0).dtype, sizes),
             _ => Type::one(site.input(0).dtype, site.numbers()),
@@ -74,15 +74,16 @@ fn one_hot(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opt
     let axis = shape::axis(op.int("axis"), rank + 1)?;
     let (indices, depth) = (b.cast(indices, DType::I64)?, b.only_element("depth", depth)?);
     let depth = b.cast(depth, DType::I64)?;
-    let indices = b.step(op, "check", &[indices, depth, values].map(Some)).reshape(|site| {
-        site.expect_shape(2, &[2])?;
-        match site.integer(1)? {
-            Some(depth @ ..=0) => {
-                Err(Error::invalid(format!("depth must be positive, but is {depth}")))
+    let indices =
+        b.private_op(op, "check", &[indices, depth, values].map(Some)).reshape(|site| {
+            site.expect_shape(2, &[2])?;
+            match site.integer(1)? {
+                Some(depth @ ..=0) => {
+                    Err(Error::invalid(format!("depth must be positive, but is {depth}")))
+                }
+                _ => site.unchanged(),
             }
-            _ => site.unchanged(),
-        }
-    })?;
+        })?;
     let indices = formula!(b, Where(Less(indices, 0.0), Add(indices, depth), indices))?;
     let hot = formula!(
         b,

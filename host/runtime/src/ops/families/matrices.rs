@@ -62,9 +62,10 @@ fn plain_groups(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
     }
     let y = formula!(b, GroupedMatMul(x, weights, groups))?;
     let Some(bias) = bias else { return gives(Ok(y)) };
-    let bias = b.step(op, "check", &[bias, weights, groups, bias].map(Some)).reshape(|site| {
-        let weights = site.input(1).shape;
-        site.expect_shape(3, &[weights[0], weights[2]]).and(site.unchanged())
-    })?;
+    let bias =
+        b.private_op(op, "check", &[bias, weights, groups, bias].map(Some)).reshape(|site| {
+            let weights = site.input(1).shape;
+            site.expect_shape(3, &[weights[0], weights[2]]).and(site.unchanged())
+        })?;
     gives(formula!(b, Add(y, Gather(bias, groups))))
 }

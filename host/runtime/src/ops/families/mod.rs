@@ -54,9 +54,9 @@ pub(crate) use self::convolution::convolving;
 use super::definition::{Presence, Traced, data, fixed, host};
 use super::formula::formula;
 use super::opset::{bfloat16_since_28, if_dtype};
+use super::private_op::{Axis, tabulate};
 use super::program::{gives, optional, required};
 use super::site::{List, Takes};
-use super::step::{Axis, tabulate};
 use super::{
     Action, Arrange, Arrangement, Builder, Definition, Feed, Numerics, Op, Site, Type, Types,
     Value, Values,

@@ -160,7 +160,7 @@ fn infer_sum(site: &Site<'_>) -> Result<Types> {
 
 fn by_gathering(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let [x] = required(inputs);
-    let places = (b.step(op, "places", inputs))
+    let places = (b.private_op(op, "places", inputs))
         .table(|site| table_type(&stated_axes(site)?), |site| table(&stated_axes(site)?))?;
     let columns = b.merge(x, &[1, 1, b.rank_of(x)? - 2])?;
     let (pads, axes) = (b.ints([0, 0, 0, 0, 0, 1]), b.ints([2]));
@@ -181,7 +181,7 @@ fn implied_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
 /// Checks a ConvTranspose or a Col2Im, and gives the sizes and the pads of its `plugbay.OverlapAdd`.
 fn placement(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<[Value; 2]> {
     let mut list = |name, which: usize| {
-        b.step(op, name, inputs).given([which]).table(
+        b.private_op(op, name, inputs).given([which]).table(
             |site| Type::one(DType::I64, &[implied_axes(site)?.len() as i64][..]),
             |site| {
                 let (axes, which) = (implied_axes(site)?, site.numbers()[0] as usize);
@@ -315,7 +315,7 @@ fn conv_transpose(
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
     let ([_, w], dtype) = (required(inputs), b.takes(op, inputs, Takes::Floats)?);
-    let x = (b.step(op, "checked", inputs))
+    let x = (b.private_op(op, "checked", inputs))
         .reshape(|site| transposed_axes(site).and_then(|_| site.unchanged()))?;
     // Phases pad the input with zeros, of which a tap that is not finite would make NaNs.
     if let Some(axes) = spreads(op, &b.ty(x)?.shape, &b.ty(w)?.shape)?
@@ -327,7 +327,7 @@ fn conv_transpose(
     let places = placement(b, op, inputs)?;
     let rank = b.rank_of(x)?;
     let grouped = |b: &mut Builder<'_>, value, axis| {
-        b.step(op, "group", &[Some(value)]).given([axis]).reshape(|site| {
+        b.private_op(op, "group", &[Some(value)]).given([axis]).reshape(|site| {
             let (sizes, axis, group) =
                 (site.input(0).shape, site.numbers()[0] as usize, site.op.int("group"));
             let each = if sizes[axis] == UNKNOWN { UNKNOWN } else { sizes[axis] / group };
@@ -398,7 +398,7 @@ fn col2im(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     }
     b.takes(op, inputs, Takes::Numbers)?;
     let places = placement(b, op, inputs)?;
-    let blocks = b.step(op, "blocks", inputs).reshape(|site| {
+    let blocks = b.private_op(op, "blocks", inputs).reshape(|site| {
         let (x, axes) = (site.input(0).shape, column_axes(site)?);
         let kernel: Dims = axes.iter().map(|axis| axis.kernel).collect();
         let blocks: Dims = axes.iter().map(|axis| axis.blocks).collect();

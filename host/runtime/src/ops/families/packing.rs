@@ -134,7 +134,7 @@ fn unpack(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     let infer =
         |site: &Site<'_>| group_count(site).and_then(|_| Type::one(DType::I64, Dims::new()));
     let groups = b
-        .step(op, "groups", inputs)
+        .private_op(op, "groups", inputs)
         .table(infer, |site| Ok(group_count(site)?.map(Array::scalar)))?;
     let numbers = swapped(b, op, x).and_then(|x| recut(b, x, [word, code.width], groups))?;
     let rank = b.rank_of(x)?;
@@ -146,7 +146,7 @@ fn unpack(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     let digits = b
         .merge(digits, &[vec![1; rank - 1], vec![2]].concat())
         .and_then(|rows| swapped(b, op, rows))?;
-    gives(b.step(op, "trim", &[Some(digits), Some(codes)]).view(
+    gives(b.private_op(op, "trim", &[Some(digits), Some(codes)]).view(
         |site| site.resized(site.axis()?, count(site, 1, 0, 0)?),
         |site, layout, _| Ok(smallvec![layout.sliced(site.axis()?, 0, count(site, 1, 0, 0)?, 1)]),
     ))

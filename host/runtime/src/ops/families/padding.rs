@@ -109,7 +109,7 @@ fn pad(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<
     };
     let lists = &[Some(x), Some(amounts), None, optional(inputs, 3)];
     if may_have(-1) {
-        x = b.step(op, "crop", lists).view(
+        x = b.private_op(op, "crop", lists).view(
             |site| {
                 let kept: Dims = Padded::all(site, 0)?.iter().map(|axis| axis.kept).collect();
                 Type::one(site.input(0).dtype, kept)
@@ -124,7 +124,7 @@ fn pad(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<
                 )])
             },
         )?;
-        amounts = (b.step(op, "margins", lists))
+        amounts = (b.private_op(op, "margins", lists))
             .table(|site| Type::one(DType::I64, site.input(1).shape), margins)?;
     }
     if !may_have(1) {
@@ -186,13 +186,14 @@ fn axis_by_axis(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
         }
         if mode != "constant" {
             let infer = |site: &Site<'_>| Type::one(DType::I64, &[Padded::of(site, 0)?.size][..]);
-            let sources = b.step(op, "sources", inputs).given([axis]).table(infer, sources)?;
+            let sources =
+                b.private_op(op, "sources", inputs).given([axis]).table(infer, sources)?;
             x = b.along("Gather", &[x, sources], axis)?;
             continue;
         }
         let mut parts = Vec::new();
         for side in (0..2).filter(|&side| known.is_none_or(|pads| pads[side] > 0)) {
-            let step = b.step(op, "margin", inputs).of(fill).given([axis, side]);
+            let step = b.private_op(op, "margin", inputs).of(fill).given([axis, side]);
             parts.push(
                 step.view(margin, |_, fill, types| Ok(smallvec![fill.broadcast(&types[0].shape)]))?,
             );
@@ -229,7 +230,7 @@ fn tile(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option
     let [x, repeats] = required(inputs);
     let rank = b.rank_of(x)?;
     let spaced = b.merge(x, &[0, 1].repeat(rank))?;
-    let repeated = b.step(op, "repeat", &[Some(spaced), Some(repeats)]).view(
+    let repeated = b.private_op(op, "repeat", &[Some(spaced), Some(repeats)]).view(
         |site| {
             let mut sizes = Dims::from_slice(site.input(0).shape);
             site.expect_shape(1, &[sizes.len() as i64 / 2])?;

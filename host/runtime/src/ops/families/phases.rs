@@ -109,7 +109,7 @@ fn one_run(
     let attributes = [("pads", pads.collect::<Vec<_>>().into()), ("group", group.into())];
     let y = b.call_with("Conv", &operands, &attributes)?;
     let sizes = [group * filters].into_iter().chain(counts).map(|size| size as usize);
-    b.step(op, "phases", &[Some(y)]).given(sizes).reshape(|site| {
+    b.private_op(op, "phases", &[Some(y)]).given(sizes).reshape(|site| {
         let y = site.input(0).shape;
         site.reshaped(&[&y[..1], site.numbers(), &y[2..]].concat())
     })

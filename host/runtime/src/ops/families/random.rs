@@ -184,7 +184,7 @@ fn multinomial(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
             "the attribute dtype must be int32 or int64, not {result}"
         )));
     }
-    let scores = b.step(op, "check", inputs).reshape(|site| match site.input(0).shape {
+    let scores = b.private_op(op, "check", inputs).reshape(|site| match site.input(0).shape {
         [_, 0] => Err(Error::invalid("there are no classes to choose from")),
         _ => site.expect_shape(0, &[UNKNOWN; 2]).and(site.unchanged()),
     })?;
@@ -194,7 +194,7 @@ fn multinomial(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
     let totals = formula!(b, Div(totals, ReduceMax(totals, axis)))?;
     let sizes = [b.extent(scores, 0)?, b.ints([op.int("sample_size")])];
     let draws = b.along("Concat", &sizes, 0).and_then(|sizes| units(b, op, sizes, dtype))?;
-    let halves = b.step(op, "halves", &[Some(scores)]).table(
+    let halves = b.private_op(op, "halves", &[Some(scores)]).table(
         |site| Type::one(DType::I64, &[halves(site).map_or(UNKNOWN, |all| all.len() as i64)][..]),
         |site| Ok(halves(site).map(Array::vector)),
     )?;
@@ -242,8 +242,9 @@ fn dropout(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opt
         return Ok(None);
     }
     let (dtype, x) = (b.takes(op, inputs, Takes::Floats)?, b.single(x)?);
-    let ratio =
-        b.step(op, "ratio", inputs).table(|_| Type::one(DType::F64, Dims::new()), dropped_share)?;
+    let ratio = b
+        .private_op(op, "ratio", inputs)
+        .table(|_| Type::one(DType::F64, Dims::new()), dropped_share)?;
     let (ratio, sizes) = (b.cast(ratio, b.dtype(x)?)?, formula!(b, Shape(x))?);
     let kept = formula!(b, Not(Less({ units(b, op, sizes, dtype)? }, ratio)))?;
     let y = formula!(b, Div(Mul(x, CastLike(kept, x)), Sub(1.0, ratio)))?;

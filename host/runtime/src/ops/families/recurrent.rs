@@ -154,7 +154,7 @@ fn recurrence(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
             *input = Some(b.permuted(x, [1, 0, 2])?);
         }
     }
-    inputs[0] = Some(b.step(op, "check", &inputs).reshape(check)?);
+    inputs[0] = Some(b.private_op(op, "check", &inputs).reshape(check)?);
     if let (Some(x), Some(lengths)) = (inputs[0], optional(&inputs, LENGTHS)) {
         inputs[LENGTHS] = Some(checked_lengths(b, lengths, x)?);
     }

@@ -107,7 +107,7 @@ fn by_gathering(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Resul
     let (dtype, ratio) = (b.dtype(x)?, op.int("sampling_ratio"));
     let is_mean = op.choice("mode", MODES)? == "avg";
     let shift = if op.choice(TRANSFORM, TRANSFORMS)? == "half_pixel" { 0.5 } else { 0.0 };
-    let rois = b.step(op, "check", inputs).of(rois).reshape(|site| {
+    let rois = b.private_op(op, "check", inputs).of(rois).reshape(|site| {
         let inputs = [3, 1, 2].map(|index| site.optional(index));
         pooled(&Site { op: site.op, inputs: &inputs }).and_then(|_| site.unchanged())
     })?;

@@ -288,17 +288,18 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     for &(axis, _) in &axes {
         if mode == "nearest" {
             let infer = |site: &Site<'_>| Type::one(DType::I64, &[Stretch::of_step(site)?.to][..]);
-            let sources = b.step(op, "nearest", inputs).given([axis]).table(infer, nearest)?;
+            let sources =
+                b.private_op(op, "nearest", inputs).given([axis]).table(infer, nearest)?;
             x = b.along("Gather", &[x, sources], axis)?;
             continue;
         }
-        let sources = b.step(op, "sources", inputs).given([axis]).table(
+        let sources = b.private_op(op, "sources", inputs).given([axis]).table(
             |site| filters(site, DType::I64),
             |site| {
                 Stretch::table(site, |stretch, (position, _)| position.clamp(0, stretch.from - 1))
             },
         )?;
-        let weights = (b.step(op, "weights", inputs).given([axis])).table(
+        let weights = (b.private_op(op, "weights", inputs).given([axis])).table(
             |site| filters(site, DType::F64),
             |site| Stretch::table(site, |_, (_, weight)| weight),
         )?;
@@ -307,7 +308,7 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     }
     for &(axis, _) in axes.iter().filter(|_| transform == CROP) {
         let infer = |site: &Site<'_>| Type::one(DType::BOOL, &[Stretch::of_step(site)?.to][..]);
-        let inside = b.step(op, "inside", inputs).given([axis]).table(infer, |site| {
+        let inside = b.private_op(op, "inside", inputs).given([axis]).table(infer, |site| {
             let stretch = Stretch::of_step(site)?;
             let within = |at| {
                 (0.0..=(stretch.from - 1) as f64).contains(&stretch.coordinate(CROP, at, identity))

@@ -124,7 +124,7 @@ fn at_tuples(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<O
     let [data, indices, updates] = required(inputs);
     let indices = b.indices("indices", indices)?;
     let [matrix, rows] = as_rows(b, op, [data, indices], 0)?;
-    let step = b.step(op, "updates", &[data, indices, updates].map(Some));
+    let step = b.private_op(op, "updates", &[data, indices, updates].map(Some));
     let updates = step.of(updates).given([0]).reshape(|site| {
         let (row, tuples) = (indexed(site, 3)?.map(|parts| parts[2]), site.input(1).shape);
         let tuples = &tuples[..tuples.len() - 1];
@@ -140,7 +140,7 @@ fn at_elements(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
     let (axis, rank) =
         (b.inspect(op, inputs, |site| reach(site).and(site.axis()))?, b.rank_of(data)?);
     let indices = b.indices("indices", indices)?;
-    let flat = b.step(op, "flat", inputs).reshape(|site| {
+    let flat = b.private_op(op, "flat", inputs).reshape(|site| {
         site.expect_shape(2, site.input(1).shape).and(reach(site))?;
         site.reshaped(&[shape::product(site.input(0).shape)])
     })?;
@@ -170,7 +170,7 @@ fn into_cache(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
         site.expect_shape(1, &sizes).and(site.expect_shape(2, &sizes[..1]))?;
         Type::one(DType::I64, &site.input(1).shape[..=axis])
     };
-    let rows = b.step(op, "rows", inputs).table(infer, cache_rows)?;
+    let rows = b.private_op(op, "rows", inputs).table(infer, cache_rows)?;
     let matrix = b.merge(cache, &[vec![axis + 1], vec![1; rank - 1 - axis]].concat())?;
     let y = scatter(b, [matrix, rows, update], 0, "none")?;
     gives(b.shaped_as(y, cache))

@@ -64,7 +64,7 @@ pub(super) fn ops() -> Vec<Definition> {
         Definition::composite("MelWeightMatrix", mel.map(host), |b, op, inputs| {
             let infer = |site: &Site<'_>| Type::one(mel_dtype(site), &mel_shape(site)?[..]);
             let weights =
-                b.step(op, "weights", inputs).table(infer, |site| match mel_dtype(site) {
+                b.private_op(op, "weights", inputs).table(infer, |site| match mel_dtype(site) {
                     DType::F32 => mel_weights(site, |weight| weight as f32),
                     _ => mel_weights(site, |weight| weight),
                 })?;
@@ -173,7 +173,7 @@ fn short_time(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
     {
         inputs[0] = Some(b.with_axes(signal, 2, 1)?);
     }
-    let mut x = b.step(op, "frames", &inputs).view(frames, |site, layout, types| {
+    let mut x = b.private_op(op, "frames", &inputs).view(frames, |site, layout, types| {
         Ok(smallvec![layout.frames(&types[0].shape, count(site, 1, 1, 1)?)])
     })?;
     if let Some(window) = optional(&inputs, 2) {
@@ -185,7 +185,7 @@ fn short_time(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
 
 fn window(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let infer = |site: &Site<'_>| Type::one(DType::F64, &[count(site, 0, 0, 0)?][..]);
-    let weights = b.step(op, "weights", inputs).table(infer, |site| {
+    let weights = b.private_op(op, "weights", inputs).table(infer, |site| {
         let (op, size) = (site.op, count(site, 0, 0, 0)?);
         let [level, first, second] = match &op.definition.name {
             name if name.starts_with("Hann") => [0.5, 0.5, 0.0],

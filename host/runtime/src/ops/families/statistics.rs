@@ -109,7 +109,7 @@ pub(super) fn by_channels(site: &Site<'_>, shape: &[i64]) -> Result<Arrangement>
 /// InstanceNormalization, where each channel is a group, or GroupNormalization.
 fn by_groups(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let (dtype, [x, scale, bias]) = (b.takes(op, inputs, Takes::Floats)?, required(inputs));
-    let grouped = b.step(op, "groups", inputs).reshape(|site| {
+    let grouped = b.private_op(op, "groups", inputs).reshape(|site| {
         let [batch, channels] = batch_and_channels(site)?;
         site.expect_shape(1, &[channels]).and(site.expect_shape(2, &[channels]))?;
         let area = shape::product(&site.input(0).shape[2..]);

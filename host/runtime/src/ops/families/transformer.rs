@@ -143,7 +143,7 @@ fn rotary_embedding(
 ) -> Result<Option<Values>> {
     let [_, cos, sin] = required(inputs);
     // Steps check sizes that a run may be the first to show.
-    let given = b.step(op, "check", inputs).reshape(infer_rotary)?;
+    let given = b.private_op(op, "check", inputs).reshape(infer_rotary)?;
     let (x, heads) = match b.rank_of(given)? {
         3 => (unpack(b, op, given, &[count(op, "num_heads")?, REST])?, 2),
         _ => (given, 1),
@@ -196,7 +196,8 @@ fn causal_convolution(
 ) -> Result<Option<Values>> {
     let dtype = b.takes(op, inputs, Takes::Floats)?;
     let activation = op.choice("activation", &["none", "silu", "swish"])?;
-    let (x, [_, weight]) = (b.step(op, "check", inputs).reshape(check_causal)?, required(inputs));
+    let (x, [_, weight]) =
+        (b.private_op(op, "check", inputs).reshape(check_causal)?, required(inputs));
     let (length, taps, dilation) =
         (b.extent(x, 2)?, b.extent(weight, 2)?, b.ints([op.int("dilation")]));
     let past = match optional(inputs, 3) {

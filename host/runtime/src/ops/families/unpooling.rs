@@ -129,7 +129,7 @@ fn unpooled(site: &Site<'_>) -> Result<Types> {
 fn max_unpool(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let [x, indices] = required(inputs);
     let (zero, rank) = (b.number(x, 0.0)?, b.rank_of(x)?);
-    let zeros = (b.step(op, "zeros", inputs).of(zero))
+    let zeros = (b.private_op(op, "zeros", inputs).of(zero))
         .view(unpooled, |_, zero, types| Ok(smallvec![zero.broadcast(&types[0].shape)]))?;
     let [flat, indices, x] = [zeros, indices, x].map(|value| b.merge(value, &[rank]));
     let filled = scatter(b, [flat?, indices?, x?], 0, "none")?;

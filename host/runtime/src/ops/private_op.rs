@@ -1,6 +1,6 @@
-//! The steps of a rewrite that follow from sizes, which may not be known until the op runs.
+//! The parts of a rewrite that follow from sizes, which may not be known until the op runs.
 //!
-//! A step is a private op that needs no kernel: a reshape, a view, or a table that the host
+//! Each is a private op that needs no kernel: a reshape, a view, or a table that the host
 //! computes. Its rule is ordinary code over a [`Site`], so it checks the inputs as soon as their
 //! sizes are known, and keeps whichever sizes are known before that.
 
@@ -12,14 +12,14 @@ use crate::tensor::Layout;
 use crate::tensor::shape::{self, Dims, Shown};
 use crate::{Array, Attribute, Code, Element, Error, Result};
 
-/// A step of one use of an op.
+/// A part of one use of an op.
 ///
 /// Its site has that op's attributes. Its inputs have the roles of that op's, and any further ones
 /// are data. A reshape or a view is of input 0, and reads only the shapes of the other data.
 pub(super) struct PrivateOp<'a, 'b> {
     builder: &'a mut Builder<'b>,
     parent: &'a Op,
-    /// Routes are cached by name, so no two steps of an op share one.
+    /// Routes are cached by name, so no two parts of an op share one.
     name: &'a str,
     inputs: Vec<Option<Value>>,
     numbers: Vec<i64>,
@@ -29,7 +29,7 @@ pub(super) struct PrivateOp<'a, 'b> {
 pub(super) type Axis = (Value, usize);
 
 impl<'b> Builder<'b> {
-    pub(super) fn step<'a>(
+    pub(super) fn private_op<'a>(
         &'a mut self,
         parent: &'a Op,
         name: &'a str,
@@ -50,7 +50,7 @@ impl<'b> Builder<'b> {
             }
         }
         let parent = Op::new::<&str>(builtin("Identity"), &[], 1)?;
-        self.step(&parent, "regroup", &inputs).given(numbers).reshape(|site| {
+        self.private_op(&parent, "regroup", &inputs).given(numbers).reshape(|site| {
             let (mut sizes, mut rest) = (Dims::new(), site.numbers());
             while let Some((&count, after)) = rest.split_first() {
                 let group;
@@ -150,7 +150,7 @@ impl PrivateOp<'_, '_> {
 }
 
 impl<'a> Site<'a> {
-    /// What the step was [`given`](PrivateOp::given).
+    /// What the private op was [`given`](PrivateOp::given).
     pub(super) fn numbers(&self) -> &'a [i64] {
         self.op.ints("numbers").unwrap_or_default()
     }
