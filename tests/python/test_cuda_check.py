@@ -38,7 +38,9 @@ def test_it_passes_plugbay_check(on_doubles):
     report = check(small, built(PLUGIN), "--timeout", 300, timeout=1800)
     assert not failures(report)
     skipped = [case["name"] for case in report["cases"] if case["status"] == "skipped"]
-    assert [name for name in skipped if not re.search("host-memory|4-gib|in-place", name)] == []
+    assert [
+        name for name in skipped if not re.search("host-memory|4-gib|in-place|record|replay", name)
+    ] == []
 
 
 @pytest.mark.slow

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_models import model, node, save
+from onnx_models import model, node, parse, save
 
 
 @pytest.fixture
@@ -58,3 +58,12 @@ def test_the_table_has_the_hosts_own_share(plugbay, layers):
     assert ["Softmax", "kernel", "1"] in [line[:3] for line in lines]
     assert [line[0] for line in lines[-3:]] == ["transfers", "host's", "total"]
     assert lines[-1][-1] == "100.0%"
+
+
+def test_a_loops_own_copies_are_not_charged_to_its_body(plugbay):
+    built = parse("""g (float[10, 4] x) => (float[10, 4] y) {
+        y = Scan(x) <num_scan_inputs = 1, body = b (float[4] row) => (float[4] r) { r = Neg(row) }>
+    }""")
+    path = save(built, plugbay.folder / "model.onnx")
+    profile = plugbay.json("run", path, "--random-inputs", "--profile")["profile"]
+    assert launches(profile["ops"], "op") == {("Neg",): 10, ("Scan",): 10}

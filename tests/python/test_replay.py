@@ -161,6 +161,38 @@ def test_a_random_op_draws_again_in_each_replay(reruns):
     assert draws["deferred"] == draws["cpu"]
 
 
+@pytest.mark.parametrize("op", ["RandomUniformLike", "RandomNormalLike", "Bernoulli"])
+@pytest.mark.parametrize("device", ["cpu", "deferred", "queue"])
+def test_an_op_with_no_seed_draws_again_in_each_run_and_in_each_turn(reruns, op, device):
+    built = parse(f"""g (float[128] x) => (float[128] y, float[4, 128] z) <int64 n = {{4}}> {{
+        p = Add(x, x)
+        noise = {op}(p)
+        y = Add(noise, noise)
+        z = Loop(n, ) <body = b (int64 i, bool c) => (bool d, float[128] drawn) {{
+            d = Identity(c)
+            drawn = {op}(p)
+        }}>
+    }}""")
+    loaded = reruns.load(built, device)
+    runs = [loaded.run(np.full(128, 0.25, np.float32)) for _ in range(8)]
+    assert len({run["y"].tobytes() for run in runs}) == 8
+    assert len({turn.tobytes() for run in runs for turn in run["z"]}) == 32
+
+
+def test_a_fault_passes_through_a_tensor_that_it_has_left_empty(reruns):
+    built = parse("""g (float[3] x, int64[2] i) => (int64 y) <float far = {1e30}> {
+        picked = Gather(x, i)
+        is_far = Greater(picked, far)
+        places = NonZero(is_far)
+        y = ReduceSum<keepdims = 0>(places)
+    }""")
+    loaded = reruns.load(built, "deferred")
+    for _ in range(2 * RUNS):
+        with pytest.raises(IndexError, match="Gather"):
+            loaded.run(np.float32([1, 2, 3]), np.int64([0, 7]))
+        assert loaded.run(np.float32([1, 2, 3]), np.int64([0, 1]))["y"] == 0
+
+
 def test_a_kernel_that_cannot_be_recorded_leaves_its_neighbours_recorded(queue):
     built = parse("""g (float[1, 1, 4] x) => (float[1, 1, 2] y) {
         twice = Add(x, x)

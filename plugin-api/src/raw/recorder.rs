@@ -11,12 +11,15 @@ use super::PlugbayError;
 /// When a model keeps getting inputs of one shape, the host calls `begin`, then `compute` for a run
 /// of kernels that have `PLUGBAY_KERNEL_RECORDABLE`, then `end`, all on one thread. Those calls
 /// must have no effect but to be recorded. A replay does their work with the same memory, shapes,
-/// attributes and host-valued inputs, on whatever that memory holds by then. The host copies each
-/// run's inputs to that memory, and its results from it. If any of this fails, and the device is not
-/// lost, the host launches the kernels one by one as before.
+/// attributes and host-valued inputs, on whatever that memory holds by then. So a recording must
+/// copy all but the memory, and must not need the stream that made it. Scratch from
+/// `PlugbayCall.allocate` lasts as long as the recording, and its later calls may get the same. The
+/// host copies each run's inputs to the recorded memory, and its results from it. If any of this
+/// fails, and the device is not lost, the host launches the kernels one by one as before.
 ///
-/// Any thread may call any slot, and several at once. Other slots are called during a recording, on
-/// its thread too, but never with its stream.
+/// Any thread may call any slot, and several at once. During a recording the host may allocate, free
+/// and wait, on that thread too, but gives the recording's stream to no other slot. On CUDA, that
+/// takes the relaxed mode of capture.
 #[repr(C)]
 #[derive(Clone, Copy)]
 #[cfg_attr(feature = "layout", derive(abi_stable::StableAbi))]

@@ -72,3 +72,25 @@ fn a_stream_may_go_before_the_function_that_it_ran() {
         }
     }
 }
+
+#[test]
+fn a_dropped_function_leaves_nothing_on_the_streams_that_ran_it() {
+    let queue = Queue::new(&[("kernels", "all"), ("record", "on")]);
+    let (cpu, first) = (queue.device("cpu"), queue.device("queue:0"));
+    // Its sizes are a constant of each shape, which the first stream to see that shape uploads.
+    let add_size = |x: &[Tensor]| Ok(vec![(&x[0] + x[0].sizes()?.cast(DType::F32))?]);
+    let x = ValueInfo::new("x", DType::F32, ["n"]);
+    let function = Function::trace(&cpu, &[x], &["y"], add_size).unwrap();
+    let streams = [0, 1, 2].map(|_| first.new_stream().unwrap());
+    for (stream, length) in [(0, 2), (1, 3), (1, 2), (0, 3), (2, 2), (2, 2)] {
+        let (stream, x) = (&streams[stream], vec![1.0; length]);
+        let y = function.call(stream, &[&vector(stream, &x)]).unwrap();
+        assert_eq!(floats(&y[0]), vec![1.0 + length as f32; length]);
+    }
+    // Two go first, each holding the other's constant. The third stays, and is idle.
+    let [a, b, _idle] = streams;
+    drop((a, b));
+    drop(function);
+    first.synchronize().unwrap();
+    assert_eq!(first.memory().unwrap().in_use, 0);
+}

@@ -132,11 +132,7 @@ impl Profile {
                 "launches", "ms", "share"
             )
         };
-        writeln!(
-            out,
-            "Time on {device}, as the mean of {} runs that wait for each op:",
-            self.runs
-        )?;
+        writeln!(out, "Time on {device}, waiting for each op (mean of {}):", self.runs)?;
         writeln!(out, "{}", head("op", "route"))?;
         for (name, ((_, route), cost)) in names.iter().zip(&ops) {
             let launches = self.launches(*cost).to_string();

@@ -39,7 +39,10 @@ impl<'a> Backend for Bodies<'a> {
     type Stack = Joiner<'a>;
 
     fn call(&mut self, body: &Executable, inputs: Vec<Datum>) -> Result<Vec<Datum>> {
+        let own = self.context.profiler.map(|profiler| (profiler, profiler.origin.get()));
         let outcome = body.run_again(self.context, inputs, &mut self.last)?;
+        // The copies between turns are the node's own.
+        own.inspect(|(profiler, origin)| profiler.origin.set(*origin));
         for fallback in outcome.fallbacks {
             if self.fallbacks.iter().all(|known| known.0 != fallback.0) {
                 self.fallbacks.push(fallback);

@@ -17,12 +17,29 @@ use crate::device::{Capture, Fault, Faults, Queue, Storage};
 use crate::kernels::{Base, CallFrame, Data, Datum, DryRun, Launch, Log, OpContext, Target, WORDS};
 use crate::plugin::{cancellation_scope, check_cancellation};
 use crate::tensor::{Layout, View};
-use crate::{Cancellation, Code, DType, Result};
+use crate::{Cancellation, Code, DType, Error, Result};
 
 /// A stretch reads at most this many values of the run.
 pub(super) const MOST_INPUTS: usize = u128::BITS as usize;
 /// A cache line, and the widest vector.
 const ALIGNMENT: u64 = 64;
+
+/// A run that has overwritten an input cannot start again if memory runs short. So it may take no
+/// more than this in advance, and one that needs more goes step by step.
+const LARGEST_ARENA_AT_RISK: usize = 16 << 20;
+
+/// Why a run failed.
+pub(super) struct Failure {
+    pub error: Error,
+    /// It has changed nothing, so its steps can be run again.
+    pub is_harmless: bool,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, is_harmless: false }
+    }
+}
 
 /// The inputs and the fault words that a buffer's content depends on, a bit for each.
 #[derive(Clone, Copy, Default)]
@@ -56,7 +73,7 @@ pub(super) struct Schedule {
     written: Vec<(usize, Sources)>,
     outputs: Vec<Output>,
     constants: Vec<Arc<Storage>>,
-    /// A run that failed has changed nothing, so its steps can be run again.
+    /// Its launches overwrite no input, and have no other effect.
     is_repeatable: bool,
 }
 
@@ -79,15 +96,15 @@ fn rehearse(
     run: &OpContext<'_>,
     queue: &Arc<Queue>,
     frame: &mut Frame<'_>,
-    stretch: &Stretch,
+    (stretch, reusable): (&Stretch, u128),
     visits: &[Visit],
 ) -> Result<(Log, Vec<usize>, Vec<Datum>)> {
     let (dry_run, mut real, mut shared) = (DryRun::new(), Vec::new(), Vec::new());
-    for &(slot, _) in &stretch.inputs {
+    for (index, &(slot, _)) in stretch.inputs.iter().enumerate() {
         let view = frame.view(slot).expect("a stretch with a key is given views");
         let stand_in = dry_run.stand_in(queue, view);
         // A kernel may overwrite the placeholder only if it may overwrite the input.
-        shared.extend((!view.storage.is_reusable(queue)).then(|| stand_in.clone()));
+        shared.extend((reusable >> index & 1 == 0).then(|| stand_in.clone()));
         real.push(frame.slots[slot].replace(Datum::View(stand_in)));
     }
     let context = OpContext { dry_run: Some(&dry_run), profiler: None, ..run.on(run.device) };
@@ -115,16 +132,17 @@ fn bits(mut set: u128) -> impl Iterator<Item = usize> {
 }
 
 impl Schedule {
-    /// For the inputs that the frame has, on `device`. `run` is the context of the whole run.
+    /// For the inputs that the frame has, on `device`, of which those with a bit in `reusable` may be
+    /// overwritten. `run` is the context of the whole run.
     pub(super) fn new(
         run: &OpContext<'_>,
         device: &Target,
         frame: &mut Frame<'_>,
-        stretch: &Stretch,
+        (stretch, reusable): (&Stretch, u128),
         visits: &[Visit],
     ) -> Result<Self> {
         let (queue, inputs) = (device.queue(), stretch.inputs.len());
-        let (log, steps, outputs) = rehearse(run, queue, frame, stretch, visits)?;
+        let (log, steps, outputs) = rehearse(run, queue, frame, (stretch, reusable), visits)?;
         let Log { sizes: buffers, mut launches, mut constants, words } = log;
         constants.sort_unstable_by_key(Arc::as_ptr);
         constants.dedup_by_key(|storage| Arc::as_ptr(storage));
@@ -142,21 +160,33 @@ impl Schedule {
         for (index, launch) in launches.iter().enumerate() {
             let word = next_word.next_if(|(_, launch)| **launch == index);
             let mut own = Sources { inputs: 0, words: word.map_or(0, |(word, _)| 1 << word) };
-            for buffer in launch.reads().chain(launch.writes()).filter(|&it| buffers[it] > 0) {
-                let new = Lifetime { size: buffers[buffer], first: index, last: 0, escapes: false };
-                lifetimes[buffer].get_or_insert(new).last = index;
+            for buffer in launch.reads().chain(launch.writes()) {
+                // An empty one takes no memory, but may be empty because of a fault.
+                if buffers[buffer] > 0 {
+                    let new =
+                        Lifetime { size: buffers[buffer], first: index, last: 0, escapes: false };
+                    lifetimes[buffer].get_or_insert(new).last = index;
+                }
                 own.inputs |= sources[buffer].inputs;
                 own.words |= sources[buffer].words;
             }
             launch.writes().for_each(|buffer| (sources[buffer], is_written[buffer]) = (own, true));
         }
+        let mut escapes = vec![false; buffers.len()];
         for (buffer, _) in outputs.iter().filter_map(buffer_of) {
+            escapes[buffer] = true;
             lifetimes[buffer].iter_mut().for_each(|lifetime| lifetime.escapes = true);
         }
 
         let own = (1 + inputs..buffers.len()).filter_map(|it| Some((it, lifetimes[it]?)));
         let (numbers, own): (Vec<_>, Vec<_>) = own.unzip();
         let arena = arena::plan(&own, queue.instance.info.alignment.max(ALIGNMENT) as usize);
+        let is_repeatable = !is_written[..=inputs].contains(&true)
+            && launches.iter().all(|launch| launch.binding.op().definition.pure);
+        let size = arena.blocks.iter().fold(0, |sum: usize, &size| sum.saturating_add(size));
+        if !is_repeatable && size > LARGEST_ARENA_AT_RISK {
+            return Err(Error::new(Code::ResourceExhausted, "its arena is too large to risk"));
+        }
         // A buffer of its own that no launch uses is empty, and takes the last base.
         let empty = 1 + inputs + arena.blocks.len();
         let mut places: Vec<_> =
@@ -175,12 +205,11 @@ impl Schedule {
             outputs.iter().any(|it| matches!(it, Output::View(base, ..) if *base == empty));
         let used = (1..=inputs).map(|input| lifetimes[input].map_or(0, |lifetime| lifetime.size));
         let sizes = [4 * words.len()].into_iter().chain(used).chain(arena.blocks);
-        let outlasts = |&it: &usize| is_written[it] && lifetimes[it].is_some_and(|it| it.escapes);
+        let outlasts = |&it: &usize| is_written[it] && escapes[it];
         let mut schedule = Self {
             replay: None,
             queue: Arc::clone(queue),
-            is_repeatable: !is_written[..=inputs].contains(&true)
-                && launches.iter().all(|launch| launch.binding.op().definition.pure),
+            is_repeatable,
             launches,
             steps,
             words,
@@ -206,43 +235,33 @@ impl Schedule {
         ends.map(|bases| bases.into_iter().filter(|&base| self.sizes[base] > 0).collect())
     }
 
-    /// Gives the stretch's outputs, or nothing if there is too little memory to run it this way.
-    /// The inputs have the layouts that it was made for, and may be overwritten if those could be.
+    /// Gives the stretch's outputs. The inputs have the layouts that it was made for, and may be
+    /// overwritten if those could be.
     pub(super) fn run(
         &self,
         context: &OpContext<'_>,
         executable: &Executable,
         inputs: &[&View],
-    ) -> Result<Option<Data>> {
+    ) -> Result<Data, Failure> {
         let queue = &self.queue;
         let mut faults = SmallVec::<[Faults; 4]>::new();
-        let read =
-            || inputs.iter().zip(&self.sizes[1..]).filter(|(_, size)| **size > 0).map(|it| it.0);
         if queue.instance.has_streams() {
             faults.resize(inputs.len(), Faults::default());
-            for (index, input) in inputs.iter().enumerate().filter(|(it, _)| self.sizes[1 + it] > 0)
-            {
-                input.storage.prepare_read(queue, &mut faults[index])?;
+            for (input, faults) in inputs.iter().zip(&mut faults) {
+                input.storage.prepare_read(queue, faults)?;
             }
         }
         let mut own = Own::default();
         let outcome = self.queue_work(context, executable, inputs, &mut own);
         if queue.instance.has_streams() {
-            let borrowed = read().filter(|input| !Arc::ptr_eq(&input.storage.queue, queue));
+            let borrowed = inputs.iter().filter(|input| !Arc::ptr_eq(&input.storage.queue, queue));
             let borrowed: Vec<_> = borrowed.map(|input| Arc::clone(&input.storage)).collect();
             if !borrowed.is_empty() {
                 queue.hold(borrowed);
             }
         }
-        match outcome {
-            Err(error)
-                if error.code() == Code::ResourceExhausted
-                    && (self.is_repeatable || !own.has_begun) =>
-            {
-                return Ok(None);
-            }
-            outcome => outcome?,
-        }
+        let is_harmless = self.is_repeatable || !own.has_begun;
+        outcome.map_err(|error| Failure { error, is_harmless })?;
         let words = own.words.take();
         if queue.instance.has_streams() {
             let labels = self.words.iter().map(|&launch| &self.launches[launch].binding.label);
@@ -257,7 +276,9 @@ impl Schedule {
         } else if let Some(words) = words
             && let Some((word, error)) = Fault::find(&words, self.words.len())?
         {
-            return Err(error.context(&executable.steps[self.steps[self.words[word]]].label));
+            return Err(error
+                .context(&executable.steps[self.steps[self.words[word]]].label)
+                .into());
         }
         let output = |output: &Output| match output {
             Output::Constant(datum) => datum.clone(),
@@ -267,7 +288,7 @@ impl Schedule {
                 Datum::View(View { dtype, layout, storage: Arc::clone(storage) })
             }
         };
-        Ok(Some(self.outputs.iter().map(output).collect()))
+        Ok(self.outputs.iter().map(output).collect())
     }
 
     #[inline]

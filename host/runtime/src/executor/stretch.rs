@@ -1,6 +1,6 @@
 //! Straight stretches: runs of steps whose launches follow from the layouts of what they are given.
 //!
-//! A step ends one if its shapes or its host-valued inputs can depend on data, if it claims room in a
+//! A step ends one if its shapes or its host-valued inputs can differ between runs, if it claims room in a
 //! cache, if it has bodies, or if it crosses between the device and the CPU.
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 
 use super::Executable;
 use super::frame::Frame;
-use super::schedule::{MOST_INPUTS, Schedule};
+use super::schedule::{Failure, MOST_INPUTS, Schedule};
 use super::shape_cache::Key;
 use super::step::{Callable, Place, Ref, Step, Visit};
 use crate::device::MOST_WORDS;
@@ -36,7 +36,13 @@ pub(super) struct Stretch {
 /// Whether a step's launches follow from its inputs' layouts, for one shape of the model's.
 fn is_straight(executable: &Executable, step: &Step) -> bool {
     let op = match &step.callable {
-        Callable::Kernel(binding) if !binding.defines_outputs() => binding.op(),
+        // The host makes an argument afresh for each call of its own impure ops: a random key.
+        Callable::Kernel(binding)
+            if !binding.defines_outputs()
+                && (binding.op().definition.pure || binding.op().definition.custom.is_some()) =>
+        {
+            binding.op()
+        }
         Callable::Builtin(op)
             if matches!(
                 op.definition.action,
@@ -181,11 +187,12 @@ impl Stretch {
         schedules: &Schedules,
     ) -> Result<bool> {
         let context = run.on(self.place.of(run.device));
-        let Some(key) = self.key(&context, frame) else { return Ok(false) };
+        let Some((key, reusable)) = self.key(&context, frame) else { return Ok(false) };
         let schedule = match schedules.find(&key) {
             Found::Ready(schedule) => schedule,
             Found::Nothing => return Ok(false),
-            Found::Due => match Schedule::new(run, context.device, frame, self, visits) {
+            Found::Due => match Schedule::new(run, context.device, frame, (self, reusable), visits)
+            {
                 Ok(schedule) => {
                     let schedule = Arc::new(schedule);
                     schedules.set(&key, State::Ready(Arc::clone(&schedule)));
@@ -202,12 +209,20 @@ impl Stretch {
             },
         };
         let inputs = self.inputs.iter().filter_map(|&(slot, _)| frame.view(slot));
-        let outputs =
-            schedule.run(&context, frame.executable, &inputs.collect::<SmallVec<[_; 8]>>())?;
-        let Some(outputs) = outputs else {
-            schedules.set(&key, State::Unavailable);
-            return Ok(false);
+        let inputs: SmallVec<[_; 8]> = inputs.collect();
+        let outputs = match schedule.run(&context, frame.executable, &inputs) {
+            Ok(outputs) => outputs,
+            Err(Failure { error, is_harmless }) if error.code() == Code::ResourceExhausted => {
+                // Step by step, less memory is in use at once.
+                schedules.set(&key, State::Unavailable);
+                return match is_harmless {
+                    true => context.device.queue().release_cached().map(|()| false),
+                    false => Err(error),
+                };
+            }
+            Err(failure) => return Err(failure.error),
         };
+        drop(inputs);
         for &(slot, _) in self.inputs.iter().filter(|(_, dies)| *dies) {
             frame.slots[slot] = None;
         }
@@ -215,23 +230,26 @@ impl Stretch {
         Ok(true)
     }
 
-    /// All that its schedule depends on, beyond the shape. `None` if it cannot have one.
+    /// All that its schedule depends on, beyond the shape; and of that, a bit for each input that it
+    /// may overwrite. `None` if it cannot have a schedule.
     #[inline]
-    fn key(&self, context: &OpContext<'_>, frame: &mut Frame<'_>) -> Option<Key> {
+    fn key(&self, context: &OpContext<'_>, frame: &mut Frame<'_>) -> Option<(Key, u128)> {
         let (queue, mut key) = (context.device.queue(), Key::default());
         if context.device.waits_for_each_op() {
             return None;
         }
         key.0.push(Arc::as_ptr(queue).addr() as i64);
-        for &(slot, dies) in &self.inputs {
+        let mut reusable = 0;
+        for (index, &(slot, dies)) in self.inputs.iter().enumerate() {
             if let Some(Datum::Array(array)) = &frame.slots[slot] {
                 frame.slots[slot] = Some(Datum::View(View::from_array(queue, array).ok()?));
             }
             let view = frame.view(slot).filter(|view| view.is_on(queue))?;
             key.add(Source::View(view).operand());
             view.layout.strides().iter().for_each(|&stride| key.0.push(stride));
-            key.0.push((dies && view.storage.is_reusable(queue)).into());
+            reusable |= u128::from(dies && view.storage.is_reusable(queue)) << index;
         }
-        Some(key)
+        key.0.extend([reusable as i64, (reusable >> 64) as i64]);
+        Some((key, reusable))
     }
 }

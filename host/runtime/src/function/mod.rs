@@ -130,8 +130,8 @@ impl Function {
     /// Runs it on a device, to which the inputs are copied if they are elsewhere. They come in the
     /// order of [`inputs`](Self::inputs), and the results in that of [`outputs`](Self::outputs).
     ///
-    /// It is planned at the first call on each device, for all its streams. Under a tape that follows an input or a
-    /// weight, or inside a trace, its ops are run one by one instead, as they were written.
+    /// It is planned at the first call on each device, for all its streams. Under a tape that follows
+    /// an input or a weight, or inside a trace, its ops are run one by one instead, as they were written.
     pub fn call(&self, device: &Device, inputs: &[&Tensor]) -> Result<Vec<Tensor>> {
         planner::check_positional(self.inputs(), inputs)?;
         let scope = Scope::current();

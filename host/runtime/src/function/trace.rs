@@ -1,4 +1,4 @@
-//! Tracing: running a closure on tensors that have no values, and trace its ops.
+//! Tracing: running a closure on tensors that have no values, and recording its ops.
 
 use std::collections::HashMap;
 use std::mem;

@@ -7,6 +7,7 @@ mod fuse;
 mod import;
 mod inputs;
 mod op_by_op;
+mod other_streams;
 mod plan;
 
 pub(crate) use import::declared_type;

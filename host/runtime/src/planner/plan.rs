@@ -2,11 +2,11 @@
 
 use std::borrow::Cow;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::fuse::fuse;
 use super::import::{Origin, import};
 use super::inputs::{check_positional, explain, match_inputs};
+use super::other_streams::OtherStreams;
 use crate::eager::{Scope, Tenancy};
 use crate::executor::{Executable, Use, compile};
 use crate::ir::Module;
@@ -53,8 +53,8 @@ pub struct Plan {
     inputs: Vec<ValueInfo>,
     outputs: Vec<String>,
     executable: Executable,
-    /// Its weights are known to be on the device, so other streams need not wait for its own.
-    is_settled: AtomicBool,
+    /// After the executable, which leaves work for them when it is dropped.
+    other_streams: OtherStreams,
     /// Each node, and why it fell back if only a run showed that it must.
     nodes: Vec<(NodePlan, OnceLock<String>)>,
     /// Last, so that it is dropped after the memory of the others.
@@ -125,7 +125,7 @@ impl Plan {
             inputs,
             outputs,
             executable,
-            is_settled: AtomicBool::new(false),
+            other_streams: OtherStreams::default(),
             nodes,
             _tenancy: Tenancy(device.clone()),
         })
@@ -207,9 +207,8 @@ impl Plan {
             let message = "a plan hides its ops from a tape or a trace; use the function's `call`";
             return Err(Error::new(Code::FailedPrecondition, message));
         }
-        if !device.is(&self.device) && !self.is_settled.load(Ordering::Relaxed) {
-            self.device.synchronize()?;
-            self.is_settled.store(true, Ordering::Relaxed);
+        if !device.is(&self.device) {
+            self.other_streams.admit(device.queue(), self.device.queue())?;
         }
         let behind = (!device.is_cpu()).then(|| device.cpu().queue().begin_run());
         let _runs = (device.queue().begin_run(), behind);

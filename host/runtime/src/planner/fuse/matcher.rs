@@ -131,7 +131,7 @@ impl<'a> Match<'a> {
     }
 
     fn maker(&self, value: Value) -> Option<&'a Node> {
-        Some(&self.program.nodes[self.chains.makers[value.0]?])
+        Some(&self.program.nodes[(*self.chains.makers.get(value.0)?)?])
     }
 
     /// Whether nothing but the pattern uses what its nodes make on the way.
