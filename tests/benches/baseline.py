@@ -21,7 +21,7 @@ from command import RELEASE, ROOT, Plugbay
 from minilm import PASSAGE, fetch
 from onnx_models import parse
 
-ROUNDS = 7
+ROUNDS = 15
 
 DECODER = """
 g (float[1, 8, n, 64] keys, float[1, 8, n, 64] values, float[1, 8, 1, 64] x)

@@ -7,8 +7,8 @@ use std::time::Instant;
 use plugbay::{Array, Result, Tape, Tensor};
 use plugbay_tests::{built, isolated};
 
-const ROUNDS: usize = 31;
-const BATCHES: u32 = 100;
+const ROUNDS: usize = 301;
+const BATCHES: u32 = 10;
 /// Each tape records this many ops. Making it and dropping it count too.
 const CALLS: u32 = 1000;
 
@@ -49,13 +49,14 @@ fn main() -> Result<()> {
         ("x + 1.0, which broadcasts", 0, &|| repeat(|| black_box(&x) + 1.0)),
     ];
     let rounds: Vec<_> = (0..ROUNDS).map(|_| works.map(|work| nanoseconds_each(work.2))).collect();
-    let median = |index: usize| {
-        let mut times: Vec<_> = rounds.iter().map(|round| round[index]).collect();
-        times.sort_by(f64::total_cmp);
-        times[ROUNDS / 2]
+    let median = |figure: &dyn Fn(&[f64; 7]) -> f64| {
+        let mut figures: Vec<_> = rounds.iter().map(figure).collect();
+        figures.sort_by(f64::total_cmp);
+        figures[ROUNDS / 2]
     };
     for (index, (name, peer, _)) in works.into_iter().enumerate() {
-        let (time, ratio) = (median(index), median(index) / median(peer));
+        let time = median(&|round| round[index]);
+        let ratio = median(&|round| round[index] / round[peer]);
         println!("{name:32}{time:6.0} ns{ratio:6.2} times {}", works[peer].0);
     }
     Ok(())

@@ -306,3 +306,14 @@ def test_a_number_outside_a_tensors_range_keeps_its_value(dtype, huge):
 def test_a_number_is_compared_as_the_tensor_holds_it_unless_it_would_vanish():
     x = pb.tensor(np.float16([0, 1e-5]))
     assert [(x == 1e-5).tolist(), (x < 1e-8).tolist()] == [[False, True], [True, False]]
+
+
+@pytest.mark.parametrize(
+    "share", [lambda y: y[1:], lambda y: y.numpy()[1:], lambda y: np.from_dlpack(y)[1:]]
+)
+def test_what_shares_a_dropped_tensors_memory_outlasts_the_next_ops(share):
+    x = pb.tensor(np.float32([1, 2, 3, 4]))
+    shared = share(x + x)
+    for _ in range(3):
+        same(x * x - x, np.float32([0, 2, 6, 12]))
+    assert shared.tolist() == [4, 6, 8]

@@ -151,6 +151,16 @@ impl Storage {
             && self.block.as_ref().map_or(self.number().is_some(), |block| !block.is_read_only())
     }
 
+    /// Whether it could stand for a new one of `queue`, given that the caller is done with it.
+    #[inline]
+    pub(crate) fn is_as_new(self: &Arc<Self>, queue: &Arc<Queue>) -> bool {
+        self.is_reusable(queue)
+            && matches!(self.kind, Kind::Plain)
+            && self.has_only_users()
+            && !self.is_adopted()
+            && !queue.instance.has_streams()
+    }
+
     /// Makes the content ready for work queued next on `reader`, and adds the faults that it depends
     /// on. The caller must then [`hold`](Queue::hold) a storage that belongs to another queue.
     pub(crate) fn prepare_read(&self, reader: &Queue, faults: &mut Faults) -> Result<()> {

@@ -144,6 +144,8 @@ impl Device {
         let outcome = binding.run_dense(
             inputs.map(|input| input?.view()),
             #[inline(always)]
+            |queue, size| self.routes().spare.take(queue, size),
+            #[inline(always)]
             |dtype, like, storage| match like.rebaser() {
                 Some(layout) => Tensor::made(
                     self,

@@ -136,6 +136,7 @@ impl Device {
     /// How much of the device's memory this runtime has. For a wrapper, the sum over its members.
     pub fn memory(&self) -> Result<MemoryUse> {
         let mut leaves = self.leaves();
+        leaves.iter().for_each(|leaf| leaf.routes().spare.clear());
         leaves.dedup_by_key(|leaf| Arc::as_ptr(&leaf.queue().instance));
         leaves[1..].iter().try_fold(leaves[0].queue().memory()?, |sum, leaf| {
             let MemoryUse { in_use, cached, free } = leaf.queue().memory()?;

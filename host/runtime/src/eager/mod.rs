@@ -13,6 +13,7 @@ mod interpreter;
 mod methods;
 mod placement;
 mod route_cache;
+mod spare;
 mod tensor;
 mod thread;
 mod wrapper;

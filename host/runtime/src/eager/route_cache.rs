@@ -5,6 +5,7 @@ use std::sync::{Arc, OnceLock};
 use plugbay_api::raw::PlugbayDType;
 use smallvec::SmallVec;
 
+use super::spare::Spare;
 use super::{Device, Interpreter, Tensor};
 use crate::executor::Executable;
 use crate::kernels::{Binding, Cache, Target};
@@ -29,6 +30,7 @@ pub(super) struct Routes {
     pub expansions: Cache<Box<[u64]>, Option<Arc<Interpreter>>>,
     /// Scalars on the device, by their dtype and the bits of their value.
     pub numbers: Cache<(DType, u64), View, MOST_NUMBERS>,
+    pub spare: Spare,
 }
 
 struct Pinned([OnceLock<(ShortKey, Arc<Entry>)>; 1 << PINNED_BITS]);
@@ -101,6 +103,7 @@ impl Routes {
         self.ops.remove_if(|_| true);
         self.expansions.remove_if(|_| true);
         self.numbers.remove_if(|_| true);
+        self.spare.clear();
     }
 }
 

@@ -29,6 +29,15 @@ struct Handle {
     id: u64,
 }
 
+impl Drop for Handle {
+    #[inline]
+    fn drop(&mut self) {
+        if let Body::Concrete(view) = &self.body {
+            self.device.routes().spare.offer(&view.storage, self.device.queue());
+        }
+    }
+}
+
 /// An op's outputs.
 pub(crate) type Tensors = SmallVec<[Tensor; 1]>;
 

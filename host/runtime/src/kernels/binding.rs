@@ -314,6 +314,7 @@ impl Binding {
     pub(crate) fn run_dense<'a, T>(
         &self,
         mut inputs: impl Iterator<Item = Option<&'a View>>,
+        allocate: impl FnOnce(&Arc<Queue>, usize) -> Result<Arc<Storage>>,
         make: impl FnOnce(DType, &Layout, Arc<Storage>) -> T,
         view: impl FnOnce(&T) -> Option<&View>,
     ) -> Option<Result<T>> {
@@ -339,8 +340,7 @@ impl Binding {
         }
         let dtype = self.planned[0].dtype;
         // The input's elements are all in memory, so eight bytes for each cannot overflow.
-        let storage = Storage::new(&callee.queue, elements * dtype.size());
-        let output = match storage {
+        let output = match allocate(&callee.queue, elements * dtype.size()) {
             Ok(storage) => make(dtype, &first.layout, storage),
             Err(error) => return Some(Err(error)),
         };
