@@ -1,7 +1,7 @@
 //! The storage of the last small tensor to be dropped, kept whole for the next elementwise op.
 //!
 //! Such ops mostly come in chains, in which each frees what the next needs. A trip through the
-//! allocator would be a third of their cost.
+//! allocator would be a fifth of their cost.
 
 use std::sync::Arc;
 
