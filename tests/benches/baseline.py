@@ -17,7 +17,7 @@ import numpy as np
 from host import small_nodes
 from model import Work, resident_mib, works
 
-from command import RELEASE, ROOT, Plugbay
+from command import RELEASE, ROOT, Arrays, Plugbay
 from minilm import PASSAGE, fetch
 from onnx_models import parse
 
@@ -54,6 +54,7 @@ def time_new_shapes(work: str) -> float:
         for _ in range(200):
             keys, values, _ = step(keys, values, x)
         return (time.perf_counter() - began) * 1e3
+    inputs: list[Arrays]
     if work == "nodes":
         model = load(small_nodes(2000).SerializeToString())
         inputs = [{"x": np.ones((rows, 4, 4), np.float32)} for rows in range(1, 42)]

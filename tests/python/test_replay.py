@@ -179,13 +179,21 @@ def test_an_op_with_no_seed_draws_again_in_each_run_and_in_each_turn(reruns, op,
     assert len({turn.tobytes() for run in runs for turn in run["z"]}) == 32
 
 
-def test_a_fault_passes_through_a_tensor_that_it_has_left_empty(reruns):
-    built = parse("""g (float[3] x, int64[2] i) => (int64 y) <float far = {1e30}> {
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "y = ReduceSum<keepdims = 0>(places)",
+        "twice = Add(places, places) y = ReduceSum<keepdims = 0>(twice)",
+        "y = Size(places)",
+    ],
+)
+def test_a_fault_passes_through_a_tensor_that_it_has_left_empty(reruns, rest):
+    built = parse(f"""g (float[3] x, int64[2] i) => (int64 y) <float far = {{1e30}}> {{
         picked = Gather(x, i)
         is_far = Greater(picked, far)
         places = NonZero(is_far)
-        y = ReduceSum<keepdims = 0>(places)
-    }""")
+        {rest}
+    }}""")
     loaded = reruns.load(built, "deferred")
     for _ in range(2 * RUNS):
         with pytest.raises(IndexError, match="Gather"):

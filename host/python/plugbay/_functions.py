@@ -120,7 +120,8 @@ class Function:
         `Tensor` must have that dtype already.
         """
         # A plan that a fork has spoilt declines, so this need not ask which process it is in.
-        plan = (planned := self.__dict__.get("_planned")) and planned.plans.get(())
+        planned = self.__dict__.get("_planned")
+        plan: Plan | None = planned and planned.plans.get(())
         if plan and (results := plan.try_run(inputs, named)) is not None:
             return results
         given = self._tensors(inputs, named, copy=False)

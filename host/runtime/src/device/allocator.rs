@@ -258,6 +258,16 @@ impl Queue {
         Run(self)
     }
 
+    /// Says that storages were used again `count` times in place of new ones, so that time passes.
+    #[cold]
+    pub(crate) fn note_reuses(&self, count: u64) {
+        let mut cache = self.cache.get().lock();
+        cache.count_loans(count);
+        if cache.runs == 0 && cache.is_due() {
+            self.end_round(cache);
+        }
+    }
+
     /// Says that the work within a run has moved on to other sizes.
     pub(crate) fn sizes_changed(&self) {
         let cache = self.cache.get().lock();

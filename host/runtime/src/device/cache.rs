@@ -106,6 +106,11 @@ impl Cache {
         self.cached > 2 * self.peak + SLACK
     }
 
+    /// Counts allocations that were served without it.
+    pub(super) fn count_loans(&mut self, count: u64) {
+        self.loans += count;
+    }
+
     /// Whether a round's worth of memory has been lent.
     #[inline]
     pub(super) fn is_due(&self) -> bool {

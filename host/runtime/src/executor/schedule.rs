@@ -161,7 +161,6 @@ impl Schedule {
             let word = next_word.next_if(|(_, launch)| **launch == index);
             let mut own = Sources { inputs: 0, words: word.map_or(0, |(word, _)| 1 << word) };
             for buffer in launch.reads().chain(launch.writes()) {
-                // An empty one takes no memory, but may be empty because of a fault.
                 if buffers[buffer] > 0 {
                     let new =
                         Lifetime { size: buffers[buffer], first: index, last: 0, escapes: false };

@@ -367,6 +367,11 @@ impl Binding {
     ) -> Result<Data> {
         let reshape = arranged.is_some() && shape::is_known(&types[0].shape);
         let made = self.compute(context, inputs, &described(types, arranged), 0, true)?;
+        // A shape that came from bad data would reach results that read none of the elements. The
+        // kernel has waited for its inputs already, to know that shape.
+        if types.iter().any(|ty| !shape::is_known(&ty.shape)) {
+            made.iter().try_for_each(|made| made.1.storage.check_faults())?;
+        }
         let output = |index| {
             let view = &made.iter().find(|made| made.0 == Some(index))?.1;
             Some(Datum::View(match reshape && index == 0 {
