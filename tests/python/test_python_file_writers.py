@@ -1,5 +1,6 @@
 """What a file holds after Ctrl-C or an exception, and in encodings that mark their start."""
 
+import _thread
 import bz2
 import contextlib
 import gc
@@ -292,3 +293,25 @@ def test_pandas_and_fsspec_write_one_byte_order_mark(fs, place, encoding):
         == gzip.decompress(stored["gzip"])
         == "é\né\n".encode(encoding)
     )
+
+
+class CtrlC:
+    """Python acts on this signal as the next function begins."""
+
+    __del__ = staticmethod(_thread.interrupt_main)
+
+
+@pytest.mark.parametrize(("mode", "content"), [("wb", b"new"), ("w", "new")])
+def test_ctrl_c_as_a_block_ends_discards_its_file(tmp_path, mode, content):
+    (tmp_path / "f").write_text("old")
+    with pytest.raises(KeyboardInterrupt), pb.Files().open(tmp_path / "f", mode) as file:
+        file.write(content)
+        CtrlC()
+    assert file.closed
+    assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"f": "old"}
+
+
+def test_ctrl_c_as_a_block_ends_stops_its_tape():
+    with pytest.raises(KeyboardInterrupt), pb.Tape():
+        CtrlC()
+    assert not pb._native.is_recording()

@@ -237,6 +237,7 @@ class FileWriter(io.BufferedIOBase):
             message = f"{self._writer} was never closed, so it was not written; use a with block"
             warnings.warn(message, RuntimeWarning, stacklevel=3)
 
+    @_native.retried_if_interrupted
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None:
             self._on_failure()
@@ -273,6 +274,7 @@ class TextWriter(io.TextIOWrapper):
         self._file = None
         return super().detach()
 
+    @_native.retried_if_interrupted
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         if kind is not None and self._file is not None:
             self._file._on_failure()

@@ -54,6 +54,7 @@ class Tape:
         self._recorder.start()
         return self
 
+    @_native.retried_if_interrupted
     def __exit__(self, *details: object) -> None:
         self._recorder.stop()
 

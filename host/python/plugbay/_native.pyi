@@ -1,5 +1,5 @@
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, final, overload
+from typing import Any, ClassVar, Literal, Self, SupportsIndex, TypeAlias, TypeVar, final, overload
 
 import numpy as np
 from _typeshed import ReadableBuffer, WriteableBuffer
@@ -14,6 +14,7 @@ _Operand: TypeAlias = Tensor | ArrayLike
 _Sizes: TypeAlias = SupportsIndex | Sequence[SupportsIndex]
 _Declared: TypeAlias = tuple[str, np.dtype[Any] | None, list[int | str | None] | None]
 _Named: TypeAlias = Sequence[tuple[str, Tensor]]
+_Method = TypeVar("_Method", bound=Callable[..., None])
 
 __version__: str
 LONGEST_URI: int
@@ -310,6 +311,7 @@ class Writer:
 
 def placement(policy: Policy) -> Block: ...
 def synchronous(on: bool = True) -> Block: ...
+def retried_if_interrupted(method: _Method) -> _Method: ...
 def escaped(name: str) -> str: ...
 def without_secrets(text: str) -> str | None: ...
 def is_recording() -> bool: ...

@@ -12,6 +12,7 @@ mod context;
 mod device;
 mod dlpack;
 mod events;
+mod exit;
 mod failure;
 mod files;
 mod graph;
@@ -46,6 +47,7 @@ fn native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(context::is_recording, module)?)?;
     module.add_function(wrap_pyfunction!(context::placement, module)?)?;
     module.add_function(wrap_pyfunction!(context::synchronous, module)?)?;
+    module.add_function(wrap_pyfunction!(exit::retried_if_interrupted, module)?)?;
     module.add_function(wrap_pyfunction!(uri::escaped, module)?)?;
     module.add_function(wrap_pyfunction!(uri::without_secrets, module)?)?;
     module.add_function(wrap_pyfunction!(wrappers::parallel, module)?)?;
