@@ -58,7 +58,7 @@ pub use half::{bf16, f16};
 pub use ir::{Attribute, Dim, ValueInfo};
 pub use kernels::{Route, synchronous};
 pub use model::Model;
-pub use planner::{NodePlan, Plan, PlanOptions};
+pub use planner::{NodePlan, Plan, PlanOptions, Precision};
 pub use plugbay_api::device::DeviceInfo;
 pub use plugbay_api::{Code, DType, Error, Result};
 pub use plugin::{

@@ -9,8 +9,10 @@ mod inputs;
 mod op_by_op;
 mod other_streams;
 mod plan;
+mod precision;
 
 pub(crate) use import::declared_type;
 pub(crate) use inputs::check_positional;
 pub(crate) use op_by_op::{declare_outputs, interpret_as_planned, interpret_as_written};
 pub use plan::{NodePlan, Plan, PlanOptions};
+pub use precision::Precision;

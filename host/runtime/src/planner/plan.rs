@@ -12,7 +12,7 @@ use crate::executor::{Executable, Use, compile};
 use crate::ir::Module;
 use crate::kernels::{OpContext, Profiler, Target};
 use crate::ops::{Node, Program};
-use crate::{Code, Device, Error, Result, Route, Tensor, ValueInfo};
+use crate::{Code, Device, Error, Precision, Result, Route, Tensor, ValueInfo};
 
 /// How to plan a model.
 #[derive(Clone, Debug, Default)]
@@ -23,6 +23,9 @@ pub struct PlanOptions {
     /// Those of the model's [`optional_inputs`](crate::Model::optional_inputs) that runs will give.
     /// The others keep their defaults, as constants.
     pub optional_inputs: Vec<String>,
+    /// The type for the model's `float32` arithmetic, where the device has kernels for it. Inputs
+    /// and outputs keep their types, and what 16 bits would spoil stays in `float32`.
+    pub precision: Precision,
 }
 
 /// How one of a model's nodes runs.
@@ -67,8 +70,9 @@ impl Plan {
         mut module: Cow<'_, Module>,
         inputs: Vec<ValueInfo>,
         device: &Device,
-        strict: bool,
+        options: &PlanOptions,
     ) -> Result<Self> {
+        let strict = options.strict;
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
         if device.is_wrapper() {
             let message =
