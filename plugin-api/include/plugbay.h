@@ -76,6 +76,11 @@ typedef struct PlugbayCall PlugbayCall;
 typedef struct PlugbayKernel PlugbayKernel;
 typedef struct PlugbayOp PlugbayOp;
 typedef struct PlugbayRecorder PlugbayRecorder;
+typedef struct PlugbayGraphNode PlugbayGraphNode;
+typedef struct PlugbayWeight PlugbayWeight;
+typedef struct PlugbayGraph PlugbayGraph;
+typedef struct PlugbayByteSink PlugbayByteSink;
+typedef struct PlugbayCompiler PlugbayCompiler;
 typedef struct PlugbayLocation PlugbayLocation;
 typedef struct PlugbayProperty PlugbayProperty;
 typedef struct PlugbayEntry PlugbayEntry;
@@ -567,6 +572,11 @@ struct PlugbayCuda {
 #define PLUGBAY_TENSOR_ON_DEVICE 1
 // The elements lie in row-major order with no gaps.
 #define PLUGBAY_TENSOR_CONTIGUOUS 2
+// Since 1.1, and only in what a compiler is shown. The tensor will be an initializer of the graph.
+#define PLUGBAY_TENSOR_CONSTANT 4
+// Since 1.1, and only in what a compiler is shown. The tensor follows from constants and from
+// other tensors' shapes, and not from any data.
+#define PLUGBAY_TENSOR_FROM_SHAPES 8
 
 // One argument of a call. The host makes it, and it lasts until that call returns, so queued
 // work must copy the shape and strides that it needs.
@@ -841,6 +851,155 @@ struct PlugbayRecorder {
     // Destroys a recording whose replays have finished, or whose device is lost. The memory and
     // the node states that it names may be gone already. May block.
     void (*destroy)(void *device, void *recording);
+};
+
+// =================================================================================================
+// Compilers, which take whole parts of a graph as ONNX.
+// =================================================================================================
+
+// Since 1.1. One node that the host offers to a compiler. The host makes it; it and all that it
+// points to last until the call returns.
+struct PlugbayGraphNode {
+    // `sizeof(PlugbayGraphNode)`.
+    uint64_t struct_size;
+    // The op's domain. Empty for ONNX's; otherwise it is an op that a plugin has registered.
+    PlugbayStr domain;
+    // The op's name. It has the meaning that ONNX gives it at `PlugbayCompiler.opset`.
+    PlugbayStr op;
+    // The attributes that have a value, given or by default, in any order. Only `model` has those
+    // that are tensors or lists of strings.
+    const PlugbayAttribute *const *attributes;
+    // Descriptions of the inputs, with null for one that is left out. They have
+    // `PLUGBAY_TENSOR_CONSTANT` and `PLUGBAY_TENSOR_FROM_SHAPES` where those hold, and a constant
+    // of under 1,024 bytes has `data`.
+    const PlugbayTensor *const *inputs;
+    // Descriptions of the outputs.
+    const PlugbayTensor *const *outputs;
+    // The length of `attributes`.
+    uint32_t attribute_count;
+    // The length of `inputs`.
+    uint32_t input_count;
+    // The length of `outputs`.
+    uint32_t output_count;
+    // As in `PlugbayGraph`.
+    PlugbayDType precision;
+    // A serialized ONNX model of this node alone, for asking an SDK. The constants that have `data`
+    // are its initializers, and the other inputs are its inputs.
+    PlugbayStr model;
+};
+
+// Since 1.1. A large initializer of a `PlugbayGraph`.
+struct PlugbayWeight {
+    // `sizeof(PlugbayWeight)`.
+    uint64_t struct_size;
+    // Its name in the model.
+    PlugbayStr name;
+    // Its type and shape, with its contiguous elements at `data`. Never write to them.
+    const PlugbayTensor *tensor;
+};
+
+// Since 1.1. A part of a model, made only of nodes that the compiler has accepted. The host makes
+// it; it and all that it points to last until the call returns.
+struct PlugbayGraph {
+    // `sizeof(PlugbayGraph)`.
+    uint64_t struct_size;
+    // A serialized ONNX model at `PlugbayCompiler.opset`, which the host has written. Its nodes are
+    // in order and hold no graphs. Every value has a type and a rank. Each of its inputs is read,
+    // and each output is a different result of a node. An initializer of 1,024 bytes or more is in
+    // `weights`, and is external data whose `location` is `*/_ORT_MEM_ADDR_/*` and whose `offset`
+    // is its address, which some SDKs read as it is. There is no other external data.
+    PlugbayStr model;
+    // The initializers whose data is not in `model`.
+    const PlugbayWeight *const *weights;
+    // Descriptions of the model's inputs, in order. There is at least one.
+    const PlugbayTensor *const *inputs;
+    // Descriptions of the model's outputs, in order. There is at least one.
+    const PlugbayTensor *const *outputs;
+    // The length of `weights`.
+    uint32_t weight_count;
+    // The length of `inputs`.
+    uint32_t input_count;
+    // The length of `outputs`.
+    uint32_t output_count;
+    // The type in which the user allows float32 to be computed: float32 itself, unless they asked
+    // for float16 or bfloat16. Inputs and outputs keep their types.
+    PlugbayDType precision;
+};
+
+// Since 1.1. Collects what `PlugbayCompiler.save` writes. The host makes it.
+struct PlugbayByteSink {
+    // `sizeof(PlugbayByteSink)`.
+    uint64_t struct_size;
+    // Appends `length` bytes. One call at a time, before `save` returns. If it fails, return its
+    // error. May block; never null.
+    PlugbayError *(*write)(const PlugbayByteSink *sink, const void *data, uint64_t length);
+};
+
+// The compiler needs every size. The host compiles a part for each shape that its inputs come in,
+// and folds its arithmetic on shapes into constants.
+#define PLUGBAY_COMPILER_FIXED_SHAPES 1
+// `PlugbayGraph.model` is to hold all its data, for an SDK that takes one file. That costs a copy,
+// and a part of over 2 GiB then falls back.
+#define PLUGBAY_COMPILER_INLINE_WEIGHTS 2
+// An executable goes on reading the `data` of its graph's `weights`, so the host keeps that memory
+// until `destroy`. Without this it is freed, and the weights are held once.
+#define PLUGBAY_COMPILER_KEEPS_WEIGHTS 4
+// `run` wants `PlugbayCall.fault`. On a synchronous device it can return an error instead.
+#define PLUGBAY_COMPILER_FAULTS 8
+
+// Since 1.1. The extension `compiler.v1`: the device compiles ONNX graphs. `opset`, `supports`,
+// `compile` and `run` are required, and the device does not open without them.
+//
+// The host offers each node of a model to `supports`, and writes a declined one as other ops if it
+// can. It groups what was accepted into parts, each of which can run in one call, and gives those to
+// `compile`. The rest goes to the device's kernels, or to the CPU. If a part cannot be compiled,
+// its nodes go that way too, and the user is told.
+//
+// With `fingerprint`, `save` and `load`, the host keeps executables in a cache on disk. It gives
+// `load` only what `save` wrote, whole, for the same graph, weights, precision, plugin binary,
+// options and fingerprint.
+//
+// Any thread may call any slot, and several at once, even with one executable.
+struct PlugbayCompiler {
+    // `sizeof(PlugbayCompiler)`.
+    uint64_t struct_size;
+    // The version of ONNX's opset that graphs are to be written in: at least 13. A host that knows
+    // only older ones uses its newest.
+    uint32_t opset;
+    // `PLUGBAY_COMPILER_` flags.
+    uint32_t flags;
+    // Accepts a node by returning null, or declines it with UNIMPLEMENTED and the reason. Accept
+    // only what gives ONNX's result, or an error, for every input and every value of the unknown
+    // sizes. With `PLUGBAY_COMPILER_FIXED_SHAPES`, it is asked again once those are known. The host
+    // may take an answer to hold for every node like it. May block briefly.
+    PlugbayError *(*supports)(void *device, const PlugbayGraphNode *node);
+    // Compiles a part. `*executable` may be any value, and the host owns it until `destroy`. Poll
+    // `context`. May block.
+    PlugbayError *(*compile)(void *device,
+                             const PlugbayContext *context,
+                             const PlugbayGraph *graph,
+                             void **executable);
+    // Runs a part, or queues it on `call->stream`, as the `compute` of a kernel with
+    // `PLUGBAY_KERNEL_DEFINES_OUTPUTS` does: it gets each output from `call->define_output`. The
+    // inputs are the graph's, contiguous and on the device, and may be empty.
+    PlugbayError *(*run)(void *executable, const PlugbayCall *call);
+    // Frees an executable, once all its work has finished. May block. If null, nothing is called.
+    void (*destroy)(void *executable);
+    // Gives bytes that differ whenever a saved executable would not suit: the SDK's version and the
+    // hardware, say. They last until the device is closed. Does not block. If null, or if it gives
+    // none, nothing is cached.
+    void (*fingerprint)(void *device, PlugbayStr *fingerprint);
+    // Writes an executable to `sink`, before its first run. If it fails, the executable is used and
+    // not cached; with UNIMPLEMENTED, silently. May block. If null, nothing is cached.
+    PlugbayError *(*save)(void *device, void *executable, const PlugbayByteSink *sink);
+    // As `compile`, from what `save` wrote for this graph, which is lent for the call. It need not
+    // hold the weights, since `graph` has them. If it fails, the host calls `compile`. May block.
+    // If null, nothing is cached.
+    PlugbayError *(*load)(void *device,
+                          const PlugbayContext *context,
+                          const PlugbayGraph *graph,
+                          PlugbayStr saved,
+                          void **executable);
 };
 
 // =================================================================================================
@@ -1438,6 +1597,41 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayRecorder, end), \
     PLUGBAY_FIELD(PlugbayRecorder, replay), \
     PLUGBAY_FIELD(PlugbayRecorder, destroy), \
+    PLUGBAY_FIELD(PlugbayGraphNode, struct_size), \
+    PLUGBAY_FIELD(PlugbayGraphNode, domain), \
+    PLUGBAY_FIELD(PlugbayGraphNode, op), \
+    PLUGBAY_FIELD(PlugbayGraphNode, attributes), \
+    PLUGBAY_FIELD(PlugbayGraphNode, inputs), \
+    PLUGBAY_FIELD(PlugbayGraphNode, outputs), \
+    PLUGBAY_FIELD(PlugbayGraphNode, attribute_count), \
+    PLUGBAY_FIELD(PlugbayGraphNode, input_count), \
+    PLUGBAY_FIELD(PlugbayGraphNode, output_count), \
+    PLUGBAY_FIELD(PlugbayGraphNode, precision), \
+    PLUGBAY_FIELD(PlugbayGraphNode, model), \
+    PLUGBAY_FIELD(PlugbayWeight, struct_size), \
+    PLUGBAY_FIELD(PlugbayWeight, name), \
+    PLUGBAY_FIELD(PlugbayWeight, tensor), \
+    PLUGBAY_FIELD(PlugbayGraph, struct_size), \
+    PLUGBAY_FIELD(PlugbayGraph, model), \
+    PLUGBAY_FIELD(PlugbayGraph, weights), \
+    PLUGBAY_FIELD(PlugbayGraph, inputs), \
+    PLUGBAY_FIELD(PlugbayGraph, outputs), \
+    PLUGBAY_FIELD(PlugbayGraph, weight_count), \
+    PLUGBAY_FIELD(PlugbayGraph, input_count), \
+    PLUGBAY_FIELD(PlugbayGraph, output_count), \
+    PLUGBAY_FIELD(PlugbayGraph, precision), \
+    PLUGBAY_FIELD(PlugbayByteSink, struct_size), \
+    PLUGBAY_FIELD(PlugbayByteSink, write), \
+    PLUGBAY_FIELD(PlugbayCompiler, struct_size), \
+    PLUGBAY_FIELD(PlugbayCompiler, opset), \
+    PLUGBAY_FIELD(PlugbayCompiler, flags), \
+    PLUGBAY_FIELD(PlugbayCompiler, supports), \
+    PLUGBAY_FIELD(PlugbayCompiler, compile), \
+    PLUGBAY_FIELD(PlugbayCompiler, run), \
+    PLUGBAY_FIELD(PlugbayCompiler, destroy), \
+    PLUGBAY_FIELD(PlugbayCompiler, fingerprint), \
+    PLUGBAY_FIELD(PlugbayCompiler, save), \
+    PLUGBAY_FIELD(PlugbayCompiler, load), \
     PLUGBAY_FIELD(PlugbayLocation, struct_size), \
     PLUGBAY_FIELD(PlugbayLocation, authority), \
     PLUGBAY_FIELD(PlugbayLocation, path), \

@@ -1,7 +1,7 @@
 //! Write a Plugbay plugin in safe Rust.
 //!
 //! A plugin is a `cdylib` that describes itself with a [`Plugin`], registers devices, kernels, ops
-//! or filesystems, and calls [`export_plugin!`] once. This one adds a device that can run `Neg`:
+//! or filesystems, and calls [`export_plugin!`] once. A device may also be a [`compiler`]. This one adds a device that can run `Neg`:
 //!
 //! ```
 //! use plugbay_api::device::DeviceInfo;
@@ -26,6 +26,7 @@
 //! build with `panic = "abort"`. [`raw`] is the C ABI underneath.
 
 mod boundary;
+pub mod compiler;
 pub mod device;
 mod dtype;
 mod error;

@@ -4,7 +4,7 @@ use std::alloc::{self, Layout};
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use super::vtable::{base_table, send_list};
+use super::vtable::{base_table, extension, send_list};
 use super::{Device, DeviceInfo, Extension};
 use crate::boundary::{borrow, guard, into_handle};
 use crate::kernel::Kind;
@@ -13,6 +13,9 @@ use crate::{Code, Error, Host, Registrar, Result};
 
 /// A cache line, and the widest vector.
 const ALIGNMENT: usize = 64;
+
+static HOST_V1: PlugbayHostMemory =
+    PlugbayHostMemory { address: Some(address), adopt: Some(adopt), ..Growable::EMPTY };
 
 /// The device that [`Registrar::host_device`] registers. It publishes `host.v1`, so its kernels see
 /// their arguments as slices.
@@ -27,7 +30,7 @@ impl HostDevice {
     }
 }
 
-/// An allocation of a [`HostDevice`].
+/// An allocation of a device that computes on ordinary memory.
 pub struct HostMemory {
     address: *mut u8,
     /// What to free. Adopted memory has nothing.
@@ -39,10 +42,25 @@ unsafe impl Send for HostMemory {}
 // SAFETY: as above.
 unsafe impl Sync for HostMemory {}
 
+impl HostMemory {
+    /// Allocates `size` bytes, aligned for any vector.
+    pub fn new(size: u64) -> Result<Self> {
+        let exhausted = || Error::new(Code::ResourceExhausted, "the system has too little memory");
+        // Kernels see this as initialised slices, so it is zeroed. Aligning by hand lets the
+        // allocator use `calloc`, which gets large blocks already zeroed and touches no page.
+        let padded = (size as usize).saturating_add(ALIGNMENT);
+        let layout = Layout::from_size_align(padded, 1).map_err(|_| exhausted())?;
+        // SAFETY: the layout is not empty.
+        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(exhausted)?;
+        let address = start.as_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT));
+        Ok(Self { address, owned: Some((start, layout)) })
+    }
+}
+
 impl Drop for HostMemory {
     fn drop(&mut self) {
         if let Some((start, layout)) = self.owned {
-            // SAFETY: `allocate` got this from the global allocator with this layout, and nothing
+            // SAFETY: `new` got this from the global allocator with this layout, and nothing
             // reads it any more.
             unsafe {
                 discard_pages(start.as_ptr(), layout.size());
@@ -87,22 +105,12 @@ impl Device for HostDevice {
     }
 
     fn allocate(&self, size: u64) -> Result<HostMemory> {
-        let exhausted = || Error::new(Code::ResourceExhausted, "the system has too little memory");
-        // Kernels see this as initialised slices, so it is zeroed. Aligning by hand lets the
-        // allocator use `calloc`, which gets large blocks already zeroed and touches no page.
-        let padded = (size as usize).saturating_add(ALIGNMENT);
-        let layout = Layout::from_size_align(padded, 1).map_err(|_| exhausted())?;
-        // SAFETY: the layout is not empty.
-        let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(exhausted)?;
-        let address = start.as_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT));
-        Ok(HostMemory { address, owned: Some((start, layout)) })
+        HostMemory::new(size)
     }
 
     fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
-        static TABLE: PlugbayHostMemory =
-            PlugbayHostMemory { address: Some(address), adopt: Some(adopt), ..Growable::EMPTY };
         // SAFETY: the table is the one that `host.v1` stands for.
-        (name == "host.v1").then(|| unsafe { Extension::new(&TABLE) })
+        (name == "host.v1").then(|| unsafe { Extension::new(&HOST_V1) })
     }
 }
 
@@ -120,6 +128,34 @@ impl Registrar<'_> {
             ..base_table::<HostDevice>(kind)
         };
         self.register_kind(kind, &table)
+    }
+
+    /// As [`host_device`](Self::host_device), for a device that has state or extensions of its own,
+    /// such as a compiler whose SDK takes ordinary pointers. Its `allocate` calls [`HostMemory::new`].
+    pub fn host_memory_device<D>(&mut self, kind: &str) -> Result<Kind<D>>
+    where
+        D: Device<Memory = HostMemory>,
+    {
+        let table = PlugbayDeviceKind {
+            write: Some(write),
+            read: Some(read),
+            extension: Some(with_host_v1::<D>),
+            ..base_table::<D>(kind)
+        };
+        self.register_kind(kind, &table)
+    }
+}
+
+unsafe extern "C" fn with_host_v1<D: Device>(
+    device: *mut c_void,
+    name: PlugbayStr,
+) -> *const c_void {
+    // SAFETY: the slot's contract.
+    unsafe {
+        match name.bytes() {
+            b"host.v1" => (&raw const HOST_V1).cast(),
+            _ => extension::<D>(device, name),
+        }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Devices. There are three ways to register one, from least work to most:
 //!
-//! - [`Registrar::host_device`](crate::Registrar::host_device), if it computes on ordinary memory;
+//! - [`Registrar::host_device`](crate::Registrar::host_device), if it computes on ordinary memory,
+//!   or [`Registrar::host_memory_device`](crate::Registrar::host_memory_device) if it also has state;
 //! - [`Device`] and [`BlockingDevice`], if it has its own memory and finishes work before returning;
 //! - [`Device`] and [`StreamDevice`], if it queues work. With [`Recorder`] it can replay a run.
 //!

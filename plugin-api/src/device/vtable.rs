@@ -129,7 +129,10 @@ unsafe extern "C" fn destroy_part<T>(_: Handle, part: Handle) {
     unsafe { destroy::<T>(part) }
 }
 
-unsafe extern "C" fn extension<D: Device>(device: Handle, name: PlugbayStr) -> *const c_void {
+pub(super) unsafe extern "C" fn extension<D: Device>(
+    device: Handle,
+    name: PlugbayStr,
+) -> *const c_void {
     // SAFETY: the slot's contract.
     guard_or(None, || unsafe { borrow::<D>(device).extension(&name.text()) })
         .map_or(ptr::null(), |table| table.0)

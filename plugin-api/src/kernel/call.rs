@@ -26,7 +26,7 @@ impl<'a, D> Node<'a, D> {
     /// # Safety
     /// The host made `call` for a callback on a `D` that lasts for `'a`.
     #[inline(always)]
-    pub(super) unsafe fn new(call: *const PlugbayCall) -> Self {
+    pub(crate) unsafe fn new(call: *const PlugbayCall) -> Self {
         // SAFETY: the caller's promise.
         unsafe {
             let raw = PlugbayCall::read(call);
@@ -195,7 +195,7 @@ pub struct Call<'a, D> {
 
 impl<'a, D> Call<'a, D> {
     #[inline(always)]
-    pub(super) fn new(node: Node<'a, D>) -> Self {
+    pub(crate) fn new(node: Node<'a, D>) -> Self {
         Self { node, next_output: Cell::new(0), fault_taken: Cell::new(false) }
     }
 

@@ -40,6 +40,11 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayKernel { struct_size domain op form flags device_kind native_interface dtypes dtype_count in_place_inputs state compute supports create destroy }
     PlugbayOp { struct_size domain name form flags required_inputs optional_inputs output_count attribute_count attributes host_inputs state infer examples }
     PlugbayRecorder { struct_size launches_per_copy begin end replay destroy }
+    PlugbayGraphNode { struct_size domain op attributes inputs outputs attribute_count input_count output_count precision model }
+    PlugbayWeight { struct_size name tensor }
+    PlugbayGraph { struct_size model weights inputs outputs weight_count input_count output_count precision }
+    PlugbayByteSink { struct_size write }
+    PlugbayCompiler { struct_size opset flags supports compile run destroy fingerprint save load }
     PlugbayLocation { struct_size authority path }
     PlugbayProperty { key value flags }
     PlugbayEntry { struct_size kind flags name size modified version identity revision properties property_count }

@@ -61,6 +61,7 @@ macro_rules! growable {
 growable!(PlugbayError, PlugbayContext, PlugbayPlugin, PlugbayHost);
 growable!(PlugbayDeviceInfo, PlugbayDeviceSink, PlugbayDeviceKind, PlugbayHostMemory);
 growable!(PlugbayCuda, PlugbayRecorder);
+growable!(PlugbayGraphNode, PlugbayWeight, PlugbayGraph, PlugbayByteSink, PlugbayCompiler);
 growable!(PlugbayTensor, PlugbayAttribute, PlugbayCall, PlugbayKernel, PlugbayOp);
 growable!(PlugbayLocation, PlugbayEntry, PlugbayEntrySink, PlugbayListRequest);
 growable!(PlugbayWriteRequest, PlugbayFilesystem);

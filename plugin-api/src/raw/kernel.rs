@@ -8,6 +8,11 @@ use super::{PlugbayDType, PlugbayError, PlugbayHost, PlugbayStr};
 pub const PLUGBAY_TENSOR_ON_DEVICE: u32 = 1;
 /// The elements lie in row-major order with no gaps.
 pub const PLUGBAY_TENSOR_CONTIGUOUS: u32 = 2;
+/// Since 1.1, and only in what a compiler is shown. The tensor will be an initializer of the graph.
+pub const PLUGBAY_TENSOR_CONSTANT: u32 = 4;
+/// Since 1.1, and only in what a compiler is shown. The tensor follows from constants and from
+/// other tensors' shapes, and not from any data.
+pub const PLUGBAY_TENSOR_FROM_SHAPES: u32 = 8;
 
 /// One argument of a call. The host makes it, and it lasts until that call returns, so queued
 /// work must copy the shape and strides that it needs.

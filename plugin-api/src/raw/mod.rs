@@ -5,6 +5,7 @@
 //! with `..`. Source that names every field would stop compiling; its binary would still load.
 
 mod base;
+mod compiler;
 mod cuda;
 mod device;
 mod fields;
@@ -15,6 +16,7 @@ mod kernel;
 mod recorder;
 
 pub use base::*;
+pub use compiler::*;
 pub use cuda::*;
 pub use device::*;
 pub use fields::FIELDS;

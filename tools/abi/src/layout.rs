@@ -6,13 +6,20 @@ use std::ffi::c_char;
 use abi_stable::StableAbi;
 use abi_stable::type_layout::{ReprAttr, TLData, TLField, TLPrimitive, TypeLayout};
 use anyhow::{Context, Result, bail, ensure};
-use plugbay_api::raw::{PlugbayCuda, PlugbayHost, PlugbayHostMemory, PlugbayRecorder};
+use plugbay_api::raw::{
+    PlugbayCompiler, PlugbayCuda, PlugbayHost, PlugbayHostMemory, PlugbayRecorder,
+};
 
 use crate::source::{Declaration, Kind, Source};
 
 /// Every struct is reached from one of these: the host's table, and each extension's.
-const ROOTS: &[&TypeLayout] =
-    &[PlugbayHost::LAYOUT, PlugbayHostMemory::LAYOUT, PlugbayCuda::LAYOUT, PlugbayRecorder::LAYOUT];
+const ROOTS: &[&TypeLayout] = &[
+    PlugbayHost::LAYOUT,
+    PlugbayHostMemory::LAYOUT,
+    PlugbayCuda::LAYOUT,
+    PlugbayRecorder::LAYOUT,
+    PlugbayCompiler::LAYOUT,
+];
 
 const SCALARS: &[&str] = &["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"];
 

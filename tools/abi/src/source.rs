@@ -12,8 +12,16 @@ use syn::{Expr, ExprLit, GenericArgument, Lit, Meta, PathArguments, ReturnType, 
 use crate::layout::signature;
 
 /// The modules that define the ABI, in the order that the header presents them.
-const SECTIONS: &[&str] =
-    &["base.rs", "host.rs", "device.rs", "cuda.rs", "kernel.rs", "recorder.rs", "filesystem.rs"];
+const SECTIONS: &[&str] = &[
+    "base.rs",
+    "host.rs",
+    "device.rs",
+    "cuda.rs",
+    "kernel.rs",
+    "recorder.rs",
+    "compiler.rs",
+    "filesystem.rs",
+];
 const SUPPORT: &[&str] = &["mod.rs", "growth.rs", "fields.rs"];
 
 pub struct Source {
