@@ -14,6 +14,9 @@ use super::{Queue, required};
 use crate::plugin::{DeviceKind, Generation, PerProcess};
 use crate::{Code, Error, Result};
 
+/// Before this, too many of ONNX's ops meant something else for a part to be written in it.
+const OLDEST_COMPILER_OPSET: u32 = 13;
+
 /// A device that its plugin has opened. Everything that the device made holds it.
 pub(crate) struct Instance {
     pub kind: Arc<DeviceKind>,
@@ -27,6 +30,8 @@ pub(crate) struct Instance {
     pub(super) cuda: Option<Cuda>,
     /// `record.v1`, if it has all its slots, and the device has streams and `copy`.
     pub recorder: Option<PlugbayRecorder>,
+    /// `compiler.v1`, which has its required slots.
+    pub compiler: Option<PlugbayCompiler>,
     /// Its own streams, and those of other instances that have copied from its memory.
     queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
     born: Generation,
@@ -110,6 +115,7 @@ impl Instance {
             host_memory: None,
             cuda: None,
             recorder: None,
+            compiler: None,
             queues: PerProcess::default(),
             born: Generation::current(),
             lost: OnceLock::new(),
@@ -121,7 +127,29 @@ impl Instance {
         instance.host_memory = table.filter(|table| table.address.is_some());
         instance.cuda = Cuda::of(&instance);
         instance.recorder = recorder_of(&instance);
+        instance.compiler = instance.checked_compiler().map_err(|it| kind.plugin.blame(it))?;
         Ok(Arc::new(instance))
+    }
+
+    fn checked_compiler(&self) -> Result<Option<PlugbayCompiler>> {
+        let Some(table) = self.extension("compiler.v1") else { return Ok(None) };
+        // SAFETY: this is the table that the name stands for.
+        let table = unsafe { PlugbayCompiler::read(table.cast()) };
+        let slots = [
+            ("supports", table.supports.is_some()),
+            ("compile", table.compile.is_some()),
+            ("run", table.run.is_some()),
+        ];
+        if let Some((slot, _)) = slots.into_iter().find(|(_, is_filled)| !is_filled) {
+            return Err(Error::invalid(format!("its compiler lacks the required slot {slot}")));
+        }
+        if table.opset < OLDEST_COMPILER_OPSET {
+            return Err(Error::invalid(format!(
+                "its compiler names opset {}, but must take {OLDEST_COMPILER_OPSET} or later",
+                table.opset
+            )));
+        }
+        Ok(Some(table))
     }
 
     /// Whether work is queued on streams.

@@ -10,7 +10,9 @@ use smallvec::SmallVec;
 use super::Executable;
 use super::prepacked::{Prepacked, Signature};
 use super::step::{Callable, Place, Ref, Step, Varies, find_appends};
-use crate::kernels::{Binding, Callee, Datum, OpContext, Route, Selection, Target, choose};
+use crate::kernels::{
+    Binding, Callee, Datum, OpContext, Route, Selection, Target, choose, part_of,
+};
 use crate::ops::{Action, Flow, Node, Program, Role, Type};
 use crate::plugin::check_cancellation;
 use crate::tensor::shape::Dims;
@@ -136,6 +138,7 @@ fn compile_body(
             Selection::Decomposed(..) => Route::Decomposed,
             Selection::Host(_) => Route::Host,
             Selection::Control => Route::Nested,
+            Selection::Part => Route::Compiled,
             Selection::Deferred => Route::Deferred,
         };
         let place = if reason.is_some() { Place::Host } else { Place::Device };
@@ -369,6 +372,12 @@ impl Compiler<'_> {
                 self.bind_kernel(program, node, *callee, place, inputs, &mut refs)?,
             ),
             (_, Some(control)) => Callable::Control(Box::new(self.bodies(&control.flow, place)?)),
+            (Selection::Part, _) => {
+                let part = part_of(&node.op).expect("the planner gives each part its runner");
+                let plugin = &self.device.queue().instance.kind.plugin.name;
+                self.kernels.push(format!("{} ({plugin})", part.name()));
+                Callable::Part(Arc::clone(part))
+            }
             (Selection::Deferred, _) => Callable::Deferred(node.op.clone()),
             _ => Callable::Builtin(node.op.clone()),
         };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::Executable;
-use crate::kernels::{Binding, Data, OpContext, Source, Target};
+use crate::kernels::{Binding, Data, OpContext, Part, Source, Target};
 use crate::ops::{Action, Flow, Op};
 use crate::{Code, Error, Result};
 
@@ -36,6 +36,7 @@ pub(super) enum Callable {
     /// Routed at each run, as an eager call is.
     Deferred(Op),
     Control(Box<Flow<Executable>>),
+    Part(Arc<dyn Part>),
     /// Copies its input from the other place.
     Move,
 }
@@ -76,6 +77,7 @@ impl Step {
             Callable::Kernel(binding) => binding.run(context, inputs, dying),
             Callable::Builtin(op) => context.builtin(op, inputs),
             Callable::Append(op) => context.append(op, inputs),
+            Callable::Part(part) => part.run(context, inputs),
             Callable::Deferred(op) => context.apply(op, inputs),
             Callable::Move | Callable::Control(_) => {
                 Err(Error::new(Code::Internal, "only an executable can run this step"))

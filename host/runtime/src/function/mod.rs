@@ -209,7 +209,7 @@ impl Function {
         let (inputs, module) = (self.planned_inputs(options)?, self.module().clone());
         let (stored, tensors) = (Arc::clone(&self.0.source.stored), self.0.tensors.clone());
         drop(self);
-        let plan = |module: Cow<'_, Module>| Plan::new(module, inputs, device, options);
+        let plan = |module: Cow<'_, Module>| Plan::new(module, inputs, device, options, false);
         stored.supply((Cow::Owned(module), &tensors), false, plan).inspect(Plan::log_fallback)
     }
 
@@ -221,7 +221,7 @@ impl Function {
 
     fn make_plan(&self, device: &Device, options: &PlanOptions, is_dry: bool) -> Result<Plan> {
         let inputs = self.planned_inputs(options)?;
-        self.with_module(is_dry, |module| Plan::new(module, inputs, device, options))
+        self.with_module(is_dry, |module| Plan::new(module, inputs, device, options, is_dry))
     }
 
     /// The inputs that runs of a plan with these options give.

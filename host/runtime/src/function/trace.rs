@@ -150,6 +150,7 @@ impl Trace {
             nodes,
             inputs: (0..self.inputs).chain(self.weights.iter().copied()).map(Value).collect(),
             outputs: outputs.into_iter().map(Value).collect(),
+            ..Program::default()
         };
         Interpreter { program, annotations, ..Interpreter::default() }
     }

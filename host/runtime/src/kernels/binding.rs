@@ -22,7 +22,7 @@ use crate::ops::{Action, Arrange, Op, Site, Type, Types};
 use crate::plugin::{Generation, Kernel};
 use crate::tensor::shape::{self, Dims};
 use crate::tensor::{Layout, View};
-use crate::{Code, DType, Error, Result};
+use crate::{Array, Code, DType, Error, Result};
 
 pub(crate) struct Binding {
     pub(super) callee: Callee,
@@ -42,12 +42,21 @@ struct NodeState {
     kernel: Arc<Kernel>,
     instance: Arc<Instance>,
     born: Generation,
+    /// Weights that the plugin goes on reading.
+    _lent: Vec<Array>,
 }
 
 // SAFETY: the ABI lets concurrent calls share a node's state, and any thread destroy it.
 unsafe impl Send for NodeState {}
 // SAFETY: as above.
 unsafe impl Sync for NodeState {}
+
+impl NodeState {
+    fn new(handle: *mut c_void, callee: &Callee, lent: Vec<Array>) -> Arc<Self> {
+        let (kernel, instance) = (Arc::clone(&callee.kernel), Arc::clone(&callee.queue.instance));
+        Arc::new(Self { handle, kernel, instance, born: Generation::current(), _lent: lent })
+    }
+}
 
 impl Drop for NodeState {
     fn drop(&mut self) {
@@ -161,13 +170,32 @@ impl Binding {
             let callback = |call| create(kernel.table.state, call, &mut handle, &mut consumed);
             preview(&binding.callee, context, (site, inputs, outputs), true, callback)
         })?;
-        let (instance, born) = (Arc::clone(&queue.instance), Generation::current());
-        binding.state =
-            Some(Arc::new(NodeState { handle, kernel: Arc::clone(kernel), instance, born }));
+        binding.state = Some(NodeState::new(handle, &binding.callee, Vec::new()));
         binding.retained = made.into_iter().map(|made| made.1).collect();
         binding.consumed = consumed & lent;
         queue.synchronize()?;
         Ok(binding)
+    }
+
+    /// Takes over a state that no `create` made. `lent` lasts until that is destroyed.
+    ///
+    /// # Safety
+    /// The callee's `compute` and `destroy` take `handle`, which nothing else owns.
+    pub(super) unsafe fn adopt(
+        callee: Callee,
+        label: &str,
+        handle: *mut c_void,
+        lent: Vec<Array>,
+    ) -> Self {
+        let (state, (retained, planned, consumed)) =
+            (Some(NodeState::new(handle, &callee, lent)), Default::default());
+        Self { callee, label: label.into(), state, retained, planned, consumed }
+    }
+
+    /// What its kernel's `compute` is given.
+    #[inline(always)]
+    pub(super) fn state(&self) -> *mut c_void {
+        self.state.as_ref().map_or(self.callee.kernel.table.state, |state| state.handle)
     }
 
     /// Whether `callee` is the same kernel for the same op. A plugin's own op never is, since its
@@ -401,8 +429,7 @@ impl Binding {
     /// The kernel's `compute`, with the state that it takes.
     #[inline(always)]
     pub(super) fn entry_point(&self) -> impl FnOnce(*const PlugbayCall) -> *mut PlugbayError {
-        let table = &self.callee.kernel.table;
-        let state = self.state.as_ref().map_or(table.state, |state| state.handle);
+        let (table, state) = (&self.callee.kernel.table, self.state());
         let compute = table.compute.expect("registration checked this slot");
         // SAFETY: it is passed only to `Callee`'s calls, whose callers vouch for the arguments.
         move |call| unsafe { compute(state, call) }

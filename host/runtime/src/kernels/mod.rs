@@ -2,12 +2,14 @@
 //!
 //! `route` selects a kernel or a decomposition for a [`Target`]. A [`Binding`] is a kernel that has
 //! been prepared for a node. An [`OpContext`] runs it, and does the views and copies around it.
-//! In a [`DryRun`] it only lists the launches that it would make.
+//! In a [`DryRun`] it only lists the launches that it would make. What a [`Compiler`] makes of a whole
+//! part of a program is bound and run as a kernel is.
 
 mod append;
 mod arrange;
 mod binding;
 mod cache;
+mod compiler;
 mod context;
 mod datum;
 mod dry_run;
@@ -23,6 +25,7 @@ mod widening;
 
 pub(crate) use binding::Binding;
 pub(crate) use cache::Cache;
+pub(crate) use compiler::{Compiler, Description, Graph, Part, part_of};
 pub(crate) use context::OpContext;
 pub(crate) use datum::{Data, Datum, Source, Sources};
 pub(crate) use dry_run::{CallFrame, DryRun, Launch, Log, WORDS};

@@ -33,6 +33,8 @@ pub enum Route {
     Fused,
     /// As several other ops on the device.
     Decomposed,
+    /// In a part of the model that the device's compiler has taken.
+    Compiled,
     /// The rank of an input is not known, so it is routed when it runs.
     Deferred,
     /// On the CPU, because the device cannot run it.
@@ -56,6 +58,8 @@ pub(crate) enum Selection {
     Host(Box<Selection>),
     /// Its bodies' nodes each have their own selection.
     Control,
+    /// The node stands for a part that has been given to the compiler.
+    Part,
     Deferred,
 }
 
@@ -106,6 +110,9 @@ fn select(device: &Target, program: &Program, node: &Node) -> Found<Selection> {
 
 /// `depth` counts the decompositions above this node.
 fn search(device: &Target, program: &Program, node: &Node, depth: usize) -> Found<Selection> {
+    if node.op.definition.part.is_some() {
+        return Ok(Ok(Selection::Part));
+    }
     // A sequence stays on the device, even where its length is shape arithmetic.
     if matches!(node.op.definition.action, Action::Container(_)) {
         return Ok(Ok(Selection::Builtin));
@@ -313,10 +320,15 @@ pub(crate) fn choose(
     for node in &program.nodes {
         let choice = select(device, program, node).and_then(|found| match found {
             Ok(selection) => Ok((selection, None)),
-            Err(reason) => match select(device.cpu(), program, node)? {
-                Ok(selection) => Ok((selection, Some(reason))),
-                Err(on_cpu) => Err(unroutable(device, &reason, &on_cpu)),
-            },
+            Err(mut reason) => {
+                if let Some(why) = node.origins.iter().find_map(|it| program.declined.get(it)) {
+                    reason = format!("{why}, and {reason}");
+                }
+                match select(device.cpu(), program, node)? {
+                    Ok(selection) => Ok((selection, Some(reason))),
+                    Err(on_cpu) => Err(unroutable(device, &reason, &on_cpu)),
+                }
+            }
         });
         plans.push(choice.map_err(|error| error.context(label(node)))?);
     }

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::part::Part;
 use super::{Builder, Control, Numerics, Op, Site, Type, Types, Value, Values};
 use crate::plugin::CustomOp;
 use crate::tensor::Layout;
@@ -54,6 +55,8 @@ pub(crate) struct Definition {
     pub custom: Option<Arc<CustomOp>>,
     /// The bodies of one If or Loop node, which has a definition to itself.
     pub control: Option<Arc<Control>>,
+    /// Likewise for a part that a compiler has taken.
+    pub part: Option<Part>,
 }
 
 /// `None` stands for an input that is left out, or whose type is not known.
@@ -249,6 +252,7 @@ impl Definition {
             traced: Traced::AsItIs,
             custom: None,
             control: None,
+            part: None,
         }
     }
 

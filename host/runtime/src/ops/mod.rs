@@ -8,6 +8,7 @@ mod catalog;
 mod control;
 mod custom;
 mod definition;
+mod downgrade;
 mod families;
 #[cfg(test)]
 mod forms;
@@ -15,6 +16,7 @@ mod formula;
 mod kind;
 mod op;
 mod opset;
+mod part;
 mod partial;
 mod precision;
 mod private_op;
@@ -29,6 +31,7 @@ pub(crate) use custom::stated_type;
 pub(crate) use definition::{
     Action, Arrange, Arrangement, Definition, Feed, Holding, Rewrite, Role,
 };
+pub(crate) use downgrade::Standard;
 pub(crate) use families::angle::atan2;
 pub(crate) use families::attention::flex_attention;
 pub(crate) use families::batch_norm::LARGEST_OFFSET;
@@ -38,6 +41,7 @@ pub(crate) use families::sequences::{check_length, index as sequence_index, part
 pub(crate) use op::Op;
 pub(crate) use opset::TRACED_OPSET;
 pub(crate) use precision::{Numerics, is_half};
+pub(crate) use private_op::as_reshape;
 pub(crate) use program::{Builder, Facts, Node, Program, Value, Values};
 pub(crate) use site::{HostValue, Operand, Site, Type, Types};
 

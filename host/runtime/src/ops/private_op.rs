@@ -7,7 +7,9 @@
 use std::sync::Arc;
 
 use super::definition::{Infer, Layouts, Parameter, Presence, data};
-use super::{Action, Builder, Definition, Op, Role, Site, Type, Types, Value, builtin};
+use super::program::{gives, required};
+use super::{Action, Builder, Definition, Op, Role, Site, Type, Types, Value, Values, builtin};
+use crate::ir::is_private;
 use crate::tensor::Layout;
 use crate::tensor::shape::{self, Dims, Shown};
 use crate::{Array, Attribute, Code, Element, Error, Result};
@@ -147,6 +149,51 @@ impl PrivateOp<'_, '_> {
         let op = self.op(infer, Action::Describe(compute));
         self.add(op)
     }
+}
+
+impl Op {
+    /// Whether it is a private op that only gives its input another shape.
+    pub(crate) fn is_private_reshape(&self) -> bool {
+        let definition = &self.definition;
+        matches!(definition.action, Action::Reshape)
+            && is_private(&definition.domain, &definition.name)
+    }
+}
+
+/// Writes a private reshape in ONNX's ops, if they can say its sizes.
+pub(crate) fn as_reshape(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let (x, types) = (
+        required::<1>(inputs)[0],
+        b.inspect(op, inputs, |site| (op.definition.infer)(site).map(Some))?,
+    );
+    let Some([ty]) = types.as_deref() else { return Ok(None) };
+    let unknown = ty.shape.iter().filter(|&&size| size == shape::UNKNOWN).count();
+    let sizes = if unknown == 0 || unknown == 1 && !ty.shape.contains(&0) {
+        b.ints(ty.shape.to_vec())
+    } else if op.definition.name == "Identity/regroup" {
+        let (mut sizes, mut rest) = (Vec::new(), op.ints("numbers").unwrap_or_default());
+        while let Some((&count, after)) = rest.split_first() {
+            let (group, mut size);
+            ((group, rest), size) = (after.split_at(2 * count as usize), None);
+            for at in group.chunks(2) {
+                let whole = b.call("Shape", &[inputs[at[0] as usize].expect("it was given")])?;
+                let axis = b.ints([at[1]]);
+                let own = b.call("Gather", &[whole, axis])?;
+                size = Some(size.map_or(Ok(own), |size| b.call("Mul", &[size, own]))?);
+            }
+            sizes.push(size.unwrap_or_else(|| b.ints([1])));
+        }
+        b.call_with("Concat", &sizes, &[("axis", 0.into())])?
+    } else {
+        return Ok(None);
+    };
+    // ONNX does not let a size of -1 stand beside `allowzero`, which changes nothing there.
+    let is_literal = b.program.facts(sizes).constant.is_none() || unknown == 0;
+    gives(b.call_with("Reshape", &[x, sizes], &[("allowzero", i64::from(is_literal).into())]))
 }
 
 impl<'a> Site<'a> {

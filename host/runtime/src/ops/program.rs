@@ -1,6 +1,7 @@
 //! A typed graph of ops in their newest meaning, and the builder that rewrites are written with.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
@@ -53,6 +54,8 @@ pub(crate) struct Program {
     pub nodes: Vec<Node>,
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
+    /// By origin, why the device's compiler does not run a node.
+    pub declined: HashMap<usize, Arc<str>>,
 }
 
 impl Program {
@@ -105,18 +108,41 @@ impl Program {
         uses
     }
 
-    /// Drops the pure nodes that no output depends on.
-    pub(crate) fn prune(&mut self) {
+    /// For each node, whether it has an effect or an output depends on it.
+    pub(crate) fn needed(&self) -> Vec<bool> {
         let mut needed = vec![false; self.values.len()];
         self.outputs.iter().for_each(|output| needed[output.0] = true);
-        self.nodes.reverse();
-        self.nodes.retain(|node| {
+        let is_needed = |node: &Node| {
             let keep =
                 !node.op.definition.pure || node.outputs.iter().any(|output| needed[output.0]);
             node.inputs.iter().flatten().for_each(|input| needed[input.0] |= keep);
             keep
-        });
-        self.nodes.reverse();
+        };
+        let mut nodes: Vec<_> = self.nodes.iter().rev().map(is_needed).collect();
+        nodes.reverse();
+        nodes
+    }
+
+    /// Drops the nodes that are not [needed](Self::needed).
+    pub(crate) fn prune(&mut self) {
+        let mut is_needed = self.needed().into_iter();
+        self.nodes.retain(|_| is_needed.next() == Some(true));
+    }
+
+    /// Appends the nodes of a program that takes `node`'s inputs, and gives its outputs.
+    pub(crate) fn splice(&mut self, pieces: Self, node: &Node) -> Vec<Value> {
+        let first = self.values.len();
+        let mut values: Vec<_> = (first..first + pieces.values.len()).map(Value).collect();
+        self.values.extend(pieces.values);
+        for (input, &given) in pieces.inputs.iter().zip(node.inputs.iter().flatten()) {
+            (self.values[first + input.0], values[input.0]) = (Facts::default(), given);
+        }
+        self.nodes.extend(pieces.nodes.into_iter().map(|piece| Node {
+            inputs: piece.inputs.iter().map(|input| input.map(|it| values[it.0])).collect(),
+            outputs: piece.outputs.iter().map(|output| values[output.0]).collect(),
+            ..piece
+        }));
+        pieces.outputs.iter().map(|output| values[output.0]).collect()
     }
 }
 
@@ -130,6 +156,8 @@ pub(crate) struct Builder<'a> {
     pub origins: SmallVec<[usize; 1]>,
     /// ONNX's ops on tensors are typed and folded, but not lowered.
     pub keeps_whole: bool,
+    /// With that, quantised weights are not folded either.
+    pub keeps_quantized: bool,
     fold: Folder<'a>,
     /// The bytes that folding may still take.
     budget: usize,
@@ -147,6 +175,7 @@ impl<'a> Builder<'a> {
             program: Program::default(),
             origins: SmallVec::new(),
             keeps_whole: false,
+            keeps_quantized: false,
             fold,
             budget: ALLOWANCE,
             unread: HashMap::new(),
@@ -161,10 +190,47 @@ impl<'a> Builder<'a> {
         build: impl FnOnce(&mut Builder<'_>) -> Result<Vec<Value>>,
     ) -> Result<Program> {
         let (origins, budget) = (self.origins.clone(), self.budget);
+        let Self { keeps_whole, keeps_quantized, .. } = *self;
         let mut inner =
-            Self { origins, budget, keeps_whole: self.keeps_whole, ..Self::new(self.fold) };
+            Self { origins, budget, keeps_whole, keeps_quantized, ..Self::new(self.fold) };
         let mut program = Program { outputs: build(&mut inner)?, ..inner.program };
         self.budget = inner.budget.min(budget);
+        program.prune();
+        Ok(program)
+    }
+
+    /// Builds a program's nodes afresh, for inputs of which `inputs` is known.
+    pub(crate) fn rebuild(mut self, program: &Program, inputs: Vec<Facts>) -> Result<Program> {
+        let (mut values, mut reads) = (vec![None; program.values.len()], program.uses());
+        for (input, facts) in program.inputs.iter().zip(inputs) {
+            values[input.0] = Some(self.input(facts));
+        }
+        let own = |b: &mut Self, values: &mut [Option<Value>], old: Value| {
+            *values[old.0].get_or_insert_with(|| b.value(program.facts(old).clone()))
+        };
+        // Several old values may become one, which is done with only when they all are.
+        let mut awaited = HashMap::<Value, usize>::new();
+        for node in &program.nodes {
+            let inputs = node.inputs.iter().map(|it| it.map(|it| own(&mut self, &mut values, it)));
+            let inputs: Vec<_> = inputs.collect();
+            self.origins = node.origins.clone();
+            let outputs = self.apply(node.op.clone(), &inputs);
+            for (old, new) in node.outputs.iter().zip(outputs.map_err(|it| it.context(&node.op))?) {
+                values[old.0] = Some(new);
+                *awaited.entry(new).or_default() += usize::from(reads[old.0] > 0);
+            }
+            for (old, new) in node.inputs.iter().flatten().zip(inputs.into_iter().flatten()) {
+                reads[old.0] -= 1;
+                if let Some(left) = awaited.get_mut(&new).filter(|_| reads[old.0] == 0) {
+                    *left = left.saturating_sub(1);
+                    if *left == 0 {
+                        self.release(new);
+                    }
+                }
+            }
+        }
+        let outputs = program.outputs.iter().map(|&it| own(&mut self, &mut values, it)).collect();
+        let mut program = Program { outputs, ..self.program };
         program.prune();
         Ok(program)
     }
@@ -218,6 +284,17 @@ impl<'a> Builder<'a> {
         let definition = &op.definition;
         let inputs = &inputs[..inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1)];
         definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        if self.keeps_quantized
+            && op.is("DequantizeLinear")
+            && let Some(operands) = self.program.operands(inputs)
+            && operands[0].is_some_and(|x| x.value.is_some())
+        {
+            let facts = |input: &Option<_>| input.map(|it| self.program.facts(it).clone());
+            let mut facts: Vec<_> = inputs.iter().map(facts).collect();
+            facts[0] = facts[0].take().map(|x| Facts { ty: x.ty, ..Facts::default() });
+            let outputs = Self::predict(self.fold, &op, facts)?;
+            return Ok(self.emit(op, inputs, outputs));
+        }
         if let Some(y) = self.fold_in_single(&op, inputs)? {
             return Ok(smallvec![y]);
         }

@@ -1,13 +1,16 @@
 //! From a model as its file states it to a plan for one device.
 //!
-//! `import` upgrades, checks and folds the nodes; `fuse` merges the runs of nodes that the device
-//! has one kernel for; the executor routes and binds the rest; and `plan` runs the result.
+//! `import` upgrades, checks and folds the nodes; `partition` gives the device's compiler what it
+//! takes, and `compiled` has those parts; `fuse` merges the runs of nodes that the device has one
+//! kernel for; the executor routes and binds the rest; and `plan` runs the result.
 
+mod compiled;
 mod fuse;
 mod import;
 mod inputs;
 mod op_by_op;
 mod other_streams;
+mod partition;
 mod plan;
 mod precision;
 

@@ -26,7 +26,7 @@ pub(crate) fn interpret_as_written(
 }
 
 /// The rewrites of a plan that are for the result's sake, and not for speed.
-fn correct(program: &mut Program, cpu: &Target) -> Result<()> {
+pub(super) fn correct(program: &mut Program, cpu: &Target) -> Result<()> {
     fuse::correct(program, cpu)?;
     widen_norms(program, cpu)?;
     let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);

@@ -3,14 +3,17 @@
 use std::borrow::Cow;
 use std::sync::OnceLock;
 
+use super::compiled::Settings;
 use super::fuse::fuse;
-use super::import::{Origin, import};
+use super::import::{Origin, import, import_for_compiler};
 use super::inputs::{check_positional, explain, match_inputs};
+use super::op_by_op::correct;
 use super::other_streams::OtherStreams;
+use super::partition::partition;
 use crate::eager::{Scope, Tenancy};
 use crate::executor::{Executable, Use, compile};
 use crate::ir::Module;
-use crate::kernels::{OpContext, Profiler, Target};
+use crate::kernels::{Compiler, OpContext, Profiler, Target, part_of};
 use crate::ops::{Node, Program};
 use crate::{Code, Device, Error, Precision, Result, Route, Tensor, ValueInfo};
 
@@ -65,12 +68,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// `inputs` are those of the model's that runs will give.
+    /// `inputs` are those of the model's that runs will give. If `is_dry`, there will be none.
     pub(crate) fn new(
         mut module: Cow<'_, Module>,
         inputs: Vec<ValueInfo>,
         device: &Device,
         options: &PlanOptions,
+        is_dry: bool,
     ) -> Result<Self> {
         let strict = options.strict;
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
@@ -79,6 +83,8 @@ impl Plan {
                 format!("{device:?} is a wrapper, which has no plan; use the function's `call`");
             return Err(Error::new(Code::FailedPrecondition, message));
         }
+        let compiler = Compiler::of(device.target());
+        let import = if compiler.is_some() { import_for_compiler } else { import };
         let (mut program, sources) = import(&module, &inputs, device)?;
         // With the program as their only holder, weights are freed as they reach the device.
         if let Cow::Owned(module) = &mut module {
@@ -86,10 +92,18 @@ impl Plan {
             module.graph.nodes.clear();
             module.functions.clear();
         }
+        if let Some(compiler) = compiler {
+            correct(&mut program, device.cpu().target())?;
+            let settings = Settings { strict, precision: options.precision, is_dry };
+            program = partition(program, compiler, settings)?;
+        }
         fuse_with_bodies(&mut program, device.target())?;
         let name = |node: &Node| {
             let label = |&index: &usize| sources[index].label(index);
-            node.origins.first().map_or_else(|| node.op.to_string(), label)
+            match part_of(&node.op) {
+                Some(part) => part.name().into(),
+                None => node.origins.first().map_or_else(|| node.op.to_string(), label),
+            }
         };
         let (executable, decisions) = compile(device.target(), program, Use::Model, strict, &name)?;
 

@@ -21,7 +21,7 @@ use crate::{Array, Code, Error, Result, escape};
 /// Weights that take more than this go in a file beside the model.
 const MOST_INLINE: usize = 1 << 30;
 /// Smaller tensors stay in the model even then: other tools read shapes and axes only from there.
-const LEAST_EXTERNAL: usize = 1024;
+pub(crate) const LEAST_EXTERNAL: usize = 1024;
 const ALIGNMENT: usize = 64;
 
 /// The least version of the format that has each opset. Version 10 has every feature written here.
@@ -53,8 +53,7 @@ pub(super) fn save_with(
 ) -> Result<()> {
     let weights: usize = module.graph.initializers.iter().map(|(_, array)| array.size()).sum();
     let beside = (weights > most_inline).then(|| WeightsFile::choose(files, uri)).transpose()?;
-    let mut encoder =
-        Encoder { beside: beside.as_ref().map(|it| it.name.clone().into()), ..Encoder::default() };
+    let mut encoder = Encoder::new(beside.as_ref().map(|it| it.name.clone().into()), false);
     let model = encoder.model(module).map_err(|error| error.context(uri))?;
     if model.encoded_len() > MAX_MESSAGE {
         return Err(Error::invalid(format!(
@@ -79,9 +78,11 @@ pub(super) fn save_with(
 }
 
 #[derive(Default)]
-struct Encoder {
+pub(super) struct Encoder {
     /// The name of the file for large initializers, if there is one.
     beside: Option<Bytes>,
+    /// Their offsets are their addresses.
+    by_address: bool,
     external: Vec<Bytes>,
     offset: usize,
     /// The attributes that the function being written refers to.
@@ -106,7 +107,7 @@ pub(super) fn tensor(name: &str, array: &Array) -> proto::TensorFields {
 }
 
 /// An input or output as it was loaded, unless more of its type is known since.
-fn value_info(info: &ValueInfo, annotations: &Annotations, subject: Subject) -> Vec<u8> {
+pub(super) fn value_info(info: &ValueInfo, annotations: &Annotations, subject: Subject) -> Vec<u8> {
     let loaded = annotations.of(&subject);
     let proto::ValueInfo { value_type, rest, .. } = restored(annotations, subject);
     let (dtype, shape) = declared(value_type).unwrap_or_default();
@@ -129,7 +130,11 @@ fn value_info(info: &ValueInfo, annotations: &Annotations, subject: Subject) -> 
 }
 
 impl Encoder {
-    fn model(&mut self, module: &Module) -> Result<proto::Model> {
+    pub(super) fn new(beside: Option<Bytes>, by_address: bool) -> Self {
+        Self { beside, by_address, ..Self::default() }
+    }
+
+    pub(super) fn model(&mut self, module: &Module) -> Result<proto::Model> {
         let opset = module.opsets.get("").copied().unwrap_or(0);
         let functions =
             module.functions.iter().map(|(key, function)| self.function(key, function, module));
@@ -210,8 +215,8 @@ impl Encoder {
         let own: proto::TensorFields = restored(annotations, Subject::Initializer(name.into()));
         let mut fields = proto::TensorFields { rest: own.rest, ..tensor(name, array) };
         if let Some(location) = self.beside.clone().filter(|_| array.size() >= LEAST_EXTERNAL) {
-            let [offset, length] =
-                [self.offset, array.size()].map(|number| number.to_string().into());
+            let offset = if self.by_address { array.bytes().as_ptr().addr() } else { self.offset };
+            let [offset, length] = [offset, array.size()].map(|number| number.to_string().into());
             let entries = [("location", location), ("offset", offset), ("length", length)];
             fields.external_data =
                 entries.map(|(key, value)| proto::Entry { key: key.into(), value }).into();

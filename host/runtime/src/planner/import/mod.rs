@@ -73,7 +73,7 @@ pub(crate) fn import(
     inputs: &[ValueInfo],
     device: &Device,
 ) -> Result<(Program, Vec<Origin>)> {
-    import_with(module, inputs, device, false)
+    import_with(module, inputs, device, (false, false))
 }
 
 /// As [`import`], but each of ONNX's ops on tensors stays whole, for a tape or a trace to see.
@@ -82,21 +82,30 @@ pub(crate) fn import_as_written(
     inputs: &[ValueInfo],
     device: &Device,
 ) -> Result<(Program, Vec<Origin>)> {
-    import_with(module, inputs, device, true)
+    import_with(module, inputs, device, (true, false))
+}
+
+/// As [`import_as_written`], and quantised weights stay so, for a compiler to see.
+pub(crate) fn import_for_compiler(
+    module: &Module,
+    inputs: &[ValueInfo],
+    device: &Device,
+) -> Result<(Program, Vec<Origin>)> {
+    import_with(module, inputs, device, (true, true))
 }
 
 fn import_with(
     module: &Module,
     inputs: &[ValueInfo],
     device: &Device,
-    keeps_whole: bool,
+    (keeps_whole, keeps_quantized): (bool, bool),
 ) -> Result<(Program, Vec<Origin>)> {
     let visits_left = survey(module, device.registry())? * VISITS_PER_NODE + SPARE_VISITS;
     let mut importer =
         Importer { source: (module, device.registry()), origins: vec![], visits_left };
     let fold = |op: &Op, inputs: &[Option<&Array>]| device.target().fold(op, inputs);
     let mut builder = Builder::new(&fold);
-    builder.keeps_whole = keeps_whole;
+    (builder.keeps_whole, builder.keeps_quantized) = (keeps_whole, keeps_quantized);
     let mut names = Names::new();
     for input in inputs {
         let ty = declared_type(input)
