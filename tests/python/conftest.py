@@ -166,6 +166,28 @@ def agrees_everywhere(plugbay, devices, reruns):
     return check
 
 
+@pytest.fixture
+def takes_whole(deferred):
+    """Holds a model of one op to `expected`, or to ONNX Runtime, with no fallback: on a device that
+    has only that kernel and those `beside` it, and on one that has all of the cpu's but that."""
+
+    def check(op, model, inputs, expected=None, tolerance=1e-5, beside=""):
+        import plugbay
+
+        expected = expected or onnx_models.reference(model, inputs)
+        for which, ops in [("only", f"{op},{beside}"), ("without", op)]:
+            options = {"cpu": str(built("libplugbay_plugin_cpu.so")), which: ops}
+            options = {f"deferred.{key}": value for key, value in options.items()}
+            runtime = plugbay.Runtime(plugins=[deferred], options=options, discover=False)
+            content = model.SerializeToString()
+            outputs = plugbay.load(content, "deferred", runtime=runtime, strict=True).run(inputs)
+            for name, want in expected.items():
+                words = {"strict": True, "err_msg": f"{name}, {which} {op}"}
+                np.testing.assert_allclose(outputs[name], want, tolerance, tolerance, **words)
+
+    return check
+
+
 @pytest.fixture(scope="session")
 def cuda_doubles():
     """The test doubles of NVIDIA's libraries."""

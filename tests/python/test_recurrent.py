@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from onnx_models import model, node, save
+from onnx_models import model, node, reference, save
 
 GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
@@ -59,6 +59,44 @@ def test_each_sequence_of_a_batch_ends_at_its_own_length(agrees_everywhere, op, 
 )
 def test_an_option_of_the_cell_is_followed(agrees_everywhere, op, attributes):
     agrees_everywhere(*recurrence(op, 3, **attributes))
+
+
+@pytest.mark.parametrize("lengths", [None, [6, 0, 4]])
+@pytest.mark.parametrize("direction", ["forward", "reverse", "bidirectional"])
+@pytest.mark.parametrize(
+    ("op", "attributes"),
+    [
+        ("LSTM", {}),
+        ("GRU", {}),
+        ("GRU", {"linear_before_reset": 1}),
+    ],
+    ids=str,
+)
+def test_a_device_gets_the_whole_op_or_its_loop(takes_whole, op, attributes, direction, lengths):
+    takes_whole(op, *recurrence(op, 6, lengths, direction=direction, **attributes))
+
+
+def test_the_usual_activations_may_be_named_and_outputs_left_out(takes_whole):
+    graph, inputs = recurrence("LSTM", 4, activations=["Sigmoid", "Tanh", "Tanh"])
+    graph.graph.node[0].output[:] = ["", "Y_h"]
+    del graph.graph.output[::2]
+    takes_whole("LSTM", graph, inputs)
+
+
+def test_a_batch_may_come_first(takes_whole):
+    wanted = reference(*recurrence("LSTM", 4, [4, 2, 3], direction="bidirectional"))
+    graph, inputs = recurrence("LSTM", 4, [4, 2, 3], direction="bidirectional", layout=1)
+    inputs |= {name: inputs[name].swapaxes(0, 1).copy() for name in "XHC"}
+    wanted = {name: np.moveaxis(y, -2, 0) for name, y in wanted.items()}
+    takes_whole("LSTM", graph, inputs, wanted, beside="Copy")
+
+
+def test_a_loop_that_a_device_cannot_finish_gives_way_to_the_cpus_kernel(plugbay, devices):
+    graph, inputs = recurrence("LSTM", 3)
+    path = save(graph, plugbay.folder / "model.onnx")
+    for device, route in [("cpu", "kernel"), ("toy", "decomposed"), ("queue", "fallback")]:
+        report = plugbay.run(path, inputs, "--explain", *devices[device]).report
+        assert [each["route"] for each in report["nodes"]] == [route]
 
 
 def test_a_long_sequence_runs(agrees_everywhere):

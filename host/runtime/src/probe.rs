@@ -169,10 +169,13 @@ fn add_missing(
     node: &Node,
     missing: &mut BTreeSet<String>,
 ) -> Result<()> {
+    let definition = &node.op.definition;
+    for body in definition.control.iter().flat_map(|control| control.flow.bodies()) {
+        body.nodes.iter().try_for_each(|part| add_missing(device, body, part, missing))?;
+    }
     if runs_on(device.target(), program, node)? {
         return Ok(());
     }
-    let definition = &node.op.definition;
     if let Some(rewrite) = definition.decompose
         && let Some(parts) = rewritten(device.target(), program, node, rewrite)?
     {

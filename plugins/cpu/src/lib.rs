@@ -34,6 +34,7 @@ mod pad;
 mod pool;
 mod random;
 mod range;
+mod recurrent;
 mod reduce;
 mod room;
 mod rotary;
@@ -86,6 +87,7 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     pool::register(kernels)?;
     random::register(kernels)?;
     range::register(kernels)?;
+    recurrent::register(kernels)?;
     reduce::register(kernels)?;
     rotary::register(kernels)?;
     sampling::register(kernels)?;

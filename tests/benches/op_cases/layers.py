@@ -42,9 +42,13 @@ def quantised(op: str, x: Data, w: Data, **attributes: Any) -> Case:
     return case(op, "", *inputs, **attributes).but(steps=1)
 
 
-def recurrent(op: str, gates: int) -> Case:
-    weights = [weight(1, gates * 256, 256), weight(1, gates * 256, 256), weight(1, gates * 512)]
-    return case(op, "200 steps of 256", normal(200, 1, 256), *weights, hidden_size=256)
+def recurrent(op: str, steps: int, batch: int, size: int, ways: int = 1, **attributes: Any) -> Case:
+    rows = {"RNN": 1, "GRU": 3, "LSTM": 4}[op] * size
+    weights = [weight(ways, rows, size), weight(ways, rows, size), weight(ways, 2 * rows)]
+    name = f"{steps} steps of {size}" + f", batch of {batch}" * (batch > 1)
+    if ways == 2:
+        name, attributes["direction"] = f"{name}, both ways", "bidirectional"
+    return case(op, name, normal(steps, batch, size), *weights, hidden_size=size, **attributes)
 
 
 CASES = [
@@ -147,9 +151,10 @@ CASES = [
         opset=27,
         activation="silu",
     ),
-    recurrent("RNN", 1),
-    recurrent("GRU", 3),
-    recurrent("LSTM", 4),
+    *(recurrent(op, 200, 1, 256) for op in ["RNN", "GRU", "LSTM"]),
+    recurrent("GRU", 50, 16, 128, 2, linear_before_reset=1),
+    recurrent("LSTM", 50, 16, 256, 2),
+    recurrent("LSTM", 50, 1, 1024),
     case("QuantizeLinear", "", X, f32(0.02), u8(128)).but(steps=1),
     case("DequantizeLinear", "", activations(*HIDDEN), f32(0.02), u8(64)),
     case("DynamicQuantizeLinear", "", X, outputs=3).but(steps=1),

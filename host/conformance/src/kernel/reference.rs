@@ -6,6 +6,7 @@
 use plugbay::{Array, Attribute, Code, DType, Device, Result, Runtime};
 
 use super::elements::{convert, from_floats};
+use super::forms::recurrent;
 use super::problem::Problem;
 use super::tolerance::{self, Tolerance};
 
@@ -18,6 +19,13 @@ pub(super) struct Answer {
     pub tolerance: Tolerance,
     /// The shape as the host knows it before the call, with -1 for sizes that depend on the data.
     pub described: Vec<i64>,
+}
+
+impl Answer {
+    /// For an output whose shape does not depend on the data.
+    pub fn new(dtype: DType, values: Array, tolerance: Tolerance) -> Self {
+        Self { dtype, described: values.shape().to_vec(), values, tolerance }
+    }
 }
 
 pub(super) struct Reference(Device);
@@ -37,7 +45,7 @@ pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
 }
 
 /// The problem with its inputs of one dtype changed to another.
-fn retyped(problem: &Problem, from: DType, to: DType) -> Problem {
+pub(super) fn retyped(problem: &Problem, from: DType, to: DType) -> Problem {
     let change =
         |array: &Array| if array.dtype() == from { convert(array, to) } else { array.clone() };
     let inputs = problem.inputs.iter().map(|input| input.as_ref().map(change)).collect();
@@ -56,15 +64,28 @@ impl Reference {
         Runtime::builder().discover(false).build()?.device("cpu:0").map(Self)
     }
 
-    fn call(&self, op: &str, problem: &Problem) -> Result<Array> {
+    pub fn call(&self, op: &str, problem: &Problem) -> Result<Array> {
+        Ok(self.call_many(op, problem, 1)?.swap_remove(0))
+    }
+
+    pub fn call_many(&self, op: &str, problem: &Problem, outputs: usize) -> Result<Vec<Array>> {
         let upload = |input: &Option<Array>| input.as_ref().map(|x| self.0.upload(x)).transpose();
         let inputs = node_inputs(op, problem).iter().map(upload).collect::<Result<Vec<_>>>()?;
         let inputs: Vec<_> = inputs.iter().map(Option::as_ref).collect();
-        self.0.call_many(op, &inputs, &problem.named_attributes(), 1)?[0].to_array()
+        let outputs = self.0.call_many(op, &inputs, &problem.named_attributes(), outputs)?;
+        outputs.iter().map(|output| output.to_array()).collect()
     }
 
-    /// `dtype` is the one that the problem was made in.
-    pub fn solve(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Answer> {
+    /// One for each output. `dtype` is the one that the problem was made in.
+    pub fn answers(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Vec<Answer>> {
+        match op {
+            "LSTM" | "GRU" => recurrent::answers(self, op, dtype, problem),
+            _ => Ok(vec![self.solve(op, dtype, problem)?]),
+        }
+    }
+
+    /// For an op with one output, whose inputs of `dtype` are all that it rounds.
+    fn solve(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Answer> {
         let (values, result, tolerance) = if op == "plugbay.Copy" {
             (problem.input(0).clone(), dtype, Tolerance::Bits)
         } else if op == "plugbay.Random" {
@@ -150,8 +171,8 @@ mod tests {
                 let problems = |set| family.problems(set, &Maker::new(dtype, 0), DType::ALL);
                 for problem in sets.into_iter().flat_map(problems) {
                     let what = format!("{} of {:?}", family.op, problem.inputs);
-                    let answer = reference.solve(family.op, dtype, &problem).expect(&what);
-                    if let Tolerance::Within(bounds) = &answer.tolerance {
+                    for answer in reference.answers(family.op, dtype, &problem).expect(&what) {
+                        let Tolerance::Within(bounds) = &answer.tolerance else { continue };
                         let values = answer.values.to_f64();
                         let is_usable =
                             |(y, bound): (&f64, &f64)| !y.is_finite() || bound.is_finite();

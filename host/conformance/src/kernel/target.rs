@@ -122,8 +122,8 @@ impl Target {
                             *array = as_stored(array, order);
                         }
                     }
-                    let answer = reference.solve(&self.op, dtype, &problem);
-                    let answers = vec![answer.map_err(|error| error.context("the reference"))?];
+                    let answers = reference.answers(&self.op, dtype, &problem);
+                    let answers = answers.map_err(|error| error.context("the reference"))?;
                     if let Some(spoiler) = &problem.spoiler {
                         problem.inputs[spoiler.input] = Some(spoiler.values.clone());
                     }

@@ -41,7 +41,7 @@ pub(super) fn rounding(dtype: DType, exact: &Array) -> Tolerance {
 
 /// The most that adding `terms` numbers can be off, in any order, as a multiple of the sum of their
 /// sizes. Equal terms, as a broadcast gives, round the same way each time and come close to it.
-fn summing(terms: i64) -> f64 {
+pub(super) fn summing(terms: i64) -> f64 {
     4.0 + terms as f64 / 2.0
 }
 

@@ -135,7 +135,15 @@ fn search_device(
     if matches!(definition.action, Action::Reshape | Action::Describe(_)) {
         return Ok(Ok(Selection::Builtin));
     }
-    if definition.control.is_some() {
+    if let Some(control) = &definition.control {
+        // A decomposition's loop would otherwise go to the CPU and back at every turn.
+        for body in control.flow.bodies().into_iter().filter(|_| depth > 0) {
+            for part in &body.nodes {
+                if let Err(missing) = search(device, body, part, depth)? {
+                    return Ok(Err(missing));
+                }
+            }
+        }
         return Ok(Ok(Selection::Control));
     }
     let Some(inputs) = program.operands(&node.inputs) else { return Ok(Ok(Selection::Deferred)) };
@@ -197,8 +205,11 @@ pub(crate) fn rewritten(
         .iter()
         .map(|input| input.map(|value| builder.input(program.facts(value).clone())))
         .collect();
-    Ok(rewrite(&mut builder, &node.op, &inputs)?
-        .map(|outputs| Program { outputs: outputs.into_vec(), ..builder.program }))
+    let Some(outputs) = rewrite(&mut builder, &node.op, &inputs)? else { return Ok(None) };
+    // Rearranging a weight takes several steps, and only the last is needed.
+    let steps = (0..builder.program.values.len()).map(Value);
+    steps.filter(|step| !outputs.contains(step)).for_each(|step| builder.release(step));
+    Ok(Some(Program { outputs: outputs.into_vec(), ..builder.program }))
 }
 
 /// Whether it is a FusedMatMul whose 16-bit product the device has a kernel for. That is much faster

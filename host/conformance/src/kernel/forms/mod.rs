@@ -7,6 +7,7 @@ mod numerical;
 mod ordering;
 mod placing;
 mod products;
+pub(super) mod recurrent;
 mod reductions;
 mod sampling;
 mod scattering;
@@ -63,6 +64,7 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("MatMul-1", NUMBERS, products::plain),
     ("MatMulInteger-10", |dtype| matches!(dtype, DType::U8 | DType::I8), products::quantized),
     ("plugbay.FusedMatMul-1", FLOATS, products::fused),
+    ("LSTM-14 GRU-14", FLOATS, recurrent::cells),
     ("Gather-1", ANY, indexing::gather),
     ("Conv-11 plugbay.FusedConv-1", FLOATS, windows::convolution),
     ("MaxPool-10", NUMBERS, windows::pool),

@@ -1,4 +1,5 @@
-//! RNN, GRU and LSTM, each written as one product over all the steps and then a loop.
+//! RNN, GRU and LSTM. The forms of the last two cover the cells that libraries have. Any cell can be
+//! written as one product over all the steps and then a loop.
 
 use super::heads::expect_rank;
 use super::*;
@@ -8,13 +9,31 @@ const BIAS: usize = 3;
 const LENGTHS: usize = 4;
 const INITIAL: [usize; 2] = [5, 6];
 const PEEPHOLES: usize = 7;
+/// The planner fuses nothing in a decomposition.
+const FUSED: &str = "plugbay.FusedMatMul";
 
 pub(super) fn ops() -> Vec<Definition> {
     let rest = [data("B"), fixed("sequence_lens"), data("initial_h"), data("initial_c"), data("P")];
     let inputs = [&["X", "W", "R"].map(data)[..], &rest.map(|input| input.optional())].concat();
-    let op = |name, count: usize, outputs| {
-        (Definition::composite(name, &inputs[..count], recurrence).outputs(outputs))
-            .attribute("direction", "forward")
+    let lstm = "X [steps, batch, width], W [D, 4H, width], R [D, 4H, H]; optional B [D, 8H], lengths [batch] fixed as \
+                int32, initial h and c [D, batch, H], and peepholes P [D, 3H] → always all of Y [steps, D, batch, H] \
+                and the final h and c [D, batch, H]. This is ONNX's cell with sigmoid and tanh, no clip and a forget \
+                gate of its own. The gates are in the order i, o, f, c, and B has W's biases and then R's. The \
+                direction is `forward` or `reverse`, with D = 1, or `bidirectional`, which is both in that order. Each \
+                sequence has the steps before its length, and Y is 0 at the others. With a length of 0 the final \
+                states are 0, and one that is not from 0 to steps is an error or a fault. Any other input that is left \
+                out is 0. steps and width may be 0.";
+    let gru = "X, W [D, 3H, width], R [D, 3H, H]; optional B [D, 6H], lengths and initial h → always both Y and the \
+               final h, as for LSTM. The gates are in the order z, r, h. r scales the state before its product with R, \
+               or if `linear_before_reset` is 1, that product plus its bias.";
+    let formed = |name, count: usize, text| {
+        Definition::new(name, 14, &inputs[..count], infer, Action::Kernel(Arrange::AsIs, text))
+            .numerics(|_| Numerics::Multiplies)
+            .lower(to_form)
+            .decompose(recurrence)
+    };
+    let op = |definition: Definition, outputs| {
+        (definition.outputs(outputs).attribute("direction", "forward").shown())
             .attribute("layout", 0)
             .attribute("activation_alpha", Attribute::Floats(vec![]))
             .attribute("activation_beta", Attribute::Floats(vec![]))
@@ -24,9 +43,12 @@ pub(super) fn ops() -> Vec<Definition> {
             .complete(check_clip)
     };
     vec![
-        op("RNN", 6, 2),
-        op("GRU", 6, 2).attribute("linear_before_reset", 0),
-        op("LSTM", 8, 3).attribute("input_forget", 0),
+        op(Definition::composite("RNN", &inputs[..6], recurrence), 2),
+        op(formed("GRU", 6, gru), 2).attribute("linear_before_reset", 0).shown().complete(|op| {
+            op.set("linear_before_reset", i64::from(op.int("linear_before_reset") != 0));
+            check_clip(op)
+        }),
+        op(formed("LSTM", 8, lstm), 3).attribute("input_forget", 0),
     ]
 }
 
@@ -139,6 +161,65 @@ fn check(site: &Site<'_>) -> Result<Types> {
     site.unchanged()
 }
 
+fn check_ranks(site: &Site<'_>) -> Result<()> {
+    expect_rank(site, &[0, 1, 2, INITIAL[0], INITIAL[1]], 3)
+}
+
+fn infer(site: &Site<'_>) -> Result<Types> {
+    let dtype = site.dtype(Takes::Floats)?;
+    check_ranks(site).and_then(|()| check(site))?;
+    let (x, op) = (site.input(0).shape, site.op);
+    let hidden = op.get("hidden_size").map_or(site.input(2).shape[2], |_| op.int("hidden_size"));
+    let y = [x[0], directions(op)?.len() as i64, x[1], hidden];
+    let output = |index: usize| Type { dtype, shape: y[index.min(1)..].into() };
+    Ok((0..op.definition.outputs).map(output).collect())
+}
+
+/// Gives a use that the form covers its steps first and all its outputs, and makes a loop of any other.
+fn to_form(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let usual = design(op).1.repeat(directions(op)?.len());
+    let is_covered = activations(op)?.iter().zip(usual).all(|(own, usual)| own.name == usual)
+        && op.get("clip").is_none()
+        && (op.is("GRU") || op.int("input_forget") == 0)
+        && optional(inputs, LENGTHS).is_none_or(|it| b.dtype(it).is_ok_and(|it| it == DType::I32));
+    if !is_covered {
+        return recurrence(b, op, inputs);
+    }
+    if op.int("layout") == 0 && op.outputs == op.definition.outputs {
+        return Ok(None);
+    }
+    let mut whole = Op { outputs: op.definition.outputs, ..op.clone() };
+    whole.set("layout", 0);
+    let inputs = steps_first(b, op, inputs)?;
+    let outputs = b.apply(whole, &inputs)?.into_iter().enumerate().take(op.outputs);
+    outputs.map(|(index, y)| laid_out(b, op, index, y)).collect::<Result<_>>().map(Some)
+}
+
+/// The inputs as `layout = 0` has them.
+fn steps_first(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Vec<Option<Value>>> {
+    b.inspect(op, inputs, check_ranks)?;
+    let mut inputs = inputs.to_vec();
+    for (index, input) in inputs.iter_mut().enumerate().filter(|_| op.int("layout") != 0) {
+        if let Some(x) = input.filter(|_| index == 0 || INITIAL.contains(&index)) {
+            *input = Some(b.permuted(x, [1, 0, 2])?);
+        }
+    }
+    Ok(inputs)
+}
+
+/// An output of `layout = 0`, in the op's own layout.
+fn laid_out(b: &mut Builder<'_>, op: &Op, index: usize, y: Value) -> Result<Value> {
+    match (op.int("layout"), index) {
+        (0, _) => Ok(y),
+        (_, 0) => b.permuted(y, [2, 0, 1, 3]),
+        _ => b.permuted(y, [1, 0, 2]),
+    }
+}
+
 /// Equal parts of the last axis.
 fn parts<const N: usize>(b: &mut Builder<'_>, x: Value) -> Result<[Value; N]> {
     let parts = b.apply(Op::new(builtin("Split"), &[("axis", (-1).into())], N)?, &[Some(x)])?;
@@ -146,14 +227,8 @@ fn parts<const N: usize>(b: &mut Builder<'_>, x: Value) -> Result<[Value; N]> {
 }
 
 fn recurrence(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let (dtype, batch_first) = (b.takes(op, inputs, Takes::Floats)?, op.int("layout") != 0);
-    b.inspect(op, inputs, |site| expect_rank(site, &[0, 1, 2, INITIAL[0], INITIAL[1]], 3))?;
-    let mut inputs = inputs.to_vec();
-    for (index, input) in inputs.iter_mut().enumerate() {
-        if let Some(x) = input.filter(|_| batch_first && (index == 0 || INITIAL.contains(&index))) {
-            *input = Some(b.permuted(x, [1, 0, 2])?);
-        }
-    }
+    let dtype = b.takes(op, inputs, Takes::Floats)?;
+    let mut inputs = steps_first(b, op, inputs)?;
     inputs[0] = Some(b.private_op(op, "check", &inputs).reshape(check)?);
     if let (Some(x), Some(lengths)) = (inputs[0], optional(&inputs, LENGTHS)) {
         inputs[LENGTHS] = Some(checked_lengths(b, lengths, x)?);
@@ -171,9 +246,7 @@ fn recurrence(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<
         let ways = results.iter().map(|outputs| b.with_axes(outputs[index], axis, 1));
         let ways = ways.collect::<Result<Vec<_>>>()?;
         let all = if let [only] = ways[..] { only } else { b.along("Concat", &ways, axis)? };
-        let order: &[usize] = if index == 0 { &[2, 0, 1, 3] } else { &[1, 0, 2] };
-        let all = if batch_first { b.permuted(all, order.iter().copied())? } else { all };
-        b.cast(all, dtype)
+        laid_out(b, op, index, all).and_then(|all| b.cast(all, dtype))
     };
     (0..op.outputs).map(output).collect::<Result<_>>().map(Some)
 }
@@ -201,7 +274,7 @@ fn direction(
     };
     let [x, w, r] = required(&[inputs[0], own(b, 1)?, own(b, 2)?]);
     let (x, r) = (b.single(x)?, formula!(b, Transpose(r))?);
-    let mut projected = formula!(b, MatMul(x, Transpose(w)))?;
+    let mut operands = vec![x, formula!(b, Transpose(w))?];
     let mut captures = vec![r];
     if let Some(both) = own(b, BIAS)? {
         let [mut bias, recurrent] = parts(b, both)?;
@@ -210,8 +283,9 @@ fn direction(
         } else {
             bias = formula!(b, Add(bias, recurrent))?
         }
-        projected = formula!(b, Add(projected, bias))?;
+        operands.push(bias);
     }
+    let projected = b.call(if operands.len() > 2 { FUSED } else { "MatMul" }, &operands)?;
     captures.extend(own(b, PEEPHOLES)?);
 
     let sizes = [b.extent(x, 1)?, b.extent(r, 0)?];
@@ -250,6 +324,11 @@ fn direction(
     Ok(results.into_vec())
 }
 
+/// `h · r + x`.
+fn product_plus(b: &mut Builder<'_>, h: Value, r: Value, x: Value) -> Result<Value> {
+    Ok(b.apply(Op::new::<&str>(builtin(FUSED), &[], 1)?, &[Some(h), Some(r), None, Some(x)])?[0])
+}
+
 /// The arithmetic of one step in one direction.
 struct Cell<'a> {
     op: &'a Op,
@@ -277,7 +356,7 @@ impl Cell<'_> {
         if self.op.is("GRU") {
             return Ok(vec![self.gru(b, x, h, r, extra)?]);
         }
-        let sums = formula!(b, Add(MatMul(h, r), x))?;
+        let sums = product_plus(b, h, r, x)?;
         match states.get(1) {
             Some(&memory) => self.lstm(b, sums, memory, extra),
             None => Ok(vec![self.gate(b, 0, sums)?]),
@@ -295,18 +374,20 @@ impl Cell<'_> {
         let [x_update, x_reset, x_new] = parts(b, x)?;
         let resets_last = self.op.int("linear_before_reset") != 0;
         let [update, reset, new] = if resets_last {
-            let sums = formula!(b, MatMul(h, r))?;
-            let sums = bias.map_or(Ok(sums), |bias| formula!(b, Add(sums, bias)))?;
-            parts(b, sums)?
+            let sums = match bias {
+                Some(bias) => b.call(FUSED, &[h, r, bias])?,
+                None => formula!(b, MatMul(h, r))?,
+            };
+            let [update, reset, new] = parts(b, sums)?;
+            [formula!(b, Add(update, x_update))?, formula!(b, Add(reset, x_reset))?, new]
         } else {
             let [update, reset, new] = parts(b, r)?;
-            [formula!(b, MatMul(h, update))?, formula!(b, MatMul(h, reset))?, new]
+            [product_plus(b, h, update, x_update)?, product_plus(b, h, reset, x_reset)?, new]
         };
-        let sums = [formula!(b, Add(update, x_update))?, formula!(b, Add(reset, x_reset))?];
-        let (update, reset) = (self.gate(b, 0, sums[0])?, self.gate(b, 0, sums[1])?);
+        let (update, reset) = (self.gate(b, 0, update)?, self.gate(b, 0, reset)?);
         let new = match resets_last {
             true => formula!(b, Add(Mul(reset, new), x_new))?,
-            false => formula!(b, Add(MatMul(Mul(reset, h), new), x_new))?,
+            false => formula!(b, Mul(reset, h)).and_then(|h| product_plus(b, h, new, x_new))?,
         };
         let new = self.gate(b, 1, new)?;
         formula!(b, Add(Mul(Sub(1.0, update), new), Mul(update, h)))
