@@ -1,5 +1,6 @@
 """The steps of the GPU bundle that ask whether results are right."""
 
+import json
 import os
 import re
 import shutil
@@ -15,18 +16,28 @@ from job import BUNDLE, DEVICE, PLUGBAY, Job, cores, execute
 
 PLUGIN = BUNDLE / "bin/libplugbay_plugin_cuda.so"
 SMALL_MODEL = (str(BUNDLE / "small/cnn-f32/model.onnx"), "--random-inputs")
+# The error that a float32 model may have under `--precision`, as a share of its largest output: the
+# 30 roundings that an export in float16 is allowed. Errors of either sign add up as a square root,
+# so the 200 or so roundings of weights and activations along BERT-base come to about 14.
+NARROWED = {"float16": 30 * 2.0**-11, "bfloat16": 30 * 2.0**-8}
 
 
-def compare(job: Job, folder: Path, name: str, under: Sequence[str] = ()) -> None:
+def compare(
+    job: Job, folder: Path, name: str, under: Sequence[str] = (), precision: str = "float32"
+) -> None:
     """Runs the folder's model on each set of its inputs, and reports the worst error."""
     with job.attempt(name):
         errors = []
         for inputs in sorted(folder.glob("inputs-*.npz")):
             output = job.work / f"{job.step} {name}.npz"
             files = (folder / "model.onnx", "--input", inputs, "--output", output)
-            execute(*under, PLUGBAY, "run", *files, "--device", DEVICE, "--strict")
+            options = ("--device", DEVICE, "--strict", "--precision", precision, "--json")
+            printed = execute(*under, PLUGBAY, "run", *files, *options)
+            if precision in NARROWED and not json.loads(printed)["narrowed_nodes"]:
+                raise ValueError(f"no node ran in {precision}")
             wanted = np.load(inputs.with_name(inputs.name.replace("inputs", "expected")))
             y, expected, tolerance = np.load(output)["y"], wanted["y"], float(wanted["tolerance"])
+            tolerance = NARROWED.get(precision, tolerance)
             if y.shape != expected.shape:
                 raise ValueError(f"the shape is {y.shape}, not {expected.shape}")
             errors.append(abs(y - expected).max() / abs(expected).max())
@@ -126,3 +137,7 @@ def large(job: Job) -> None:
 
 def models(job: Job) -> None:
     compare_all(job, job.work / "exported")
+    with ThreadPoolExecutor(4) as pool:
+        for folder in sorted((job.work / "exported").glob("*-f32")):
+            for precision in NARROWED:
+                pool.submit(compare, job, folder, f"{folder.name} in {precision}", (), precision)

@@ -28,14 +28,14 @@ class Step(NamedTuple):
 
 # In order. Exporting needs no GPU, so it goes on beside the steps before the first that needs it.
 # The benchmarks have the machine to themselves. A step has its own seconds and whatever the steps
-# before it left over, which makes 515 s in all. The longest is last, where it can starve no other.
+# before it left over, which makes 535 s in all. The longest is last, where it can starve no other.
 STEPS = {
     "export": Step("random_models", 160),
     "device": Step("checks", 50),
     "small": Step("checks", 20),
     "sanitizer": Step("checks", 60),
     "large": Step("checks", 30),
-    "models": Step("checks", 35, needs_exports=True),
+    "models": Step("checks", 55, needs_exports=True),
     "dlpack": Step("sharing", 15),
     "bert": Step("benchmarks", 75, needs_exports=True),
     "bandwidth": Step("benchmarks", 50),

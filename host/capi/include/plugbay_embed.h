@@ -410,6 +410,10 @@ PlugbayError *plugbay_device_call(const plugbay_device *device, const char *op,
 
 // Running any node on the CPU in place of the device is an error.
 #define PLUGBAY_PLAN_STRICT 1
+// The model's float32 arithmetic runs in this type, where the device has kernels for it and that is
+// safe. Inputs and outputs keep their types. If that changes nothing, a warning is logged. Since 1.1.
+#define PLUGBAY_PLAN_FLOAT16 2
+#define PLUGBAY_PLAN_BFLOAT16 4
 
 // Reads an ONNX model, and opens any external weights beside it. It is a snapshot: nothing done
 // to the files afterwards changes it.
@@ -426,7 +430,7 @@ PlugbayError *plugbay_model_optional_inputs(const plugbay_model *model, plugbay_
 PlugbayError *plugbay_model_outputs(const plugbay_model *model, plugbay_list **values);
 void plugbay_model_free(plugbay_model *model);
 
-// Prepares a model for a device, once for inputs of every shape. Takes PLUGBAY_PLAN_STRICT.
+// Prepares a model for a device, once for inputs of every shape. Takes the PLUGBAY_PLAN_ flags.
 // `optional_inputs` is a list of strings: those that runs will give. The rest keep their defaults.
 PlugbayError *plugbay_plan_new(const plugbay_model *model, const plugbay_device *device,
                                uint32_t flags, const char *const *optional_inputs,

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use plugbay::fs::Files;
-use plugbay::{Cancellation, Model, Plan, PlanOptions, Result, Route};
+use plugbay::{Cancellation, Error, Model, Plan, PlanOptions, Precision, Result, Route};
 
 use crate::boundary::{self, Out, Status, Text, Texts, given, release};
 use crate::devices::Device;
@@ -11,6 +11,8 @@ use crate::lists::List;
 use crate::tensors::{Tensors, owned};
 
 const PLUGBAY_PLAN_STRICT: u32 = 1;
+const PLUGBAY_PLAN_FLOAT16: u32 = 2;
+const PLUGBAY_PLAN_BFLOAT16: u32 = 4;
 
 #[unsafe(no_mangle)]
 extern "C" fn plugbay_model_load(files: Option<&Files>, uri: Text, model: Out<Model>) -> Status {
@@ -62,7 +64,19 @@ extern "C" fn plugbay_plan_new(
 ) -> Status {
     plan.make(|| {
         let mut options = PlanOptions::default();
-        [options.strict] = boundary::flags(flags, [PLUGBAY_PLAN_STRICT])?;
+        let known = [PLUGBAY_PLAN_STRICT, PLUGBAY_PLAN_FLOAT16, PLUGBAY_PLAN_BFLOAT16];
+        let [strict, halves @ ..] = boundary::flags(flags, known)?;
+        options.strict = strict;
+        options.precision = match halves {
+            [false, false] => Precision::Float32,
+            [true, false] => Precision::Float16,
+            [false, true] => Precision::BFloat16,
+            [true, true] => {
+                return Err(Error::invalid(
+                    "a plan has one precision; give PLUGBAY_PLAN_FLOAT16 or PLUGBAY_PLAN_BFLOAT16, not both",
+                ));
+            }
+        };
         let names = optional_inputs.iter().map(|name| Ok(name.utf8("optional_inputs")?.into()));
         options.optional_inputs = names.collect::<Result<_>>()?;
         given(model, "model")?.plan(given(device, "device")?, &options)

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use plugbay::fs::Uri;
-use plugbay::{PlanOptions, RuntimeBuilder, ValueInfo, escape};
+use plugbay::{PlanOptions, Precision, RuntimeBuilder, ValueInfo, escape};
 
 use crate::failure::Outcome;
 use crate::placement;
@@ -22,6 +22,9 @@ pub struct Args {
     /// The device to plan it for
     #[arg(long, value_name = "DEV", default_value = "cpu:0")]
     device: String,
+    /// The type to plan its float32 arithmetic in, as for `run`
+    #[arg(long, value_name = "TYPE", default_value_t, value_parser = placement::precisions())]
+    precision: Precision,
 }
 
 pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
@@ -30,7 +33,9 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
     let uri = Uri::from(&args.model);
     let bar = Bar::new(&uri);
     let model = bar.load(runtime.files(), &uri)?;
-    let placed = model.placement(&device, &PlanOptions::default());
+    let mut options = PlanOptions::default();
+    options.precision = args.precision;
+    let placed = model.placement(&device, &options);
     drop(bar);
     let mut out = stdout::lock();
 
@@ -57,12 +62,20 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
         Ok(nodes) => {
             writeln!(out, "\nOps on {}:", device.name())?;
             placement::summarize(&mut out, &nodes)?;
-            Ok(writeln!(
+            let (total, precision) = (nodes.len(), args.precision);
+            writeln!(
                 out,
-                "\n{} of {} nodes fall back to the CPU.",
-                placement::fallbacks(&nodes),
-                nodes.len()
-            )?)
+                "\n{} of {total} nodes fall back to the CPU.",
+                placement::fallbacks(&nodes)
+            )?;
+            if precision != Precision::default() {
+                writeln!(
+                    out,
+                    "{} of {total} nodes run in {precision}.",
+                    placement::narrowed(&nodes)
+                )?;
+            }
+            Ok(())
         }
         Err(error) => {
             let mut counts = BTreeMap::new();

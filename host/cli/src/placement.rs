@@ -3,13 +3,24 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use plugbay::{NodePlan, Route, escape};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use plugbay::{NodePlan, Precision, Route, escape};
 use serde_json::{Value, json};
+
+/// Reads the value of `--precision`.
+pub fn precisions() -> impl TypedValueParser<Value = Precision> {
+    PossibleValuesParser::new(["float32", "float16", "bfloat16"]).try_map(|name| name.parse())
+}
+
+fn is_narrowed(node: &NodePlan) -> bool {
+    node.precision != Precision::default()
+}
 
 /// What a node's route means for it: the kernels that it launches, or why it falls back.
 fn detail(node: &NodePlan) -> String {
     match node.route {
         Route::Fallback => node.reason.clone().unwrap_or_default(),
+        _ if is_narrowed(node) => format!("{} in {}", node.kernels.join(", "), node.precision),
         _ => node.kernels.join(", "),
     }
 }
@@ -62,7 +73,13 @@ pub fn fallbacks(nodes: &[NodePlan]) -> usize {
     nodes.iter().filter(|node| node.route == Route::Fallback).count()
 }
 
+/// How many nodes `--precision` has changed.
+pub fn narrowed(nodes: &[NodePlan]) -> usize {
+    nodes.iter().filter(|node| is_narrowed(node)).count()
+}
+
 pub fn to_json(nodes: &[NodePlan]) -> Value {
-    let entry = |NodePlan { name, op, depth, part, route, kernels, reason, .. }: &NodePlan| json!({ "name": name, "op": op, "depth": depth, "part": part, "route": route.to_string(), "kernels": kernels, "reason": reason });
+    let entry =
+        |NodePlan { name, op, depth, part, route, kernels, reason, precision, .. }: &NodePlan| json!({ "name": name, "op": op, "depth": depth, "part": part, "route": route.to_string(), "kernels": kernels, "reason": reason, "precision": precision.to_string() });
     nodes.iter().map(entry).collect()
 }

@@ -28,6 +28,7 @@ _CATEGORIES = {
     "plugbay::fallback": FallbackWarning,
     "plugbay::gradient": RuntimeWarning,
     "plugbay::placement": PlacementWarning,
+    "plugbay::precision": RuntimeWarning,
 }
 
 

@@ -6,7 +6,7 @@ import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, NoReturn, Self, get_args
 
 from plugbay import _native
 from plugbay._gradients import listed
@@ -18,6 +18,15 @@ from plugbay._tensors import as_input, tensor
 
 if TYPE_CHECKING:
     from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+Precision = Literal["float32", "float16", "bfloat16"]
+
+
+def checked(precision: Precision) -> Precision:
+    if not isinstance(precision, str) or precision not in get_args(Precision):
+        error = ValueError if isinstance(precision, str) else TypeError
+        raise error(f'precision is {precision!r}, but must be "float16", "bfloat16" or "float32"')
+    return precision
 
 
 class Signature(NamedTuple):
@@ -38,6 +47,8 @@ class Planned:
         self.is_wrapper = bool(device.members)
         # By the optional inputs that are given.
         self.plans = plans or {}
+        # For the calls that a wrapper, a tape or a trace sees, with the plans that they make.
+        self.graph: Graph | None = None
 
     def after_fork(self) -> Planned:
         """The CPU's plans still work, and share their weights with the parent's."""
@@ -57,14 +68,16 @@ class Function:
     _source: Graph
     _planned: Planned
     _strict: bool
+    _precision: Precision
 
     def __init__(self, *_: object, **__: object) -> None:
         raise TypeError("use `plugbay.trace` or `plugbay.load` to make one")
 
     @staticmethod
-    def _of(graph: Graph, device: Device, strict: bool) -> Function:
+    def _of(graph: Graph, device: Device, strict: bool, precision: Precision) -> Function:
         self = Function.__new__(Function)
         self._source, self._planned, self._strict = graph, Planned(device), strict
+        self._precision = precision
         return self
 
     def _graph(self) -> Graph:
@@ -91,6 +104,11 @@ class Function:
     def device(self) -> Device:
         """Where it runs."""
         return self._here().device
+
+    @property
+    def precision(self) -> Precision:
+        """The type asked for its float32 arithmetic. `explain` says which nodes have it."""
+        return self._precision
 
     @property
     def inputs(self) -> tuple[ValueInfo, ...]:
@@ -178,24 +196,29 @@ class Function:
         optional = self._optional(given)
         if self._is_planned():
             return self._plan(optional).run(list(given.items()))
-        graph = self._graph()
+        here, graph = self._here(), self._graph()
         if optional:
             graph = graph.with_weights([(name, given[name]) for name in optional])
-        return graph.call(self._here().device, [given[info.name] for info in self.inputs])
+            graph = graph.with_precision(self._precision)
+        elif self._precision != "float32":
+            graph = here.graph = here.graph or graph.with_precision(self._precision)
+        return graph.call(here.device, [given[info.name] for info in self.inputs])
 
     def _plan(self, optional: tuple[str, ...]) -> Plan:
         here = self._here()
         if optional not in here.plans:
             with here.lock:
                 if optional not in here.plans:
-                    here.plans[optional] = self._graph().plan(here.device, self._strict, optional)
+                    here.plans[optional] = self._graph().plan(
+                        here.device, self._strict, self._precision, optional
+                    )
         return here.plans[optional]
 
     def _enforce(self) -> None:
         """If it is strict, fails now for a node that would fall back."""
         if self._strict and self._here().is_wrapper:
             for leaf in _leaves(self.device):
-                self._graph().nodes(leaf, True)
+                self._graph().nodes(leaf, True, self._precision)
         elif self._strict:
             self._plan(())
 
@@ -204,15 +227,27 @@ class Function:
         if plans := self._here().plans:
             nodes = (plans.get(()) or next(iter(plans.values()))).nodes()
         else:
-            nodes = self._graph().nodes(_leaves(self.device)[0], False)
+            nodes = self._graph().nodes(_leaves(self.device)[0], False, self._precision)
         return [NodePlan(**node) for node in nodes]
 
-    def to(self, device: Device | str, *, strict: bool | None = None) -> Function:
-        """The same function on another device. It stays as `strict` as it was, unless told."""
+    def to(
+        self,
+        device: Device | str,
+        *,
+        strict: bool | None = None,
+        precision: Precision | None = None,
+    ) -> Function:
+        """The same function on another device. It keeps `strict` and `precision`, unless told."""
         target = resolve(device, self.device.runtime if isinstance(device, str) else None)
-        moved = Function._of(self._graph(), target, self._strict if strict is None else strict)
+        moved = Function._of(self._graph(), target, *self._options(strict, precision))
         moved._enforce()
         return moved
+
+    def _options(self, strict: bool | None, precision: Precision | None) -> tuple[bool, Precision]:
+        return (
+            self._strict if strict is None else strict,
+            self._precision if precision is None else checked(precision),
+        )
 
     def weights(self) -> dict[str, Tensor]:
         """Its floating-point weights by name, which a tape can watch."""
@@ -227,7 +262,9 @@ class Function:
             else (name, tensor(it))
             for name, it in weights.items()
         ]
-        return Function._of(self._graph().with_weights(new), self.device, self._strict)
+        return Function._of(
+            self._graph().with_weights(new), self.device, self._strict, self._precision
+        )
 
     def values(self) -> list[str]:
         """The name of each value that it computes, in order."""
@@ -235,7 +272,8 @@ class Function:
 
     def with_outputs(self, names: str | Iterable[str]) -> Function:
         """A function whose outputs are these of its `values`. It computes only what they need."""
-        return Function._of(self._graph().with_outputs(_names(names)), self.device, self._strict)
+        graph = self._graph().with_outputs(_names(names))
+        return Function._of(graph, self.device, self._strict, self._precision)
 
     def save(self, uri: Location) -> None:
         """Saves it as an ONNX model, atomically. Over 1 GiB of weights go in a file beside it.
@@ -313,4 +351,4 @@ def trace(
         raise TypeError('`inputs` maps names to types, as in {"x": ("float32", [2, 3])}')
     target, names = resolve(device), _names(outputs)
     types = [declared(name, like) for name, like in inputs.items()]
-    return Function._of(Graph.trace(target, types, names, record), target, False)
+    return Function._of(Graph.trace(target, types, names, record), target, False, "float32")

@@ -8,7 +8,7 @@ import os
 import re
 from typing import IO, Any
 
-from plugbay._functions import Function, Planned
+from plugbay._functions import Function, Planned, Precision, checked
 from plugbay._native import LONGEST_URI, Device, Graph
 from plugbay._origins import Origin
 from plugbay._runtime import Location, Runtime, absolute, resolve
@@ -32,10 +32,12 @@ class Model(Function):
     _device_name: str
 
     @classmethod
-    def _named(cls, origin: Origin, runtime: Runtime, device: str, strict: bool) -> Model:
+    def _named(
+        cls, origin: Origin, runtime: Runtime, device: str, strict: bool, precision: Precision
+    ) -> Model:
         self = cls.__new__(cls)
         self._origin, self._runtime = origin, runtime
-        self._device_name, self._strict = device, strict
+        self._device_name, self._strict, self._precision = device, strict, precision
         return self
 
     @property
@@ -51,11 +53,17 @@ class Model(Function):
             self.__dict__.setdefault("_planned", Planned(self._runtime.device(self._device_name)))
         return super()._here()
 
-    def to(self, device: Device | str, *, strict: bool | None = None) -> Model:
-        """The same model on another device. It stays as `strict` as it was, unless told."""
+    def to(
+        self,
+        device: Device | str,
+        *,
+        strict: bool | None = None,
+        precision: Precision | None = None,
+    ) -> Model:
+        """The same model on another device. It keeps `strict` and `precision`, unless told."""
         target = resolve(device, self._runtime if isinstance(device, str) else None)
         origin = self._origin.within(target.runtime)
-        return _placed(origin, target, self._strict if strict is None else strict)
+        return _placed(origin, target, *self._options(strict, precision))
 
     def __repr__(self) -> str:
         return f"<plugbay.Model {self._origin} on {self._device_name}>"
@@ -63,21 +71,27 @@ class Model(Function):
     def __reduce__(self) -> tuple[Any, ...]:
         if "_planned" in self.__dict__:
             self._planned.device.__reduce__()  # A wrapper refuses, and says why.
-        return _unpickle, (self._origin, self._runtime, self._device_name, self._strict)
+        options = (self._strict, b"", self._precision)
+        return _unpickle, (self._origin, self._runtime, self._device_name, *options)
 
 
 @functools.lru_cache(maxsize=4)
 def _unpickle(
-    origin: Origin | str, runtime: Runtime, device: str, strict: bool, token: bytes = b""
+    origin: Origin | str,
+    runtime: Runtime,
+    device: str,
+    strict: bool,
+    token: bytes = b"",
+    precision: Precision = "float32",
 ) -> Model:
     """A worker is sent the model with each of its tasks, and must not load it for each."""
     if isinstance(origin, str):  # A pickle from release 1.0 has only a URI and a token.
         origin = Origin(runtime, origin, token)
-    return Model._named(origin, runtime, device, strict)
+    return Model._named(origin, runtime, device, strict, precision)
 
 
-def _placed(origin: Origin, device: Device, strict: bool) -> Model:
-    model = Model._named(origin, device.runtime, device.name, strict)
+def _placed(origin: Origin, device: Device, strict: bool, precision: Precision) -> Model:
+    model = Model._named(origin, device.runtime, device.name, strict, precision)
     model._planned = Planned(device)
     model._enforce()
     return model
@@ -122,6 +136,7 @@ def load(
     device: Device | str | None = None,
     *,
     strict: bool = False,
+    precision: Precision = "float32",
     mmap: bool = False,
     runtime: Runtime | None = None,
 ) -> Model:
@@ -134,15 +149,18 @@ def load(
         device: Where it runs, by default the CPU. What the device cannot run falls back to the
             CPU, with a `FallbackWarning`.
         strict: Makes that a `NotImplementedError`, raised here.
+        precision: "float16" or "bfloat16" runs its float32 arithmetic in that type, where the
+            device has kernels for it and that is safe. Inputs and outputs keep their types. If
+            that changes nothing, planning gives a `RuntimeWarning`.
         mmap: Maps local files instead of copying them, so that processes share the memory. They
             must then not be rewritten in place, which changes the weights or raises `SIGBUS`.
         runtime: Whose plugins to use. By default the device's, or else the default runtime's.
     """
-    target = resolve(device, runtime)
+    precision, target = checked(precision), resolve(device, runtime)
     if isinstance(uri, str | os.PathLike):
         origin = _from_file(target.runtime, uri, mmap)
     elif isinstance(uri, bytes):
         origin = _from_bytes_or_file(target.runtime, uri, mmap)
     else:
         origin = Origin.loaded(target.runtime, None, Graph.decode(_content(uri)))
-    return _placed(origin, target, strict)
+    return _placed(origin, target, strict, precision)

@@ -85,6 +85,7 @@ class NodePlan:
 
     `route` is "kernel", "fused", "decomposed", "view", "folded", "host", "nested", "deferred" or
     "fallback", for which there is a `reason`. `depth` counts the subgraphs that it is inside.
+    `precision` is the function's if that has changed the type of its kernels, or else "float32".
     """
 
     name: str
@@ -93,3 +94,4 @@ class NodePlan:
     route: str
     kernels: list[str]
     reason: str | None
+    precision: str = "float32"

@@ -24,7 +24,8 @@ use crate::invoke::Invoke;
 const MOST_QUEUED: usize = 10_000;
 
 /// The targets that `_events.py` turns into warnings.
-const WARNINGS: [&str; 3] = ["plugbay::fallback", "plugbay::gradient", "plugbay::placement"];
+const WARNINGS: [&str; 4] =
+    ["plugbay::fallback", "plugbay::gradient", "plugbay::placement", "plugbay::precision"];
 
 /// The thread that each one waits for, if any; then its target, level in `logging`, and message.
 type Events = Vec<(Option<ThreadId>, (&'static str, u8, String))>;

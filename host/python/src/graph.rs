@@ -47,16 +47,18 @@ pub(crate) struct Node {
     route: String,
     kernels: Vec<String>,
     reason: Option<String>,
+    precision: String,
 }
 
 pub(crate) fn nodes(nodes: Vec<NodePlan>) -> Vec<Node> {
-    let node = |NodePlan { name, op, depth, route, kernels, reason, .. }| Node {
+    let node = |NodePlan { name, op, depth, route, kernels, reason, precision, .. }| Node {
         name,
         op,
         depth,
         route: route.to_string(),
         kernels,
         reason,
+        precision: precision.to_string(),
     };
     nodes.into_iter().map(node).collect()
 }
@@ -157,6 +159,11 @@ impl Graph {
         Ok(Self(call::long_ops(py, || self.0.with_weights(&weights))?))
     }
 
+    /// The same graph, whose `call` has this precision.
+    fn with_precision(&self, precision: &str) -> PyResult<Self> {
+        Ok(Self(self.0.with_precision(precision.parse().map_err(Failure::from)?)))
+    }
+
     /// The call that tapes, traces and wrapper devices see.
     fn call<'py>(
         &self,
@@ -172,18 +179,27 @@ impl Graph {
         py: Python<'_>,
         device: Py<Device>,
         strict: bool,
+        precision: &str,
         optional: Vec<String>,
     ) -> PyResult<Plan> {
         let mut options = PlanOptions::default();
         (options.strict, options.optional_inputs) = (strict, optional);
+        options.precision = precision.parse().map_err(Failure::from)?;
         let inner = call::interruptible(py, |_| self.0.plan(&device.get().inner, &options))?;
         Ok(Plan::new(py, inner, self.0.outputs(), device))
     }
 
     /// How each node would run, without downloading the weights that do not decide it.
-    fn nodes(&self, py: Python<'_>, device: &Device, strict: bool) -> PyResult<Vec<Node>> {
+    fn nodes(
+        &self,
+        py: Python<'_>,
+        device: &Device,
+        strict: bool,
+        precision: &str,
+    ) -> PyResult<Vec<Node>> {
         let mut options = PlanOptions::default();
         options.strict = strict;
+        options.precision = precision.parse().map_err(Failure::from)?;
         Ok(nodes(call::interruptible(py, |_| self.0.placement(&device.inner, &options))?))
     }
 

@@ -16,7 +16,7 @@ use std::time::Instant;
 
 use plugbay::fs::Uri;
 use plugbay::{
-    Array, Device, Function, Plan, PlanOptions, Result, Runtime, RuntimeBuilder, formats,
+    Array, Device, Function, Plan, PlanOptions, Precision, Result, Runtime, RuntimeBuilder, formats,
 };
 use serde_json::json;
 pub use timeline::Timeline;
@@ -41,6 +41,9 @@ pub struct Args {
     /// The device to run on
     #[arg(long, value_name = "DEV", default_value = "cpu:0")]
     device: String,
+    /// Run a float32 model's arithmetic in this type, where the device has kernels for it and that is safe
+    #[arg(long, value_name = "TYPE", default_value_t, value_parser = placement::precisions())]
+    precision: Precision,
     /// Fail if any node would fall back to the CPU
     #[arg(long)]
     strict: bool,
@@ -122,7 +125,7 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     }
 
     let mut options = PlanOptions::default();
-    options.strict = args.strict;
+    (options.strict, options.precision) = (args.strict, args.precision);
     let optional = model.optional_inputs().iter().map(|input| input.name.clone());
     let given: HashSet<_> = inputs.iter().map(|(name, _)| name).collect();
     options.optional_inputs = optional.filter(|name| given.contains(name)).collect();
@@ -131,7 +134,7 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
     let (plan, plan_ms) = milliseconds(plan).map_err(|error| error.context(&uri))?;
     drop(bar);
     if let Some((model, tolerance)) = verified {
-        verify::against_the_cpu(&model, &device, &inputs, tolerance)?;
+        verify::against_the_cpu(&model, (&device, args.precision), &inputs, tolerance)?;
     }
 
     let (outputs, first_run_ms) = milliseconds(|| run_once(&plan, &device, &inputs))?;
@@ -171,6 +174,8 @@ fn run_model(args: &Args, runtime: &Runtime) -> Outcome {
             "first_run_ms": first_run_ms,
             "median_run_ms": median_run_ms,
             "fallback_nodes": fallback_nodes,
+            "precision": args.precision.to_string(),
+            "narrowed_nodes": placement::narrowed(&nodes),
             "outputs": outputs.iter().map(|(name, array)| summary::to_json(name, array)).collect::<Vec<_>>(),
         });
         if args.explain {

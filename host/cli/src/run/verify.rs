@@ -1,14 +1,14 @@
 //! `--verify`: checks each op of a run against the CPU.
 
 use plugbay::wrappers::Inspector;
-use plugbay::{Array, Device, Model, Result, Runtime};
+use plugbay::{Array, Device, Model, Precision, Result, Runtime};
 
 use crate::logging::say;
 
 /// Fails at the first op that differs. Names the first to make an infinity, and a NaN.
 pub fn against_the_cpu(
     model: &Model,
-    device: &Device,
+    (device, precision): (&Device, Precision),
     inputs: &[(String, Array)],
     tolerance: Option<f64>,
 ) -> Result<()> {
@@ -24,7 +24,7 @@ pub fn against_the_cpu(
         tensors.collect::<Result<Vec<_>>>()?.into_iter().partition(|(name, _)| is_optional(name));
     let given = |name: &String| required.iter().find(|pair| pair.0 == name).map(|pair| &pair.1);
     let ordered: Vec<_> = model.inputs().iter().filter_map(|input| given(&input.name)).collect();
-    model.with_weights(&optional)?.call(&device, &ordered)?;
+    model.with_weights(&optional)?.with_precision(precision).call(&device, &ordered)?;
 
     let tally = inspector.tally();
     let rest = match tally.unchecked {

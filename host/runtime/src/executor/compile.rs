@@ -395,7 +395,9 @@ impl Compiler<'_> {
             let mut body = body.clone();
             // Those of a decomposition stand for the node that it replaces.
             for node in body.nodes.iter_mut().filter(|node| node.origins.is_empty()) {
-                node.origins = self.origins.clone();
+                if !body.values[node.outputs[0].0].is_conversion {
+                    node.origins = self.origins.clone();
+                }
             }
             let (executable, mut decisions) = compile_body(
                 device,

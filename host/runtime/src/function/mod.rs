@@ -21,7 +21,9 @@ use crate::ir::Module;
 use crate::ops::is_half;
 use crate::planner;
 use crate::plugin::cancellation;
-use crate::{Device, Error, NodePlan, Plan, PlanOptions, Result, Tensor, ValueInfo, spelling};
+use crate::{
+    Device, Error, NodePlan, Plan, PlanOptions, Precision, Result, Tensor, ValueInfo, spelling,
+};
 
 /// A graph of ops with its weights, which belongs to no device until it is called or planned for one.
 /// [`Function::trace`] makes one from a closure, and a [`Model`](crate::Model) is one. It never
@@ -34,6 +36,8 @@ struct Bound {
     source: Arc<Source>,
     /// For each weight.
     tensors: Vec<Option<Tensor>>,
+    /// Of the plans that `call` makes.
+    precision: Precision,
     plans: PerDevice<Arc<Plan>, false>,
 }
 
@@ -66,7 +70,22 @@ impl Function {
     }
 
     fn of(source: Arc<Source>, tensors: Vec<Option<Tensor>>) -> Self {
-        Self(Arc::new(Bound { source, tensors, plans: PerDevice::default() }))
+        Self::in_precision(source, tensors, Precision::default())
+    }
+
+    fn in_precision(
+        source: Arc<Source>,
+        tensors: Vec<Option<Tensor>>,
+        precision: Precision,
+    ) -> Self {
+        Self(Arc::new(Bound { source, tensors, precision, plans: PerDevice::default() }))
+    }
+
+    /// The same function, whose own [`call`](Self::call)s are planned with this precision. It is
+    /// for wrapper devices, which have no [`plan`](Self::plan).
+    #[doc(hidden)]
+    pub fn with_precision(&self, precision: Precision) -> Self {
+        Self::in_precision(Arc::clone(&self.0.source), self.0.tensors.clone(), precision)
     }
 
     pub(crate) fn module(&self) -> &Module {
@@ -144,7 +163,8 @@ impl Function {
         if !device.is_wrapper() {
             // The device's streams share one plan, and so one copy of the weights.
             let first = device.first_stream();
-            let plan = || self.plan(first, &PlanOptions::default()).map(Arc::new);
+            let options = || PlanOptions { precision: self.0.precision, ..Default::default() };
+            let plan = || self.plan(first, &options()).map(Arc::new);
             return self.0.plans.get(first, plan)?.run_checked(device, inputs, None);
         }
         // A weight with several parts has no one value, so it cannot be a plan's constant.
@@ -153,7 +173,7 @@ impl Function {
         }
         if !device.takes_functions() {
             let interpreter = self.with_module(false, |module| {
-                planner::interpret_as_planned(&module, self.inputs(), device)
+                planner::interpret_as_planned(&module, self.inputs(), device, self.0.precision)
             })?;
             return interpreter.run(&scope, device, inputs, None);
         }

@@ -7,7 +7,7 @@ use plugbay_api::raw::{PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_STRIDED};
 use super::binding::ask;
 use super::context::not_strict;
 use super::launch::Callee;
-use super::{OpContext, Target};
+use super::{OpContext, Target, retyped};
 use crate::ops::{
     Action, Builder, Node, Numerics, Op, Program, Rewrite, Role, Site, Type, Value, Values,
     builtin, is_half,
@@ -68,6 +68,11 @@ pub(crate) type Found<T> = Result<Result<T, String>>;
 
 /// Whether the device has a kernel of its own for the node.
 pub(crate) fn has_kernel(device: &Target, program: &Program, node: &Node) -> Result<bool> {
+    if let Some(alone) = device.narrows_to().and_then(|half| retyped(program, node, half))
+        && has_kernel(device, &alone, &alone.nodes[0])?
+    {
+        return Ok(true);
+    }
     let (Some(inputs), Some(outputs)) =
         (program.operands(&node.inputs), program.types(&node.outputs))
     else {
@@ -78,6 +83,11 @@ pub(crate) fn has_kernel(device: &Target, program: &Program, node: &Node) -> Res
 
 /// Whether the node runs on the device with no fallback.
 pub(crate) fn runs_on(device: &Target, program: &Program, node: &Node) -> Result<bool> {
+    if let Some(alone) = device.narrows_to().and_then(|half| retyped(program, node, half))
+        && select(device, &alone, &alone.nodes[0])?.is_ok()
+    {
+        return Ok(true);
+    }
     Ok(select(device, program, node)?.is_ok())
 }
 
@@ -122,7 +132,13 @@ fn search(device: &Target, program: &Program, node: &Node, depth: usize) -> Foun
     {
         return Ok(Ok(Selection::Host(Box::new(selection))));
     }
-    search_device(device, program, node, depth)
+    match search_device(device, program, node, depth)? {
+        Err(_) if program.facts(node.outputs[0]).is_conversion => {
+            let on_cpu = search_device(device.cpu(), program, node, depth)?;
+            Ok(on_cpu.map(|selection| Selection::Host(Box::new(selection))))
+        }
+        found => Ok(found),
+    }
 }
 
 fn search_device(

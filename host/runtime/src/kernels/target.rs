@@ -23,7 +23,7 @@ pub(crate) trait Dispatcher: Send + Sync {
 
 /// One stream of a device. Clones share everything.
 #[derive(Clone)]
-pub(crate) struct Target(Arc<State>);
+pub(crate) struct Target(Arc<State>, Option<DType>);
 
 struct State {
     queue: Arc<Queue>,
@@ -49,7 +49,16 @@ impl Target {
         dispatcher: Arc<dyn Dispatcher>,
     ) -> Self {
         let copies = Cache::default();
-        Self(Arc::new(State { queue, registry, cpu, synchronous, copies, dispatcher }))
+        Self(Arc::new(State { queue, registry, cpu, synchronous, copies, dispatcher }), None)
+    }
+
+    /// The same, for asking what it can run of a program whose `float32` is yet to become `half`.
+    pub(crate) fn narrowing_to(&self, half: DType) -> Self {
+        Self(Arc::clone(&self.0), Some(half))
+    }
+
+    pub(super) fn narrows_to(&self) -> Option<DType> {
+        self.1
     }
 
     pub(crate) fn name(&self) -> &str {

@@ -130,6 +130,21 @@ impl Op {
         *self = Control { flow, outputs: control.outputs.clone() }.op(on_host)?;
         Ok(())
     }
+
+    /// Notes that its bodies now give these outputs, none of them carried, in another dtype.
+    pub(crate) fn retype_outputs(&mut self, outputs: &[usize], dtype: DType) -> Result<()> {
+        let Some(control) = &self.definition.control else { return Ok(()) };
+        let mut control = Control { flow: control.flow.clone(), outputs: control.outputs.clone() };
+        for &index in outputs {
+            control.outputs[index].ty.iter_mut().for_each(|ty| ty.dtype = dtype);
+            if let Flow::Loop(_, Layout { carried, stacked, .. }) = &mut control.flow {
+                stacked[index - *carried].1.iter_mut().for_each(|ty| ty.dtype = dtype);
+            }
+        }
+        let on_host = self.definition.inputs.iter().map(|input| input.role == super::Role::Host);
+        *self = control.op(on_host)?;
+        Ok(())
+    }
 }
 
 fn kinds(body: &Program) -> Vec<Kind> {

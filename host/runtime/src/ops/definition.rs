@@ -167,6 +167,20 @@ pub(crate) struct Parameter {
     pub variadic: bool,
     /// Before this opset, it was the attribute of the same name.
     pub attribute_before: i64,
+    pub meaning: Meaning,
+}
+
+/// What an input's floats stand for, where that decides whether they may be rounded to 16 bits.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Meaning {
+    Values,
+    /// Positions or boxes, which need all their digits.
+    Coordinates,
+    /// The input of a softmax, in which one very negative number is as good as another.
+    Logits,
+    /// It is added to the op's own logits.
+    #[expect(dead_code, reason = "no form takes a mask yet")]
+    Mask,
 }
 
 pub(super) fn data(name: &str) -> Parameter {
@@ -176,6 +190,7 @@ pub(super) fn data(name: &str) -> Parameter {
         optional: false,
         variadic: false,
         attribute_before: 0,
+        meaning: Meaning::Values,
     }
 }
 
@@ -198,6 +213,10 @@ impl Parameter {
 
     pub(super) fn attribute_before(self, opset: i64) -> Self {
         Self { attribute_before: opset, ..self }
+    }
+
+    pub(super) fn meaning(self, meaning: Meaning) -> Self {
+        Self { meaning, ..self }
     }
 }
 
@@ -344,6 +363,10 @@ impl Definition {
     #[inline]
     pub(crate) fn role(&self, index: usize) -> Role {
         self.inputs.get(index).or(self.inputs.last()).map_or(Role::Data, |parameter| parameter.role)
+    }
+
+    pub(crate) fn meaning(&self, index: usize) -> Meaning {
+        self.inputs.get(index).map_or(Meaning::Values, |parameter| parameter.meaning)
     }
 
     /// Whether the op's result depends on input `index` only through its shape.

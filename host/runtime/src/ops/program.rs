@@ -36,6 +36,9 @@ pub(crate) struct Facts {
     pub partial: Option<Partial>,
     /// What it is, if not a plain tensor. It then has no `ty`.
     pub container: Option<Box<Kind>>,
+    /// It is a step in changing another value's precision, which the CPU may take if the device
+    /// cannot. That is no fallback.
+    pub is_conversion: bool,
 }
 
 #[derive(Clone)]

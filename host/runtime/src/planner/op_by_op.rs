@@ -2,12 +2,12 @@
 
 use super::fuse;
 use super::import::{Origin, import, import_as_written};
-use super::plan::fuse_with_bodies;
+use super::precision::fuse_and_narrow;
 use crate::eager::Interpreter;
 use crate::ir::Module;
 use crate::kernels::{Target, widen_norms};
 use crate::ops::Program;
-use crate::{Device, Error, Result, ValueInfo};
+use crate::{Device, Error, Precision, Result, ValueInfo};
 
 fn interpreter(program: Program, origins: &[Origin], is_planned: bool) -> Interpreter {
     let labels = origins.iter().enumerate().map(|(index, origin)| origin.label(index).into());
@@ -38,13 +38,14 @@ pub(crate) fn interpret_as_planned(
     module: &Module,
     inputs: &[ValueInfo],
     wrapper: &Device,
+    precision: Precision,
 ) -> Result<Interpreter> {
     let mut device = wrapper;
     while let [member, ..] = device.members() {
         device = member;
     }
     let (mut program, origins) = import(module, inputs, wrapper)?;
-    fuse_with_bodies(&mut program, device.target())?;
+    fuse_and_narrow(&mut program, device.target(), precision)?;
     Ok(interpreter(program, &origins, true))
 }
 

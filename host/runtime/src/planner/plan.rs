@@ -10,6 +10,7 @@ use super::inputs::{check_positional, explain, match_inputs};
 use super::op_by_op::correct;
 use super::other_streams::OtherStreams;
 use super::partition::partition;
+use super::precision::fuse_and_narrow;
 use crate::eager::{Scope, Tenancy};
 use crate::executor::{Executable, Use, compile};
 use crate::ir::Module;
@@ -49,6 +50,8 @@ pub struct NodePlan {
     pub kernels: Vec<String>,
     /// Why it falls back, if it does.
     pub reason: Option<String>,
+    /// The plan's precision, if that has changed the type of its kernels. Otherwise the default.
+    pub precision: Precision,
 }
 
 /// A model with its constants folded, its nodes fused and routed, and its weights on a device.
@@ -56,6 +59,7 @@ pub struct NodePlan {
 pub struct Plan {
     device: Device,
     strict: bool,
+    precision: Precision,
     inputs: Vec<ValueInfo>,
     outputs: Vec<String>,
     executable: Executable,
@@ -97,7 +101,7 @@ impl Plan {
             let settings = Settings { strict, precision: options.precision, is_dry };
             program = partition(program, compiler, settings)?;
         }
-        fuse_with_bodies(&mut program, device.target())?;
+        let narrowed = fuse_and_narrow(&mut program, device.target(), options.precision)?;
         let name = |node: &Node| {
             let label = |&index: &usize| sources[index].label(index);
             match part_of(&node.op) {
@@ -113,8 +117,10 @@ impl Plan {
                 holder.route = Route::Nested;
             }
             let (route, kernels, reason) = (Route::Folded, vec![], None);
+            let is_narrowed = narrowed.contains(&nodes.len());
+            let precision = if is_narrowed { options.precision } else { Precision::default() };
             nodes.push((
-                NodePlan { name, op, depth, part, route, kernels, reason },
+                NodePlan { name, op, depth, part, route, kernels, reason, precision },
                 OnceLock::new(),
             ));
         }
@@ -140,6 +146,7 @@ impl Plan {
         Ok(Self {
             device: device.clone(),
             strict,
+            precision: options.precision,
             inputs,
             outputs,
             executable,
@@ -170,8 +177,10 @@ impl Plan {
         self.nodes.iter().map(report).collect()
     }
 
-    /// Logs how many nodes fall back, if any do, for a front to pass on.
+    /// Logs how many nodes fall back, if any do, and a precision that changed nothing, for a front
+    /// to pass on.
     pub(crate) fn log_fallback(&self) {
+        self.precision.warn_if_unused(self.nodes.iter().map(|pair| &pair.0), &self.device);
         let mut fallen = self.nodes.iter().map(|pair| &pair.0).filter(|node| node.reason.is_some());
         if let Some(NodePlan { op, reason: Some(reason), .. }) = fallen.next() {
             let (count, total, device) = (1 + fallen.count(), self.nodes.len(), &self.device);

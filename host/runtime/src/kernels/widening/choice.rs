@@ -48,6 +48,24 @@ pub(super) fn for_any_device(program: &Program) -> Vec<bool> {
     chooser.settle(false)
 }
 
+/// For each of a program's nodes, of any dtype, its part in the spelled-out norms.
+pub(crate) struct Norms {
+    pub is_step: Vec<bool>,
+    /// It multiplies a value by itself.
+    pub is_square: Vec<bool>,
+}
+
+impl Norms {
+    pub(crate) fn of(program: &Program) -> Self {
+        let mut chooser = Chooser::new(program);
+        chooser.norms();
+        Self {
+            is_step: chooser.wishes.iter().map(|&wish| wish != Wish::None).collect(),
+            is_square: (0..program.nodes.len()).map(|index| chooser.is_square(index)).collect(),
+        }
+    }
+}
+
 impl<'a> Chooser<'a> {
     fn new(program: &'a Program) -> Self {
         let count = program.values.len();

@@ -9,6 +9,7 @@ use std::collections::HashMap;
 
 use smallvec::{SmallVec, smallvec};
 
+pub(crate) use self::choice::Norms;
 use super::Target;
 use crate::ir::{dtype_from_onnx, dtype_to_onnx};
 use crate::ops::{Facts, Node, Numerics, Op, Program, Role, Type, Value, builtin, is_half};

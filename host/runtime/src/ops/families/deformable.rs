@@ -10,8 +10,13 @@ pub(super) fn ops() -> Vec<Definition> {
                 optional B [M]; optional mask [N, offset_group × taps, sizes..]; pads, as for MaxPool → \
                 Y [N, M, sizes..]. Pixels outside X are 0, whatever X holds. An offset that is not finite may give any \
                 result.";
-    let inputs =
-        [data("X"), data("W"), data("offset"), data("B").optional(), data("mask").optional()];
+    let inputs = [
+        data("X"),
+        data("W"),
+        data("offset").meaning(Meaning::Coordinates),
+        data("B").optional(),
+        data("mask").optional(),
+    ];
     let infer = |site: &Site<'_>| Type::one(site.dtype(Takes::Floats)?, deformed(site)?.0);
     let arrange = Arrange::With(|site, output| {
         let feed = |index| Feed::reshape(site.optional(index).map_or(&[], |input| input.shape));

@@ -10,7 +10,10 @@ pub(super) fn ops() -> Vec<Definition> {
     let text = "X [N, C, spatial..], with k spatial axes, from 1 to 4, none empty; grid [N, sizes.., k] → Y [N, C, sizes..]. \
                 The mode is `linear`, `nearest` or `cubic`. With `zeros`, a tap outside X reads 0, whatever X holds. A \
                 coordinate that is not finite may give any result.";
-    let (inputs, action) = ([data("X"), data("grid")], Action::Kernel(Arrange::AsIs, text));
+    let (inputs, action) = (
+        [data("X"), data("grid").meaning(Meaning::Coordinates)],
+        Action::Kernel(Arrange::AsIs, text),
+    );
     let infer = |site: &Site<'_>| Type::one(site.dtype(Takes::Floats)?, sampled(site, 0)?);
     vec![
         Definition::new("GridSample", 20, inputs, infer, action)

@@ -21,7 +21,8 @@ pub(super) fn ops() -> Vec<Definition> {
                        The kernel defines its output.";
     let limits = ["max_output_boxes_per_class", "iou_threshold", "score_threshold"]
         .map(|name| host(name).optional());
-    let inputs = [&[data("boxes"), data("scores")], &limits[..]].concat();
+    let inputs =
+        [&[data("boxes").meaning(Meaning::Coordinates), data("scores")], &limits[..]].concat();
     vec![
         blocks("DepthToSpace", depth_to_space),
         blocks("SpaceToDepth", space_to_depth).attribute_since("mode", 28),

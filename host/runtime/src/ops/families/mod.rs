@@ -51,7 +51,7 @@ mod views;
 mod windows;
 
 pub(crate) use self::convolution::convolving;
-use super::definition::{Presence, Traced, data, fixed, host};
+use super::definition::{Meaning, Presence, Traced, data, fixed, host};
 use super::formula::formula;
 use super::opset::{bfloat16_since_28, if_dtype};
 use super::private_op::{Axis, tabulate};

@@ -15,8 +15,9 @@ pub(super) fn ops() -> Vec<Definition> {
         let infer = |site: &Site<'_>| {
             site.axis().and_then(|_| Type::one(site.dtype(Takes::Floats)?, site.input(0).shape))
         };
+        let meaning = if name == "Softmax" { Meaning::Logits } else { Meaning::Values };
         // The default axis changed with the meaning, so `upgrade` must see whether one was given.
-        (Definition::new(name, 13, [data("input")], infer, action).with(
+        (Definition::new(name, 13, [data("input").meaning(meaning)], infer, action).with(
             "axis",
             Presence::Optional,
             0,

@@ -14,7 +14,7 @@ pub(super) fn ops() -> Vec<Definition> {
                 Y [R, C, output_height, output_width]. A sample that is more than a pixel outside X is 0, whatever X \
                 holds, and so is a bin with no samples. `max` takes the greatest of the samples' weighted corners. A \
                 box that is not finite may give any result.";
-    let inputs = [data("X"), data("rois"), fixed("batch_indices")];
+    let inputs = [data("X"), data("rois").meaning(Meaning::Coordinates), fixed("batch_indices")];
     let infer = |site: &Site<'_>| Type::one(site.dtype(Takes::Floats)?, pooled(site)?);
     vec![
         Definition::new("RoiAlign", 16, inputs, infer, Action::Kernel(Arrange::AsIs, text))
