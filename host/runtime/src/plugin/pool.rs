@@ -3,6 +3,9 @@
 //! A model's kernels last tens of microseconds and come back to back, which is about what waking a
 //! sleeping thread costs. So workers spin briefly between jobs, and the caller works too and never
 //! waits for a worker that has not started. General-purpose pools do neither.
+//!
+//! Each thread starts on the same share of every job, and only then helps with the others. So it
+//! mostly reads rows that it wrote in the job before, which are still in its core's cache.
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -37,22 +40,46 @@ struct Shared {
     /// Workers that may be looking at `job`.
     inside: AtomicUsize,
     stop: AtomicBool,
+    /// One for each thread, the caller's first.
+    shares: Box<[Share]>,
+}
+
+/// The tasks of one thread's share that nobody has taken. It has its cache lines to itself.
+#[derive(Default)]
+#[repr(align(128))]
+struct Share {
+    next: AtomicU64,
+    end: AtomicU64,
 }
 
 struct Job<'a> {
     task: &'a (dyn Fn(u64) + Sync),
-    count: u64,
-    next: AtomicU64,
+    shares: &'a [Share],
 }
 
-impl Job<'_> {
-    fn work(&self) {
-        loop {
-            let index = self.next.fetch_add(1, Relaxed);
-            if index >= self.count {
-                return;
+impl<'a> Job<'a> {
+    /// Deals out `count` tasks, of which there is at least one. No other job is using the shares.
+    fn new(task: &'a (dyn Fn(u64) + Sync), count: u64, shares: &'a [Share]) -> Self {
+        let parts = count.min(shares.len() as u64);
+        let start = |index: u64| count / parts * index + index.min(count % parts);
+        for (index, share) in (0..parts).zip(shares) {
+            share.next.store(start(index), Relaxed);
+            share.end.store(start(index + 1), Relaxed);
+        }
+        Self { task, shares: &shares[..parts as usize] }
+    }
+
+    fn work(&self, thread: usize) {
+        let (before, from_own) = self.shares.split_at(thread.min(self.shares.len()));
+        for Share { next, end } in from_own.iter().chain(before) {
+            let end = end.load(Relaxed);
+            // Only reading a share that is used up leaves it in every core's cache.
+            while next.load(Relaxed) < end {
+                let index = next.fetch_add(1, Relaxed);
+                if index < end {
+                    (self.task)(index);
+                }
             }
-            (self.task)(index);
         }
     }
 }
@@ -80,11 +107,11 @@ impl Pool {
         if shared.busy.swap(true, Acquire) {
             return (0..count).for_each(task);
         }
-        let job = Job { task, count, next: AtomicU64::new(0) };
+        let job = Job::new(task, count, &shared.shares[..=threads.len()]);
         shared.job.store((&raw const job).cast_mut().cast(), SeqCst);
         shared.posted.fetch_add(1, SeqCst);
         threads.iter().take(count as usize - 1).for_each(|worker| worker.thread().unpark());
-        job.work();
+        job.work(0);
         shared.job.store(ptr::null_mut(), SeqCst);
         while !spin_until(|| shared.inside.load(SeqCst) == 0) {
             thread::yield_now();
@@ -104,12 +131,13 @@ fn spin_until(done: impl Fn() -> bool) -> bool {
 impl Workers {
     /// Starts as many of `count` threads as the system allows. Callers do the rest of the work.
     fn start(count: usize) -> Self {
-        let shared = Arc::<Shared>::default();
+        let shares = (0..=count).map(|_| Share::default()).collect();
+        let shared = Arc::new(Shared { shares, ..Shared::default() });
         let spawn = |index| {
             let shared = Arc::clone(&shared);
             thread::Builder::new()
                 .name(format!("plugbay-{index}"))
-                .spawn(move || shared.serve())
+                .spawn(move || shared.serve(index + 1))
                 .ok()
         };
         let threads = (0..count).map_while(spawn).collect();
@@ -118,7 +146,7 @@ impl Workers {
 }
 
 impl Shared {
-    fn serve(&self) {
+    fn serve(&self, thread: usize) {
         let mut seen = 0;
         loop {
             let mut idle_since = Instant::now();
@@ -138,7 +166,7 @@ impl Shared {
             // SAFETY: the caller clears `job`, then waits for `inside` to be 0 before the job dies.
             // So a pointer read after raising `inside` stays valid until it is lowered.
             if let Some(job) = unsafe { self.job.load(SeqCst).as_ref() } {
-                job.work();
+                job.work(thread);
             }
             self.inside.fetch_sub(1, SeqCst);
         }
@@ -177,6 +205,23 @@ mod tests {
             }
         });
         assert_eq!(sum.into_inner(), 3 * 200 * (0..100).sum::<u64>());
+    }
+
+    #[test]
+    fn a_thread_takes_its_own_share_first_and_then_all_that_is_left() {
+        let shares: [Share; 3] = Default::default();
+        let cases: [(_, &[u64]); 4] = [
+            (0, &[0, 1, 2, 3, 4, 5, 6]),
+            (1, &[3, 4, 5, 6, 0, 1, 2]),
+            (2, &[5, 6, 0, 1, 2, 3, 4]),
+            (2, &[0, 1]),
+        ];
+        for (thread, want) in cases {
+            let order = std::sync::Mutex::new(Vec::new());
+            let note = |index| order.lock().unwrap().push(index);
+            Job::new(&note, want.len() as u64, &shares).work(thread);
+            assert_eq!(order.into_inner().unwrap(), want);
+        }
     }
 
     #[test]
