@@ -13,6 +13,8 @@ pub const TASK_COST: usize = 1 << 15;
 
 /// More tasks than threads, so that a thread that starts late does not hold the others up.
 const TASKS_PER_THREAD: usize = 4;
+/// Where a task costs next to nothing to set up, shorter ones let the threads end closer together.
+const SHORT_TASKS_PER_THREAD: usize = 64;
 
 /// The host's thread pool, or a test's.
 pub trait Pool: Sync {
@@ -42,12 +44,16 @@ pub struct Machine<'a> {
 impl Machine<'_> {
     /// How many tasks to cut this much work into. Small work is one, and does not touch the pool.
     pub fn task_count(&self, cost: usize) -> usize {
+        self.tasks_up_to(TASKS_PER_THREAD, cost)
+    }
+
+    fn tasks_up_to(&self, each: usize, cost: usize) -> usize {
         if cost < 2 * TASK_COST {
             return 1;
         }
         match self.pool.threads() {
             0 | 1 => 1,
-            threads => match (cost / TASK_COST).min(threads * TASKS_PER_THREAD) {
+            threads => match (cost / TASK_COST).min(threads * each) {
                 tasks if tasks > threads => tasks - tasks % threads,
                 tasks => tasks,
             },
@@ -64,7 +70,21 @@ impl Machine<'_> {
 
     /// Calls `task` with disjoint, non-empty ranges that cover `0..count`. `cost` is of the whole.
     pub fn for_ranges(&self, count: usize, cost: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
-        match self.task_count(cost).min(count) {
+        self.run(count, self.task_count(cost), task);
+    }
+
+    /// As [`Self::for_ranges`], with more and shorter ranges.
+    pub fn for_short_ranges(
+        &self,
+        count: usize,
+        cost: usize,
+        task: &(dyn Fn(Range<usize>) + Sync),
+    ) {
+        self.run(count, self.tasks_up_to(SHORT_TASKS_PER_THREAD, cost), task);
+    }
+
+    fn run(&self, count: usize, tasks: usize, task: &(dyn Fn(Range<usize>) + Sync)) {
+        match tasks.min(count) {
             0 => {}
             1 => task(0..count),
             tasks => self.pool.run(tasks, &|index| task(share(count, tasks, index))),

@@ -2,8 +2,12 @@
 
 use std::ops::Range;
 
-use super::matrix::Matrix;
+use smallvec::SmallVec;
+
+use super::matrix::{Batch, Matrix};
+use super::tiling::{self, Finish, Right};
 use crate::activation::Activation;
+use crate::machine::Machine;
 use crate::simd::Simd;
 
 pub struct Epilogue<'a> {
@@ -13,6 +17,24 @@ pub struct Epilogue<'a> {
 }
 
 impl Epilogue<'_> {
+    /// Writes the finished product of `a` and `b`, which has `n` columns, to `y`. The microkernel
+    /// adds what it can, which is all the usual addends.
+    pub fn multiply(
+        mut self,
+        machine: &Machine,
+        (a, b, n): (Batch<f32>, Right<f32>, usize),
+        y: &mut [f32],
+    ) {
+        let mut early = SmallVec::<[_; 2]>::new();
+        if a.first.columns > 0 && self.addends.iter().flatten().all(|it| it.column_stride == 1) {
+            early.extend(self.addends.iter_mut().filter_map(Option::take));
+        }
+        let is_done =
+            self.activation == Activation::None && self.addends.iter().all(Option::is_none);
+        let finish: Finish<f32> = &|row, columns, y| self.apply(machine.simd, row, columns, y);
+        tiling::multiply_and_add(machine, (a, b, n), &early, (!is_done).then_some(finish), y);
+    }
+
     /// Finishes `y`, which holds these columns of one row of the product.
     pub fn apply(&self, simd: Simd, row: usize, columns: Range<usize>, y: &mut [f32]) {
         simd.run(

@@ -71,27 +71,42 @@ impl Prepared {
         Ok(Self { simd, packed })
     }
 
-    fn multiply<T: Tiled + Element>(&self, call: &Call, finish: Option<Finish<T>>) -> Result<()> {
+    /// A, B, and the columns of their product.
+    fn operands<'a, T: Element>(
+        &self,
+        call: &Call<'a>,
+    ) -> Result<(Batch<'a, T>, Right<'a, T>, usize)> {
         let b = match self.packed {
             true => Right::Packed(weights::retained(call)?),
             false => Right::Plain(Batch::of(call.input(1)?)?),
         };
         let n = call.describe_output(0)?.shape().last().map_or(1, |&n| n as usize);
+        Ok((Batch::of(call.input(0)?)?, b, n))
+    }
+
+    fn multiply_doubles(&self, call: &Call) -> Result<()> {
+        let (a, b, n) = self.operands::<f64>(call)?;
         let machine = &Machine { simd: self.simd, pool: call.host() };
-        tiling::multiply(machine, Batch::of(call.input(0)?)?, b, n, finish, output(call)?);
+        tiling::multiply(machine, a, b, n, None, output(call)?);
         Ok(())
     }
 
-    fn multiply_singles(&self, call: &Call, finish: Option<Finish<f32>>) -> Result<()> {
-        if !self.packed {
-            let [a, b] = [Batch::of(call.input(0)?)?, Batch::of(call.input(1)?)?];
-            if let Some(thin) = Thin::of(a.first, b.first) {
-                let machine = &Machine { simd: self.simd, pool: call.host() };
-                thin.multiply(machine, [a, b], finish, output(call)?);
-                return Ok(());
-            }
+    fn multiply_singles(&self, call: &Call, epilogue: Option<Epilogue>) -> Result<()> {
+        let (machine, y) = (&Machine { simd: self.simd, pool: call.host() }, output(call)?);
+        let (a, b, n) = self.operands(call)?;
+        if let Right::Plain(b) = b
+            && let Some(thin) = Thin::of(a.first, b.first)
+        {
+            let finish: Finish<f32> = &|row, columns, y| {
+                epilogue.iter().for_each(|it| it.apply(self.simd, row, columns.clone(), y));
+            };
+            thin.multiply(machine, [a, b], epilogue.is_some().then_some(finish), y);
+        } else if let Some(epilogue) = epilogue {
+            epilogue.multiply(machine, (a, b, n), y);
+        } else {
+            tiling::multiply(machine, a, b, n, None, y);
         }
-        self.multiply(call, finish)
+        Ok(())
     }
 }
 
@@ -99,7 +114,7 @@ fn mat_mul(prepared: &Prepared, call: &Call) -> Result<()> {
     let a = call.input(0)?;
     match a.dtype() {
         DType::F32 => return prepared.multiply_singles(call, None),
-        DType::F64 => return prepared.multiply::<f64>(call, None),
+        DType::F64 => return prepared.multiply_doubles(call),
         _ => {}
     }
     // Wrapping sums and products have the same bits whether or not they are signed.
@@ -114,15 +129,12 @@ fn fused_mat_mul((activation, prepared): &(Activation, Prepared), call: &Call) -
     let bias = call.optional_input(2).map(repeated_row).transpose()?;
     let residual = call.optional_input(3).map(Batch::of).transpose()?.map(|batch| batch.first);
     let epilogue = Epilogue { addends: [bias, residual], activation: *activation };
-    prepared.multiply_singles(
-        call,
-        Some(&|row, columns, y| epilogue.apply(prepared.simd, row, columns, y)),
-    )
+    prepared.multiply_singles(call, Some(epilogue))
 }
 
 /// A vector as a matrix that has it in every row.
 fn repeated_row(vector: Input<'_>) -> Result<Matrix<'_, f32>> {
     let ((span, origin), columns) = (vector.span()?, vector.count());
-    let stride = vector.strides().last().filter(|_| columns > 1).map_or(0, |&step| step as isize);
+    let stride = vector.strides().last().filter(|_| columns > 1).map_or(1, |&step| step as isize);
     Ok(Matrix { span, origin, rows: usize::MAX, columns, row_stride: 0, column_stride: stride })
 }

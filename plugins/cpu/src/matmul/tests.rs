@@ -46,6 +46,15 @@ fn plain_product<T: Element + Into<f64>>(a: &Tensor<T>, b: &Tensor<T>) -> Vec<f6
     terms(a, b).map(|terms| terms.map(|(a, b)| a.into() * b.into()).sum()).collect()
 }
 
+fn packed<T: Tiled + From<f32>>(machine: &Machine, b: Matrix<T>) -> Vec<T> {
+    let width = T::microkernel(machine.simd).width;
+    let mut packed = vec![T::from(1.0); pack::packed_len(b.rows, b.columns, width)];
+    if b.rows > 0 {
+        pack::pack_in_parallel(machine, b, width, &mut packed);
+    }
+    packed
+}
+
 /// Checks B as it is and, if it is one matrix, prepacked.
 fn check<T: Tiled + Element + From<f32> + Into<f64>>(
     a: [&[i64]; 2],
@@ -61,10 +70,8 @@ fn check<T: Tiled + Element + From<f32> + Into<f64>>(
             assert_close(&y, &want, tolerance);
         };
         check_with(Right::Plain(b.batch()));
-        if b.shape.len() == 2 && first.rows > 0 {
-            let width = T::microkernel(machine.simd).width;
-            let mut packed = vec![T::from(1.0); pack::packed_len(first.rows, first.columns, width)];
-            pack::pack_in_parallel(machine, first, width, &mut packed);
+        if b.shape.len() == 2 {
+            let packed = packed(machine, first);
             check_with(Right::Packed(&packed));
         }
     }
@@ -177,21 +184,50 @@ fn the_epilogue_runs_once_on_the_whole_sum() {
         (b"gelu_tanh", crate::math::double::gelu_tanh),
     ];
     let tensor = |shape: [i64; 2], strides: [i64; 2]| Tensor::new(&shape, &strides, |x| x);
-    for (k, residual_strides) in [(0, [150, 1]), (9, [1, 0]), (1600, [150, 1])] {
-        let (a, b) = (tensor([20, k], [k, 1]), tensor([k, 150], [150, 1]));
-        let (bias, residual) = (tensor([20, 150], [0, 1]), tensor([20, 150], residual_strides));
+    let cases = [
+        ([20, 0, 150], [150, 1]),
+        ([20, 9, 150], [1, 0]),
+        ([20, 1600, 150], [150, 1]),
+        ([7, 100, 24], [-30, 1]),
+        ([530, 97, 35], [0, 1]),
+    ];
+    for ([m, k, n], residual_strides) in cases {
+        let (a, b) = (tensor([m, k], [k, 1]), tensor([k, n], [n, 1]));
+        let (bias, residual) = (tensor([m, n], [0, 1]), tensor([m, n], residual_strides));
         let addends = [Some(bias.batch().first), Some(residual.batch().first)];
+        let product = plain_product(&a, &b);
         for (name, exact) in activations {
             let finished = |(at, sum)| exact(sum + f64::from(bias.at(at) + residual.at(at)));
-            let want: Vec<f64> =
-                plain_product(&a, &b).into_iter().enumerate().map(finished).collect();
-            let epilogue = Epilogue { addends, activation: Activation::named(name).unwrap() };
+            let want: Vec<f64> = product.iter().enumerate().map(finished).collect();
+            let activation = Activation::named(name).unwrap();
             for machine in machines() {
-                let mut y = vec![f32::NAN; want.len()];
-                let finish: Finish<f32> = &|row, at, y| epilogue.apply(machine.simd, row, at, y);
-                let b = Right::Plain(b.batch());
-                tiling::multiply(machine, a.batch(), b, 150, Some(finish), &mut y);
-                assert_close(&y, &want, 1e-4);
+                let packed = packed(machine, b.batch().first);
+                for b in [Right::Plain(b.batch()), Right::Packed(&packed)] {
+                    let (mut y, operands) =
+                        (vec![f32::NAN; want.len()], (a.batch(), b, n as usize));
+                    Epilogue { addends, activation }.multiply(machine, operands, &mut y);
+                    assert_close(&y, &want, 1e-4);
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn a_row_has_the_same_bits_whatever_the_threads_the_other_rows_and_the_packing() {
+    for [m, k, n] in [[200, 1100, 70], [70, 1700, 130]] {
+        let (a, b) = (noise(m * k, 1), noise(k * n, 2));
+        let b = Matrix::dense(&b, k, n);
+        for machine in machines() {
+            let product = |machine, rows, b| {
+                let mut y = vec![f32::NAN; rows * n];
+                tiling::multiply(machine, Matrix::dense(&a, rows, k).into(), b, n, None, &mut y);
+                y
+            };
+            let alone = machines().find(|it| it.simd.level() == machine.simd.level()).unwrap();
+            let (want, packed) = (product(alone, m, Right::Plain(b.into())), packed(machine, b));
+            for rows in [2, 17, m] {
+                assert!(product(machine, rows, Right::Packed(&packed)) == want[..rows * n]);
             }
         }
     }

@@ -5,19 +5,28 @@
 
 use std::ops::Range;
 
-use super::matrix::Batch;
-use super::microkernel::{HEIGHT, Microkernel, Panels, Tiled};
+use smallvec::SmallVec;
+
+use super::matrix::{Batch, Matrix};
+use super::microkernel::{HEIGHT, Microkernel, Panels, Tiled, prefetch};
 use super::pack::pack;
 use crate::disjoint::Disjoint;
-use crate::machine::{Machine, TASK_COST, share, share_in_units};
+use crate::machine::{Machine, share, share_in_units};
 use crate::simd::Simd;
 use crate::workspace::with_workspace;
 
-/// The most bytes in a block of B. Two must stay in a 512 KiB L2 cache beside A and the result: the
-/// one in use, and the one being fetched.
+/// The most bytes in a block of packed B. Two must stay in a 512 KiB L2 cache beside A and the
+/// result: the one in use, and the one being fetched.
 const BLOCK_BYTES: usize = 128 << 10;
-/// The fewest bytes of packed B in a task, once every thread has one.
-const RUN_BYTES: usize = 4 * BLOCK_BYTES;
+/// The fewest, and how many each row of A pays for. Nothing hides the wait for a product's first
+/// block, so few rows get small ones.
+const LEAST_BLOCK_BYTES: usize = 48 << 10;
+const BLOCK_BYTES_PER_ROW: usize = 2 << 10;
+/// The fewest rows that are worth a pass of their own over packed weights, and the most in a pass.
+const PASS_ROWS: Range<usize> = 64..256;
+/// About how many bytes of packed B have their pages looked up together.
+const RUN_BYTES: usize = 512 << 10;
+const PAGE: usize = 4 << 10;
 /// The most of K that is summed in one pass over a tile. Fewer passes are faster.
 const DEPTH: usize = 1536;
 /// About how many multiply-adds take as long as one elementwise addition.
@@ -44,6 +53,18 @@ pub fn multiply<T: Tiled>(
     finish: Option<Finish<T>>,
     y: &mut [T],
 ) {
+    multiply_and_add(machine, (a, b, n), &[], finish, y);
+}
+
+/// As [`multiply`], and adds up to two matrices to each product before it is finished. Their rows
+/// are contiguous, and there are none if the inner axis is empty.
+pub fn multiply_and_add<T: Tiled>(
+    machine: &Machine,
+    (a, b, n): (Batch<T>, Right<T>, usize),
+    addends: &[Matrix<T>],
+    finish: Option<Finish<T>>,
+    y: &mut [T],
+) {
     let (m, k) = (a.first.rows, a.first.columns);
     if y.is_empty() {
         return;
@@ -57,16 +78,17 @@ pub fn multiply<T: Tiled>(
     }
     let (kernel, batch) = (T::microkernel(machine.simd), y.len() / (m * n));
     // A few rows cost as much as a full strip, because the time goes on reading B.
-    let mut cost = (batch * m.max(HEIGHT) * n).saturating_mul(k) / PRODUCTS_PER_COST;
-    // A task fetches the block after its last, which is wasted if another thread takes that block.
-    // So where tasks share out packed columns, each gets a long run of them.
-    if matches!(b, Right::Packed(_)) && n >= m && machine.task_count(cost) > 1 {
-        let runs = (k * n * size_of::<T>() / RUN_BYTES).max(machine.pool.threads());
-        cost = cost.min(runs.saturating_mul(TASK_COST));
-    }
-    let grid = Grid::new(&kernel, [batch, m, k, n], machine.task_count(cost));
-    let product =
-        Product { simd: machine.simd, kernel, a, b, n, grid, finish, y: Disjoint::new(y) };
+    let cost = (batch * m.max(HEIGHT) * n).saturating_mul(k) / PRODUCTS_PER_COST;
+    let (sizes, tasks) = ([batch, m, k, n], machine.task_count(cost));
+    let grid = match b {
+        Right::Plain(_) => Grid::for_plain(&kernel, sizes, tasks),
+        Right::Packed(_) if tasks == 1 => Grid::for_packed(&kernel, sizes, [1, 1]),
+        Right::Packed(_) => {
+            Grid::for_packed(&kernel, sizes, [tasks.min(machine.pool.threads()), tasks])
+        }
+    };
+    let y = Disjoint::new(y);
+    let product = Product { simd: machine.simd, kernel, a, b, n, grid, addends, finish, y };
     let room = match b {
         Right::Plain(_) => {
             k.div_ceil(grid.depth_parts)
@@ -75,7 +97,7 @@ pub fn multiply<T: Tiled>(
         }
         Right::Packed(_) => 0,
     };
-    machine.for_ranges(batch * grid.row_parts * grid.column_parts, cost, &|tiles| {
+    machine.for_short_ranges(batch * grid.row_parts * grid.column_parts, cost, &|tiles| {
         with_workspace(room, |buffer| {
             // SAFETY: the ranges are disjoint, so each tile is computed by one task.
             tiles.for_each(|tile| unsafe { product.compute_tile(tile, buffer) })
@@ -89,29 +111,65 @@ struct Grid {
     row_parts: usize,
     column_parts: usize,
     depth_parts: usize,
+    /// The column parts in a run of packed B, whose pages are looked up together.
+    run: usize,
 }
 
 impl Grid {
-    fn new<T>(kernel: &Microkernel<T>, [batch, m, k, n]: [usize; 4], tasks: usize) -> Self {
+    /// The parts of K, which depend on nothing else, and the bytes in a panel of each and in a block.
+    fn depths<T>(kernel: &Microkernel<T>, k: usize) -> [usize; 3] {
         let row_bytes = kernel.width * size_of::<T>();
         // The CPUs that have the widest panels have at least twice the cache.
         let block_bytes = if row_bytes > 64 { 2 * BLOCK_BYTES } else { BLOCK_BYTES };
-        // A block holds at least two panels, so that each strip of A is used more than once.
-        let depth_parts = k.div_ceil(DEPTH.min(block_bytes / 2 / row_bytes));
-        let panel_bytes = k.div_ceil(depth_parts) * row_bytes;
-        let (strips, panels) = (m.div_ceil(HEIGHT), n.div_ceil(kernel.width));
-        let blocks = panels.div_ceil(block_bytes / panel_bytes);
-        // Tasks should get equal numbers of tiles. A cut between columns makes two tasks read A,
-        // and one between rows makes two read B, so the longer side is cut.
-        let wanted = tasks.div_ceil(batch);
-        if n >= m {
-            let column_parts = blocks.next_multiple_of(wanted).min(panels);
-            let row_parts = wanted.div_ceil(column_parts).min(strips);
-            Self { row_parts, column_parts, depth_parts }
-        } else {
-            Self { row_parts: wanted.min(strips), column_parts: blocks, depth_parts }
-        }
+        // A block holds two panels, so that each strip of A is used more than once, unless one
+        // narrow panel saves a second pass.
+        let is_whole = row_bytes <= 64 && k <= DEPTH;
+        let parts = if is_whole { 1 } else { k.div_ceil(DEPTH.min(block_bytes / 2 / row_bytes)) };
+        [parts, k.div_ceil(parts) * row_bytes, block_bytes]
     }
+
+    fn for_plain<T>(kernel: &Microkernel<T>, [batch, m, k, n]: [usize; 4], tasks: usize) -> Self {
+        let [depth_parts, panel_bytes, block_bytes] = Self::depths(kernel, k);
+        let (strips, panels) = (m.div_ceil(HEIGHT), n.div_ceil(kernel.width));
+        let blocks = panels.div_ceil((block_bytes / panel_bytes).max(2));
+        // Tasks should get equal numbers of tiles. A cut between columns makes two tasks read A,
+        // and one between rows makes two pack B, so the longer side is cut.
+        let wanted = tasks.div_ceil(batch);
+        let column_parts =
+            if n >= m { blocks.next_multiple_of(wanted).min(panels) } else { blocks };
+        let row_parts = if n >= m { wanted.div_ceil(column_parts) } else { wanted }.min(strips);
+        Self { row_parts, column_parts, depth_parts, run: column_parts }
+    }
+
+    fn for_packed<T>(
+        kernel: &Microkernel<T>,
+        [batch, m, k, n]: [usize; 4],
+        [threads, tasks]: [usize; 2],
+    ) -> Self {
+        let [depth_parts, panel_bytes, block_bytes] = Self::depths(kernel, k);
+        let (strips, panels) = (m.div_ceil(HEIGHT), n.div_ceil(kernel.width));
+        let [threads, tasks] = [threads, tasks].map(|count| count.div_ceil(batch));
+        // Where there are enough rows, each thread has its own. They are those that it had in the
+        // op before, so they need not come from another core.
+        let owners = if m >= threads * PASS_ROWS.start { threads } else { 1 };
+        let row_parts = m.div_ceil(PASS_ROWS.end).next_multiple_of(owners);
+        let block_bytes =
+            (m / row_parts * BLOCK_BYTES_PER_ROW).clamp(LEAST_BLOCK_BYTES, block_bytes);
+        let blocks = panels.div_ceil((block_bytes / panel_bytes).max(1));
+        let sharers = threads / owners;
+        let column_parts =
+            blocks.max(tasks.div_ceil(row_parts)).next_multiple_of(sharers).min(panels);
+        let row_parts = row_parts.max(tasks.div_ceil(column_parts).min(strips));
+        let runs = (k * n * size_of::<T>()).div_ceil(RUN_BYTES).next_multiple_of(sharers);
+        Self { row_parts, column_parts, depth_parts, run: column_parts.div_ceil(runs) }
+    }
+}
+
+/// Has the CPU look up the pages of some weights, several at once. Met one at a time, each small
+/// page would stall the product for as long as a read from memory takes.
+fn look_up_pages<T>(weights: &[T]) {
+    let first = weights.as_ptr().cast::<u8>();
+    (0..size_of_val(weights)).step_by(PAGE).for_each(|at| prefetch(first.wrapping_add(at)));
 }
 
 struct Product<'a, T: 'static> {
@@ -121,6 +179,7 @@ struct Product<'a, T: 'static> {
     b: Right<'a, T>,
     n: usize,
     grid: Grid,
+    addends: &'a [Matrix<'a, T>],
     finish: Option<Finish<'a, T>>,
     y: Disjoint<'a, T>,
 }
@@ -133,9 +192,18 @@ impl<T: Tiled> Product<'_, T> {
         let (rest, column_part) = (tile / grid.column_parts, tile % grid.column_parts);
         let (index, row_part) = (rest / grid.row_parts, rest % grid.row_parts);
         let a = self.a.matrix(index);
-        let rows = share_in_units(a.rows, HEIGHT, grid.row_parts, row_part);
+        let rows = share(a.rows, grid.row_parts, row_part);
         let columns = share_in_units(n, kernel.width, grid.column_parts, column_part);
         let start = |row: usize| (index * a.rows + row) * n + columns.start;
+        if let Right::Packed(packed) = self.b
+            && column_part % grid.run == 0
+        {
+            let last = (column_part + grid.run).min(grid.column_parts - 1);
+            let end = share_in_units(n, kernel.width, grid.column_parts, last).end;
+            look_up_pages(&packed[columns.start * a.columns..end * a.columns]);
+        }
+        let addends: SmallVec<[_; 2]> =
+            self.addends.iter().map(|it| it.block(rows.clone(), columns.clone())).collect();
 
         for pass in 0..grid.depth_parts {
             let (depth, is_last) =
@@ -144,13 +212,17 @@ impl<T: Tiled> Product<'_, T> {
                 Right::Packed(packed) => {
                     let from =
                         |column: usize, term: usize| column * a.columns + term * kernel.width;
-                    let next =
-                        if is_last { from(columns.end, 0) } else { from(columns.start, depth.end) };
+                    let next = match (is_last, columns.end == n) {
+                        (false, _) => from(columns.start, depth.end),
+                        (true, false) => from(columns.end, 0),
+                        // The next rows start again.
+                        (true, true) => 0,
+                    };
                     Panels {
                         elements: &packed[from(columns.start, depth.start)..],
                         stride: a.columns * kernel.width,
                         columns: columns.len(),
-                        ahead: packed.get(next..).unwrap_or_default(),
+                        ahead: &packed[next..],
                     }
                 }
                 Right::Plain(b) => {
@@ -170,8 +242,9 @@ impl<T: Tiled> Product<'_, T> {
                 }
             };
             let (a, place) = (a.block(rows.clone(), depth), (start(rows.start), n));
+            let added = (pass > 0, if is_last { &addends[..] } else { &[] });
             // SAFETY: the caller's promise, and tiles do not overlap.
-            unsafe { kernel.multiply(a, panels, &self.y, place, pass > 0, finish) };
+            unsafe { kernel.multiply_and_add(a, panels, &self.y, place, added, finish) };
         }
     }
 }
