@@ -14,20 +14,37 @@ pub fn transpose<T: Pod>(
     if rows == 0 || columns == 0 {
         return;
     }
+    let target = target[..(columns - 1) * to + rows].as_mut_ptr();
+    // SAFETY: the target has just been checked, and is borrowed here alone.
+    unsafe { transpose_into(simd, [rows, columns], (source, from), (target, to)) }
+}
+
+/// As [`transpose`] of a matrix that is not empty, where other threads may write between the
+/// target's rows.
+///
+/// # Safety
+/// The target's elements can be written, and nothing else reaches them.
+pub unsafe fn transpose_into<T: Pod>(
+    simd: Simd,
+    [rows, columns]: [usize; 2],
+    (source, from): (&[T], usize),
+    (target, to): (*mut T, usize),
+) {
     let source = &source[..(rows - 1) * from + columns];
-    let target = &mut target[..(columns - 1) * to + rows];
     #[cfg(target_arch = "x86_64")]
     if size_of::<T>() == 4 && rows >= 8 && columns >= 8 && simd.has_avx2() {
-        let (source, target) = (source.as_ptr().cast(), target.as_mut_ptr().cast());
-        // SAFETY: the CPU has AVX2, and both matrices were checked above.
+        let (source, target) = (source.as_ptr().cast(), target.cast());
+        // SAFETY: the CPU has AVX2, the source was checked above, and the caller promises the rest.
         return unsafe { x86::transpose([rows, columns], (source, from), (target, to)) };
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = simd;
     for top in (0..rows).step_by(16) {
         for column in 0..columns {
-            let run = &mut target[column * to..][top..rows.min(top + 16)];
-            run.iter_mut().zip(top..).for_each(|(y, row)| *y = source[row * from + column]);
+            for row in top..rows.min(top + 16) {
+                // SAFETY: the caller's promise.
+                unsafe { target.add(column * to + row).write(source[row * from + column]) };
+            }
         }
     }
 }

@@ -56,7 +56,7 @@ impl Prepared {
                 if is_plain && w.has_data() =>
             {
                 let (taps, channels) = (w.values::<f32>()?, channels as usize);
-                Winograd::choose(simd, filters as usize, channels, [batch, height, width])
+                Winograd::choose(filters as usize, channels, [batch, height, width])
                     .filter(|_| !taps.chunks(9 * channels).any(has_exact_sums))
             }
             _ => None,

@@ -3,9 +3,10 @@
 //! They are only rearranged at load, and transformed a block at a time as they are used. Transformed
 //! ones would take up to four times the memory, beside the originals that a plain sum needs.
 
+use std::hint::black_box;
 use std::ops::Range;
 
-use super::{BAND, Winograd, transforms};
+use super::{BAND, DEPTH, Winograd, transforms};
 use crate::fold::fold;
 use crate::machine::Machine;
 use crate::matmul::{Matrix, Tiled, pack};
@@ -30,15 +31,10 @@ pub fn has_exact_sums(filter: &[f32]) -> bool {
 }
 
 impl Winograd {
-    /// The elements in a block, which is [panel, channel, tap, width] for the filters of one band.
-    #[inline(always)]
-    fn block_len(self) -> usize {
-        BAND * self.depth * 9
-    }
-
-    /// The elements for each band: its blocks, and then the size of each filter's largest tap.
+    /// The elements for each band: [panel, channel, tap, width], and then the size of each filter's
+    /// largest tap.
     fn band_len(self) -> usize {
-        self.channels.div_ceil(self.depth) * self.block_len() + BAND
+        (9 * self.channels + 1) * BAND
     }
 
     pub fn packed_len(self) -> usize {
@@ -55,16 +51,8 @@ impl Winograd {
                 if own.len() < BAND {
                     band.fill(0.0);
                 }
-                let (blocks, largest) = band.split_at_mut(self.band_len() - BAND);
-                for (block, target) in blocks.chunks_mut(self.block_len()).enumerate() {
-                    let rows = block * 9 * self.depth..terms.min((block + 1) * 9 * self.depth);
-                    for (left, panel) in
-                        own.clone().step_by(width).zip(target.chunks_mut(9 * self.depth * width))
-                    {
-                        let part = columns.block(rows.clone(), left..own.end.min(left + width));
-                        pack(simd, part, width, panel);
-                    }
-                }
+                let (panels, largest) = band.split_at_mut(terms * BAND);
+                pack(simd, columns.block(0..terms, own.clone()), width, panels);
                 for (largest, filter) in largest.iter_mut().zip(own) {
                     let taps = &w[filter * terms..][..terms];
                     *largest = fold(taps, 0.0, f32::abs, |a, b| if b > a { b } else { a });
@@ -88,78 +76,82 @@ impl<'a> Filters<'a> {
         Self { plan, width: f32::microkernel(simd).width, packed }
     }
 
-    /// The channels of each block.
-    pub fn blocks(self) -> impl Iterator<Item = Range<usize>> {
+    /// The channels of each pass.
+    pub fn passes(self) -> impl Iterator<Item = Range<usize>> {
         let channels = self.plan.channels;
-        (0..channels)
-            .step_by(self.plan.depth)
-            .map(move |first| first..channels.min(first + self.plan.depth))
+        (0..channels).step_by(DEPTH).map(move |first| first..channels.min(first + DEPTH))
     }
 
-    /// A band's blocks from the one that starts with this channel, and whatever follows them.
-    pub fn starting_at(self, band: usize, channel: usize) -> &'a [f32] {
-        let start =
-            band * self.plan.band_len() + channel.div_ceil(self.plan.depth) * self.plan.block_len();
-        &self.packed[start..]
+    /// A band's panels, and whatever follows them.
+    pub fn band(self, band: usize) -> &'a [f32] {
+        &self.packed[band * self.plan.band_len()..]
+    }
+
+    /// The taps of some channels in the panel that starts with this filter. There are none past the
+    /// last band.
+    pub fn taps(self, filter: usize, channels: Range<usize>) -> &'a [f32] {
+        if filter >= self.plan.filters.next_multiple_of(BAND) {
+            return &[];
+        }
+        let panel = &self.band(filter / BAND)[self.filter_offset(filter % BAND)..];
+        &panel[self.channel_offset(channels.start)..self.channel_offset(channels.end)]
     }
 
     /// The size of the largest tap of each filter of a band.
     pub fn largest_taps(self, band: usize) -> &'a [f32] {
-        &self.starting_at(band, self.plan.channels)[..BAND]
+        &self.band(band)[9 * self.plan.channels * BAND..][..BAND]
     }
 
     /// How far a channel's first tap lies from the first channel's. Each tap is `width` further on.
     #[inline(always)]
     pub fn channel_offset(self, channel: usize) -> usize {
-        let own = channel & (self.plan.depth - 1);
-        9 * ((channel - own) * BAND + own * self.width)
+        9 * channel * self.width
     }
 
     /// How far a filter's taps lie from those of its band's first.
     #[inline(always)]
     pub fn filter_offset(self, filter: usize) -> usize {
         let lane = filter & (self.width - 1);
-        (filter - lane) * 9 * self.plan.depth + lane
+        (filter - lane) * 9 * self.plan.channels + lane
     }
 
-    /// Fills [point, panel, depth, width] for the first `columns` filters of a block.
+    /// Fills [point, channel, width], whose points lie `stride` apart, for the first `columns`
+    /// filters of a panel's taps.
     ///
     /// # Safety
     /// The CPU has `V`'s level.
     #[inline(always)]
     pub unsafe fn transform<V: Floats, const N: usize>(
         self,
-        block: &[f32],
-        [channels, columns]: [usize; 2],
-        target: &mut [f32],
+        taps: &[f32],
+        columns: usize,
+        (target, stride): (&mut [f32], usize),
     ) {
-        let (width, stride) = (self.width, target.len() / (N * N));
-        assert!(block.len() >= self.plan.block_len() && stride >= BAND * self.plan.depth);
-        assert!(channels <= self.plan.depth && columns <= BAND);
-        for left in (0..columns).step_by(width) {
-            for channel in 0..channels {
-                let at = left * self.plan.depth + channel * width;
-                for lane in (0..width.min(columns - left)).step_by(V::LANES) {
-                    // SAFETY: both sides were checked above.
-                    unsafe {
-                        let taps = block.as_ptr().add(9 * at + lane);
-                        let mut columns = [[V::splat(0.0); N]; 3];
-                        for (column, values) in columns.iter_mut().enumerate() {
-                            *values = transforms::filter([
-                                V::load(taps.add(column * width)),
-                                V::load(taps.add((3 + column) * width)),
-                                V::load(taps.add((6 + column) * width)),
-                            ]);
-                        }
-                        let ([first, middle, last], mut target) =
-                            (columns, target.as_mut_ptr().add(at + lane));
-                        for row in 0..N {
-                            let points: [V; N] =
-                                transforms::filter([first[row], middle[row], last[row]]);
-                            for point in points {
-                                point.store(target);
-                                target = target.wrapping_add(stride);
-                            }
+        let len = taps.len() / (9 * self.width) * self.width;
+        assert!(columns <= self.width && (N * N - 1) * stride + len <= target.len());
+        for at in (0..len).step_by(self.width) {
+            for lane in (0..columns).step_by(V::LANES) {
+                // Hidden, or the compiler keeps a pointer for each point, on the stack.
+                let (width, stride) = (black_box(self.width), black_box(stride));
+                // SAFETY: both sides were checked above.
+                unsafe {
+                    let taps = taps.as_ptr().add(9 * at + lane);
+                    let mut columns = [[V::splat(0.0); N]; 3];
+                    for (column, values) in columns.iter_mut().enumerate() {
+                        *values = transforms::filter([
+                            V::load(taps.add(column * width)),
+                            V::load(taps.add((3 + column) * width)),
+                            V::load(taps.add((6 + column) * width)),
+                        ]);
+                    }
+                    let ([first, middle, last], mut target) =
+                        (columns, target.as_mut_ptr().add(at + lane));
+                    for row in 0..N {
+                        let points: [V; N] =
+                            transforms::filter([first[row], middle[row], last[row]]);
+                        for point in points {
+                            point.store(target);
+                            target = target.wrapping_add(stride);
                         }
                     }
                 }

@@ -6,6 +6,7 @@
 //! The method mixes all the inputs of a tile, so `screen` finds the outputs that it may have
 //! spoilt, and `plain` sums those again from their own windows.
 
+mod bundles;
 mod filters;
 mod plain;
 mod screen;
@@ -22,50 +23,43 @@ use self::tiles::Work;
 use super::{Convolution, Scratch};
 use crate::disjoint::Disjoint;
 use crate::machine::Machine;
-use crate::matmul::Tiled;
-use crate::simd::Simd;
-use crate::transpose::transpose;
 use crate::vector::MOST_LANES;
 
 /// The planes in a bundle.
 const BUNDLE: usize = MOST_LANES;
 /// The filters that are applied together: whole panels, at every level.
 const BAND: usize = 64;
+/// The channels that are summed in one pass. More would be a little faster, and less accurate.
+const DEPTH: usize = 64;
 
 #[derive(Clone, Copy)]
 pub struct Winograd {
     /// The side of a tile of inputs: 4 or 6.
     side: usize,
-    /// The channels in a block of the filters, a power of two.
-    depth: usize,
     filters: usize,
     channels: usize,
 }
 
 impl Winograd {
-    fn new(simd: Simd, side: usize, filters: usize, channels: usize) -> Self {
-        // A transformed block stays in the L2 cache, of which the CPUs with the widest panels have
-        // at least twice as much.
-        let depth = if side == 4 || f32::microkernel(simd).width == BAND { 64 } else { 32 };
-        Self { side, depth: depth.min(channels.next_power_of_two()), filters, channels }
-    }
-
     /// The faster size of tile for an output of this batch, height and width, any of which may be
     /// unknown. With few channels the transforms and the screening cost more than they save.
-    pub fn choose(simd: Simd, filters: usize, channels: usize, output: [i64; 3]) -> Option<Self> {
+    pub fn choose(filters: usize, channels: usize, output: [i64; 3]) -> Option<Self> {
         let [batch, height, width] = output.map(|size| usize::try_from(size).ok());
         // Networks that have more channels at a layer have fewer pixels there.
         let guess = 3584 / channels.max(filters).max(1) + 1;
         let [height, width] = [height, width].map(|size| size.unwrap_or(guess));
-        // Transforming a weight takes as long as using it on eight tiles.
+        // Transforming a weight takes as long as using it on five tiles.
         let cost = |side: usize| {
             let tiles = height.div_ceil(side - 2).saturating_mul(width.div_ceil(side - 2));
-            tiles.saturating_mul(batch.unwrap_or(1)).saturating_add(8).saturating_mul(side * side)
+            tiles.saturating_mul(batch.unwrap_or(1)).saturating_add(5).saturating_mul(side * side)
         };
         let side = if cost(6) < cost(4) { 6 } else { 4 };
         let is_large = filters >= 16 && height.saturating_mul(width) >= 16;
-        (is_large && (32..=screen::MOST_CHANNELS).contains(&channels))
-            .then(|| Self::new(simd, side, filters, channels))
+        (is_large && (32..=screen::MOST_CHANNELS).contains(&channels)).then_some(Self {
+            side,
+            filters,
+            channels,
+        })
     }
 
     fn points(self) -> usize {
@@ -83,30 +77,9 @@ impl Winograd {
         let (simd, batch, axes) = (machine.simd, convolution.batch, &convolution.axes);
         let (inputs, outputs) = (axes[0].input * axes[1].input, axes[0].output * axes[1].output);
         let [bundles_in, bundles_out] = [self.channels, self.filters].map(|n| n.div_ceil(BUNDLE));
-        // The planes of a bundle, which is counted across the batch.
-        let planes = |bundle: usize, count: usize| {
-            let (image, first) =
-                (bundle / count.div_ceil(BUNDLE), bundle % count.div_ceil(BUNDLE) * BUNDLE);
-            image * count + first..image * count + count.min(first + BUNDLE)
-        };
         let x = scratch(batch * bundles_in * inputs * BUNDLE)?;
-        machine.for_rows(x, inputs * BUNDLE, 4 * x.len(), &|first, x| {
-            for (bundle, x) in (first..).zip(x.chunks_mut(inputs * BUNDLE)) {
-                let own = planes(bundle, self.channels);
-                if own.len() < BUNDLE {
-                    x.fill(0.0);
-                }
-                transpose(
-                    simd,
-                    [own.len(), inputs],
-                    (&convolution.x[own.start * inputs..], inputs),
-                    (x, BUNDLE),
-                );
-            }
-        });
-
         let leaders = bytemuck::cast_slice_mut(scratch(batch * inputs * screen::LEADERS)?);
-        screen::find_leaders(machine, convolution.x, [self.channels, inputs], leaders);
+        self.bundle(machine, (convolution.x, inputs), x, leaders);
 
         let sums = scratch(batch * bundles_out * outputs * BUNDLE)?;
         let work = Work {
@@ -119,25 +92,8 @@ impl Winograd {
             filters: Filters::new(self, simd, convolution.w),
             sums: Disjoint::new(sums),
         };
-        let repeated = work.compute(machine);
-
-        let (cost, y) = (4 * y.len(), Disjoint::new(y));
-        machine.for_ranges(batch * bundles_out, cost, &|bundles| {
-            for bundle in bundles {
-                let own = planes(bundle, self.filters);
-                // SAFETY: the ranges are disjoint, so each bundle's planes are one task's.
-                let y = unsafe { y.slice(own.start * outputs, own.len() * outputs) };
-                transpose(
-                    simd,
-                    [outputs, own.len()],
-                    (&sums[bundle * outputs * BUNDLE..], BUNDLE),
-                    (y, outputs),
-                );
-                for (plane, y) in own.zip(y.chunks_mut(outputs)) {
-                    convolution.finish(simd, plane, plane * outputs, y);
-                }
-            }
-        });
+        let (repeated, row_parts) = work.compute(machine);
+        self.unbundle(machine, convolution, (sums, row_parts.div_ceil(batch)), y);
         Ok(repeated)
     }
 }

@@ -1,16 +1,18 @@
 //! Sums scattered outputs from their own windows, with the filters as Winograd's method keeps them.
 
 use super::tiles::Work;
-use super::{BAND, BUNDLE};
+use super::{BAND, BUNDLE, DEPTH};
 use crate::disjoint::Disjoint;
 use crate::matmul::{HEIGHT, Matrix, Panels, Tiled};
 
 /// The pixels that share one pass over the filters.
 const PIXELS: usize = 6 * HEIGHT;
 
+/// The elements of working space that plain sums need.
+pub const SPACE: usize = PIXELS * (BAND + 9 * DEPTH);
+
 impl Work<'_> {
-    /// Replaces a band's sums at each of these images, rows and columns. `space` is working space,
-    /// with room for a transformed block.
+    /// Replaces a band's sums at each of these images, rows and columns. `space` is working space.
     ///
     /// # Safety
     /// Nothing else reaches those sums.
@@ -18,16 +20,17 @@ impl Work<'_> {
         let (kernel, columns) = (f32::microkernel(self.simd), self.columns(band));
         let (sums, windows) = space.split_at_mut(PIXELS * BAND);
         for pixels in pixels.chunks(PIXELS) {
-            for channels in self.filters.blocks() {
+            for channels in self.filters.passes() {
                 let terms = 9 * channels.len();
                 for (&pixel, window) in pixels.iter().zip(windows.chunks_mut(terms)) {
                     self.gather(pixel, channels.start, window.as_chunks_mut().0);
                 }
                 let a = Matrix::dense(windows, pixels.len(), terms);
-                let elements = self.filters.starting_at(band, channels.start);
+                let elements =
+                    &self.filters.band(band)[self.filters.channel_offset(channels.start)..];
                 let b = Panels {
                     elements,
-                    stride: 9 * self.plan.depth * kernel.width,
+                    stride: self.filters.filter_offset(kernel.width),
                     columns,
                     ahead: &[],
                 };

@@ -8,7 +8,7 @@
 
 use super::tiles::Work;
 use super::{BAND, BUNDLE};
-use crate::machine::Machine;
+use crate::simd::Simd;
 use crate::vector::{Floats, MOST_LANES};
 
 pub const LEADERS: usize = 4;
@@ -28,30 +28,16 @@ const HIDDEN: f32 = 4.0;
 /// rounds that down, and then its channel. So they are ordered as integers, with NaN the largest.
 pub type Leaders = [i32; LEADERS];
 
-/// `x` is [image, channels, pixels].
-pub fn find_leaders(
-    machine: &Machine,
-    x: &[f32],
-    [channels, pixels]: [usize; 2],
-    leaders: &mut [Leaders],
-) {
-    machine.for_rows(leaders, 1, 2 * x.len(), &|mut first, mut leaders| {
-        while !leaders.is_empty() {
-            let (image, pixel) = (first / pixels, first % pixels);
-            let count = leaders.len().min(pixels - pixel);
-            let (own, rest) = std::mem::take(&mut leaders).split_at_mut(count);
-            let x = &x[image * channels * pixels + pixel..];
-            machine.simd.run(
-                #[inline(always)]
-                |_| {
-                    for (index, own) in own.chunks_mut(MOST_LANES).enumerate() {
-                        rank(&x[index * MOST_LANES..], [channels, pixels], own);
-                    }
-                },
-            );
-            (first, leaders) = (first + count, rest);
-        }
-    });
+/// Finds the leaders of the pixels with which `x` starts. It is [channels, pixels].
+pub fn find_leaders(simd: Simd, x: &[f32], sizes: [usize; 2], leaders: &mut [Leaders]) {
+    simd.run(
+        #[inline(always)]
+        |_| {
+            for (index, leaders) in leaders.chunks_mut(MOST_LANES).enumerate() {
+                rank(&x[index * MOST_LANES..], sizes, leaders);
+            }
+        },
+    );
 }
 
 /// Finds the leaders of up to a vector of pixels, with which `x` starts.
@@ -176,8 +162,7 @@ impl Work<'_> {
     ) {
         let (height, width) = (self.convolution.axes[0].output, self.convolution.axes[1].output);
         let ([image, top, left], step) = (self.locate(tile), self.plan.side - 2);
-        let (leaders, taps) =
-            (self.leaders_of([image, top, left]), self.filters.starting_at(band, 0));
+        let (leaders, taps) = (self.leaders_of([image, top, left]), self.filters.band(band));
         let (largest_taps, terms) = (self.filters.largest_taps(band), 9 * self.plan.channels);
         // A bit for each pixel of the tile.
         let mut failed = 0_u64;

@@ -8,7 +8,7 @@ use crate::testing::{assert_close, machines, noise};
 /// The result at each level and size of tile, with that size and the share that was summed again.
 fn results(c: &Convolution) -> Vec<(Vec<f32>, usize, f64)> {
     let run = |(machine, side): (&Machine, _)| {
-        let winograd = Winograd::new(machine.simd, side, c.filters, c.channels);
+        let winograd = Winograd { side, filters: c.filters, channels: c.channels };
         let packed = scratch(winograd.packed_len()).unwrap();
         winograd.pack(machine, c.w, packed);
         let mut y = vec![f32::NAN; c.residual.unwrap().len()];
@@ -26,6 +26,8 @@ fn both_sizes_of_tile_match_the_definition() {
         ([1, 1, 32, 16], [SAME, SAME]),
         ([2, 1, 35, 35], [[23, 3, 1, 1, 0, 0], [30, 3, 1, 1, 7, 0]]),
         ([1, 1, 70, 150], [[7, 3, 1, 1, 1, 1]; 2]),
+        ([1, 1, 131, 40], [[9, 3, 1, 1, 1, 1]; 2]),
+        ([1, 1, 40, 20], [[34, 3, 1, 1, 1, 1], [31, 3, 1, 1, 1, 1]]),
         ([3, 1, 33, 65], [[1, 3, 1, 1, 1, 1], [0, 3, 1, 1, 2, 2]]),
     ];
     for (sizes, axes) in cases {

@@ -1,12 +1,13 @@
 //! Takes runs of tiles from the input's bundles to the output's: transforms, products, and back.
 
+use std::hint::black_box;
 use std::ops::Range;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::filters::Filters;
 use super::screen::Leaders;
-use super::{BAND, BUNDLE, Winograd, transforms};
+use super::{BAND, BUNDLE, DEPTH, Winograd, plain, transforms};
 use crate::conv::Convolution;
 use crate::disjoint::Disjoint;
 use crate::machine::{Machine, share};
@@ -15,8 +16,12 @@ use crate::simd::Simd;
 use crate::vector::{Floats, with_floats};
 use crate::workspace::with_workspace;
 
-/// The most tiles that are transformed together. The filters are transformed for each such run.
-const RUN: usize = 30;
+/// The most tiles that are transformed together, with many channels and with few. The filters are
+/// transformed for each such run.
+const RUN: [usize; 2] = [30, 54];
+const FEW_CHANNELS: usize = 128;
+/// The filters that are transformed together, unless a panel has more.
+const SPAN: usize = 32;
 
 pub struct Work<'a> {
     pub plan: Winograd,
@@ -33,15 +38,17 @@ pub struct Work<'a> {
 }
 
 impl Work<'_> {
-    /// Fills `sums`. Gives how many times a band's outputs at one pixel were summed again.
-    pub fn compute(&self, machine: &Machine) -> usize {
+    /// Fills `sums`. Gives how many times a band's outputs at one pixel were summed again, and in
+    /// how many parts the threads shared out the tiles.
+    pub fn compute(&self, machine: &Machine) -> (usize, usize) {
         let (Winograd { side, filters, channels, .. }, points) = (self.plan, self.plan.points());
         let (tiles, bands) =
             (self.convolution.batch * self.grid[0] * self.grid[1], filters.div_ceil(BAND));
         let cost = (tiles * points).saturating_mul(filters * channels) / PRODUCTS_PER_COST;
         // Tasks that share tiles each transform them, and so do tasks that share filters.
         let wanted = machine.task_count(cost).min(machine.pool.threads());
-        let (strips, mut runs) = (tiles.div_ceil(HEIGHT), tiles.div_ceil(RUN));
+        let run = RUN[usize::from(channels <= FEW_CHANNELS)];
+        let (strips, mut runs) = (tiles.div_ceil(HEIGHT), tiles.div_ceil(run));
         if runs >= wanted || bands < wanted {
             runs = runs.next_multiple_of(wanted).min(strips);
         }
@@ -49,11 +56,11 @@ impl Work<'_> {
         // A cache line between points keeps a tile's from sharing one set of the cache.
         let (longest, pitch) = (tiles.div_ceil(runs), channels.next_multiple_of(BUNDLE));
         let [inputs_len, products_len, block_len] =
-            [longest * pitch, longest * BAND, self.plan.depth * BAND]
+            [longest * pitch, longest * BAND, DEPTH * self.span()]
                 .map(|len| points * (len + BUNDLE));
         let repeated = AtomicUsize::new(0);
         machine.for_ranges(runs * band_parts, cost, &|tasks| {
-            with_workspace(inputs_len + products_len + block_len, |memory| {
+            with_workspace(inputs_len + products_len + block_len.max(plain::SPACE), |memory| {
                 let (inputs, rest) = memory.split_at_mut(inputs_len);
                 let (products, block) = rest.split_at_mut(products_len);
                 let mut doubtful = Vec::new();
@@ -64,7 +71,8 @@ impl Work<'_> {
                         _ => self.transform_inputs::<V, 6>(run.clone(), pitch, inputs),
                     });
                     for band in share(bands, band_parts, task % band_parts) {
-                        self.multiply(run.len(), band, (inputs, pitch), block, products);
+                        let transformed = &mut block[..block_len];
+                        self.multiply(run.len(), band, (inputs, pitch), transformed, products);
                         // Each task has its own tiles or its own filters, and so its own sums.
                         for (index, tile) in run.clone().enumerate() {
                             let mut sizes = [0.0; BAND];
@@ -85,7 +93,11 @@ impl Work<'_> {
                 }
             });
         });
-        repeated.into_inner()
+        (repeated.into_inner(), wanted.min(runs))
+    }
+
+    fn span(&self) -> usize {
+        SPAN.max(self.filters.width)
     }
 
     /// The filters of a band, in whole bundles.
@@ -117,26 +129,39 @@ impl Work<'_> {
         let [input_stride, block_stride, product_stride] =
             [inputs.len(), block.len(), products.len()].map(|len| len / points);
         let (columns, products) = (self.columns(band), Disjoint::new(products));
-        for channels in self.filters.blocks() {
-            let [taps, next] =
-                [channels.start, channels.end].map(|first| self.filters.starting_at(band, first));
-            with_floats!(self.simd, V => match self.plan.side {
-                4 => self.filters.transform::<V, 4>(taps, [channels.len(), columns], block),
-                _ => self.filters.transform::<V, 6>(taps, [channels.len(), columns], block),
-            });
-            let mut ahead = next.chunks(9 * self.plan.depth * BAND / points);
-            for point in 0..points {
-                let a = Matrix::dense(&inputs[point * input_stride..], tiles, pitch);
-                let b = Panels {
-                    elements: &block[point * block_stride..],
-                    stride: self.plan.depth * kernel.width,
-                    columns,
-                    ahead: ahead.next().unwrap_or_default(),
-                };
-                let (a, place) =
-                    (a.block(0..tiles, channels.clone()), (point * product_stride, BAND));
-                // SAFETY: the products are borrowed here alone.
-                unsafe { kernel.multiply(a, b, &products, place, channels.start > 0, drop) };
+        let (span, width, all) = (self.span(), kernel.width, self.plan.channels);
+        for left in (0..columns).step_by(span) {
+            let (first, columns) = (band * BAND + left, span.min(columns - left));
+            for channels in self.filters.passes() {
+                for offset in (0..columns).step_by(width) {
+                    let taps = self.filters.taps(first + offset, channels.clone());
+                    let own = width.min(columns - offset);
+                    let target = (&mut block[offset * DEPTH..], block_stride);
+                    with_floats!(self.simd, V => match self.plan.side {
+                        4 => self.filters.transform::<V, 4>(taps, own, target),
+                        _ => self.filters.transform::<V, 6>(taps, own, target),
+                    });
+                }
+                // The products fetch the taps that are transformed next.
+                let (filter, from) =
+                    if channels.end < all { (first, channels.end) } else { (first + span, 0) };
+                let mut ahead = (filter..filter + span).step_by(width).flat_map(|filter| {
+                    let taps = self.filters.taps(filter, from..all.min(from + DEPTH));
+                    taps.chunks(9 * DEPTH * span / points)
+                });
+                for point in 0..points {
+                    let a = Matrix::dense(&inputs[point * input_stride..], tiles, pitch);
+                    let b = Panels {
+                        elements: &block[point * block_stride..],
+                        stride: DEPTH * width,
+                        columns,
+                        ahead: ahead.next().unwrap_or_default(),
+                    };
+                    let a = a.block(0..tiles, channels.clone());
+                    let place = (point * product_stride + left, BAND);
+                    // SAFETY: the products are borrowed here alone.
+                    unsafe { kernel.multiply(a, b, &products, place, channels.start > 0, drop) };
+                }
             }
         }
     }
@@ -187,6 +212,8 @@ impl Work<'_> {
                         *values = transforms::input(pixels);
                     }
                     let target = target.as_mut_ptr().add(index * pitch + channel);
+                    // Hidden, or the compiler keeps a pointer for each point, on the stack.
+                    let stride = black_box(stride);
                     for column in 0..N {
                         for (row, point) in
                             transforms::input(column_of(&rows, column)).iter().enumerate()

@@ -10,6 +10,13 @@ use crate::vector::Floats;
 const A: f32 = 0.625;
 const B: f32 = 1.5;
 
+/// Interpolation divides the value at each point by the product of that point's distances from the
+/// others. These are the reciprocals for 0, ±A and ±B. They go into the output's constants for
+/// nothing, whereas the filters are transformed far more often.
+const ZERO: f32 = 1.0 / (A * A * B * B);
+const NEAR: f32 = 1.0 / (2.0 * A * A * (A * A - B * B));
+const FAR: f32 = 1.0 / (2.0 * B * B * (B * B - A * A));
+
 /// `x × factor + sum`.
 #[inline(always)]
 fn scaled<V: Floats>(x: V, factor: f32, sum: V) -> V {
@@ -29,27 +36,29 @@ fn tile<V: Floats, const N: usize>(values: &[V]) -> [V; N] {
     tile
 }
 
-/// The filter at each point, over the product of that point's distances from the others.
+/// The filter at each point.
 #[inline(always)]
 pub fn filter<V: Floats, const N: usize>([first, middle, last]: [V; 3]) -> [V; N] {
-    #[inline(always)]
-    fn at<V: Floats>([first, middle, last]: [V; 3], point: f32, divisor: f32) -> V {
-        times(scaled(scaled(last, point, middle), point, first), 1.0 / divisor)
-    }
-    let g = [first, middle, last];
     if N == 4 {
-        return tile(&[times(first, -1.0), at(g, 1.0, 2.0), at(g, -1.0, 2.0), last]);
+        let even = first.add(last);
+        return tile(&[first, even.add(middle), even.sub(middle), last]);
     }
-    let (near, far) = (2.0 * A * A * (A * A - B * B), 2.0 * B * B * (B * B - A * A));
-    let zero = times(first, 1.0 / (A * A * B * B));
-    tile(&[zero, at(g, A, near), at(g, -A, near), at(g, B, far), at(g, -B, far), last])
+    let (near, far) = (scaled(last, A * A, first), scaled(last, B * B, first));
+    tile(&[
+        first,
+        scaled(middle, A, near),
+        scaled(middle, -A, near),
+        scaled(middle, B, far),
+        scaled(middle, -B, far),
+        last,
+    ])
 }
 
 #[inline(always)]
 pub fn input<V: Floats, const N: usize>(d: [V; N]) -> [V; N] {
     let d = &d[..];
     if N == 4 {
-        return tile(&[d[2].sub(d[0]), d[2].add(d[1]), d[2].sub(d[1]), d[3].sub(d[1])]);
+        return tile(&[d[0].sub(d[2]), d[2].add(d[1]), d[2].sub(d[1]), d[3].sub(d[1])]);
     }
     let (sum, product) = (A * A + B * B, A * A * B * B);
     let (near_even, near_odd) = (scaled(d[2], -B * B, d[4]), scaled(d[1], -B * B, d[3]));
@@ -70,14 +79,14 @@ pub fn output<V: Floats, const N: usize>(m: [V; N]) -> [V; N] {
     let m = &m[..];
     let (near_even, near_odd) = (m[1].add(m[2]), m[1].sub(m[2]));
     if N == 4 {
-        return tile(&[m[0].add(near_even), near_odd.add(m[3])]);
+        return tile(&[scaled(near_even, 0.5, m[0]), scaled(near_odd, 0.5, m[3])]);
     }
     let (far_even, far_odd) = (m[3].add(m[4]), m[3].sub(m[4]));
     tile(&[
-        m[0].add(near_even).add(far_even),
-        scaled(near_odd, A, times(far_odd, B)),
-        scaled(near_even, A * A, times(far_even, B * B)),
-        scaled(near_odd, A * A * A, scaled(far_odd, B * B * B, m[5])),
+        scaled(near_even, NEAR, scaled(far_even, FAR, times(m[0], ZERO))),
+        scaled(near_odd, NEAR * A, times(far_odd, FAR * B)),
+        scaled(near_even, NEAR * (A * A), times(far_even, FAR * (B * B))),
+        scaled(near_odd, NEAR * (A * A * A), scaled(far_odd, FAR * (B * B * B), m[5])),
     ])
 }
 
@@ -85,6 +94,10 @@ pub fn output<V: Floats, const N: usize>(m: [V; N]) -> [V; N] {
 #[inline(always)]
 pub fn output_size<V: Floats, const N: usize>(m: [V; N]) -> V {
     let m = &m[..];
-    let plain = m[0].abs().add(m[1].abs()).add(m[2].abs().add(m[N - 1].abs()));
-    if N == 4 { plain } else { scaled(m[3].abs().add(m[4].abs()), B * B * B, plain) }
+    let (near, last) = (m[1].abs().add(m[2].abs()), m[N - 1].abs());
+    if N == 4 {
+        return scaled(near, 0.5, m[0].abs().add(last));
+    }
+    let (ends, far) = (scaled(m[0].abs(), ZERO, last), m[3].abs().add(m[4].abs()));
+    scaled(far, FAR * (B * B * B), scaled(near, NEAR.abs(), ends))
 }
