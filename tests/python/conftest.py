@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("command", "embedding", "op_checks", "store_double")
+pytest.register_assert_rewrite("command", "compiler_double", "embedding", "op_checks", "store_double")
 
 import cloud_servers  # noqa: E402
+import compiler_double  # noqa: E402
 import cuda_double  # noqa: E402
 import embedding  # noqa: E402
 import fault_proxy  # noqa: E402
@@ -186,6 +187,27 @@ def takes_whole(deferred):
                 np.testing.assert_allclose(outputs[name], want, tolerance, tolerance, **words)
 
     return check
+
+
+@pytest.fixture(scope="session")
+def compiler_library(tmp_path_factory):
+    """The plugin of the compiler's double."""
+    return compiler_double.build(tmp_path_factory.mktemp("compiler"))
+
+
+@pytest.fixture
+def compiler(compiler_library, tmp_path, monkeypatch):
+    """Makes doubles of a compiler, with a cache in `tmp_path`. The test fails if the host breaks
+    one of the extension's rules."""
+    made = []
+    monkeypatch.setenv("PLUGBAY_CACHE", str(tmp_path))
+
+    def make(library=compiler_library, **settings):
+        made.append(compiler_double.Double(library, **settings))
+        return made[-1]
+
+    yield make
+    assert not [complaint for double in made for complaint in double.complaints]
 
 
 @pytest.fixture(scope="session")

@@ -83,9 +83,10 @@ class ValueInfo:
 class NodePlan:
     """How one of a function's nodes runs.
 
-    `route` is "kernel", "fused", "decomposed", "view", "folded", "host", "nested", "deferred" or
-    "fallback", for which there is a `reason`. `depth` counts the subgraphs that it is inside.
-    `precision` is the function's if that has changed the type of its kernels, or else "float32".
+    `route` is "kernel", "fused", "decomposed", "compiled", "view", "folded", "host", "nested",
+    "deferred" or "fallback", for which there is a `reason`. `depth` counts the subgraphs that it is
+    inside. `precision` is the function's if that has changed the type of its kernels, or else
+    "float32".
     """
 
     name: str

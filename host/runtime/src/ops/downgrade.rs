@@ -148,6 +148,8 @@ impl Standard {
             "Cast" | "CastLike" => {
                 ["saturate", "round_mode"].into_iter().for_each(|name| self.set(name, None));
             }
+            // It is the host's own note.
+            "GatherElements" => self.set("fitted", None),
             "Reshape" if list(self.inputs.get(1)).is_some_and(|sizes| !sizes.contains(&0)) => {
                 self.stated.clear();
             }

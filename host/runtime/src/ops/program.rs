@@ -473,6 +473,10 @@ impl<'a> Builder<'a> {
     }
 
     pub(crate) fn cast(&mut self, x: Value, dtype: DType) -> Result<Value> {
+        // Rewrites count on this, even where ops stay whole.
+        if self.keeps_whole && self.dtype(x).is_ok_and(|own| own == dtype) {
+            return Ok(x);
+        }
         self.call_with("Cast", &[x], &[("to", dtype_to_onnx(dtype).into())])
     }
 }

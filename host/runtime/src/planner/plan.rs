@@ -138,6 +138,9 @@ impl Plan {
                 let node = &mut nodes[origin].0;
                 let several = route == Route::Kernel && node.route == Route::Kernel;
                 node.route = if several { Route::Decomposed } else { node.route.max(route) };
+                if route == Route::Compiled {
+                    node.precision = options.precision;
+                }
                 node.kernels.extend(decision.kernels.iter().cloned());
                 node.reason = node.reason.take().or_else(|| decision.reason.clone());
             }

@@ -12,6 +12,7 @@ use crate::kernels::{Compiler, Description, has_kernel, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Program, Rewrite, Standard, Type, Value};
 use crate::planner::compiled::{Settings, export};
 use crate::plugin::check_cancellation;
+use crate::tensor::shape;
 use crate::{Array, DType, Result};
 
 /// No rewrite leads back to its own op, so this only stops a mistake in one.
@@ -146,7 +147,8 @@ impl<'a> Offerer<'a> {
             let falls_back = |verdict: &_| matches!(verdict, Verdict::Declined(_, false));
             // A call for each turn of a loop would be slower than the CPU's kernel for the whole.
             let loops = pieces.program.nodes.iter().any(|it| it.op.definition.control.is_some());
-            pieces.verdicts.iter().any(|verdict| !matches!(verdict, Verdict::Declined(..)))
+            let is_declined = |verdict: &_| matches!(verdict, Verdict::Declined(..));
+            (pieces.verdicts.is_empty() || !pieces.verdicts.iter().all(is_declined))
                 && !pieces.verdicts.iter().any(falls_back)
                 && (!loops || self.settings.strict)
         }))
@@ -163,12 +165,16 @@ impl<'a> Offerer<'a> {
         }
         if self.compiler.needs_fixed_shapes() {
             let is_arithmetic = program.facts(node.outputs[0]).from_shapes;
+            let is_settled =
+                |y| program.facts(y).ty.as_ref().is_some_and(|ty| shape::is_known(&ty.shape));
             match stability.through(program, node) {
                 // It will have been folded before the compiler sees the part.
                 Decided::Value if is_arithmetic => return Ok(Ok(())),
                 _ if is_arithmetic => return no("it is arithmetic on shapes"),
                 Decided::Nothing => return no("a size depends on the data"),
-                _ if op.is_private_reshape() => return self.ask_as_reshape(program, node),
+                _ if op.is_private_reshape() && !is_settled(node.outputs[0]) => {
+                    return self.ask_as_reshape(program, node);
+                }
                 _ => {}
             }
         }
