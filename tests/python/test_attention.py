@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
 
-from onnx_models import model, node, save
+import plugbay as pb
+from onnx_models import model, node, reference, save
 
 
 def floats(*shape):
@@ -41,6 +42,47 @@ def test_a_first_step_has_an_empty_cache(agrees_everywhere):
     agrees_everywhere(graph, given, {"y": ReferenceEvaluator(graph).run(None, given)[0]})
 
 
+def test_the_unused_end_of_a_cache_may_hold_anything(agrees_everywhere):
+    inputs = qkv(2, 7) | {"m": None, "old_k": None, "old_v": None, "lengths": np.array([5, 1])}
+    graph, given = one_node("Attention", inputs, is_causal=1)
+    expected = {"y": ReferenceEvaluator(graph).run(None, given)[0]}
+    given["k"][:, :, 5:], given["v"][:, :, 5:] = np.nan, np.inf
+    agrees_everywhere(graph, given, expected)
+
+
+def test_a_device_that_lacks_one_step_keeps_the_products(plugbay, devices):
+    """The queue has no Where, which the guard of a masked row needs."""
+    graph, given = one_node("Attention", qkv(3, 5) | {"mask": floats(3, 5)})
+    path = save(graph, plugbay.folder / "model.onnx")
+    (entry,) = plugbay.run(path, given, "--explain", *devices["queue"]).report["nodes"]
+    assert [it for it in entry["kernels"] if "MatMul" in it] == ["MatMul (queue)"] * 2
+
+
+def test_a_gradient_is_right_on_a_tape_and_in_a_saved_function(tmp_path):
+    q, k, v = qkv(3, 5).values()
+    mask = np.where(floats(3, 5) > -0.5, 0, -np.inf).astype(np.float32)
+    mask[0], mask[1:, 0] = -np.inf, 0
+
+    def gradient(q):
+        with pb.Tape(q) as tape:
+            y = q.apply("Attention", *map(pb.tensor, (k, v, mask)), is_causal=1, softcap=2.0)
+        return tape.gradient(y, q)
+
+    keys, values = (np.repeat(x, 2, axis=1).astype(float) for x in (k, v))
+    bent = np.tanh(q @ keys.swapaxes(2, 3) / 8**0.5 / 2)
+    powers = np.exp(2 * bent + mask) * np.tri(3, 5)
+    weights = powers / np.maximum(powers.sum(-1, keepdims=True), 1e-300)
+    pull = values.sum(-1)[:, :, None]
+    scores = weights * (pull - (weights * pull).sum(-1, keepdims=True))
+    want = (scores * (1 - bent**2)) @ keys / 8**0.5
+
+    traced = pb.trace(gradient, {"q": ("float32", q.shape)}, "g")
+    traced.save(tmp_path / "g.onnx")
+    saved = reference(tmp_path / "g.onnx", {"q": q})["g"]
+    for got in (gradient(pb.tensor(q)).numpy(), traced(q).numpy(), saved):
+        np.testing.assert_allclose(got, want, 1e-5, 1e-5)
+
+
 CACHES = {"cos": floats(9, 4), "sin": floats(9, 4)}
 LINEAR = {"q": floats(2, 3, 8), "k": floats(2, 3, 8), "v": floats(2, 3, 6)}
 TWO_HEADS = {"q_num_heads": 2, "kv_num_heads": 2}
@@ -56,6 +98,7 @@ TWO_HEADS = {"q_num_heads": 2, "kv_num_heads": 2}
         ("Attention", qkv(3, 5) | {"m": None, "old": floats(2, 2, 1, 8)}, {}, "go together"),
         ("Attention", LINEAR, {}, "q_num_heads must be a positive"),
         ("Attention", qkv(3, 5), {"qk_matmul_output_mode": 4}, "cannot be 4"),
+        ("Attention", qkv(3, 5), {"left_window_size": -2}, "cannot be -2"),
         ("RotaryEmbedding", {"x": floats(1, 2, 1, 8), **CACHES, "at": np.array([[9]])}, {}, "9"),
         ("RotaryEmbedding", {"x": floats(1, 2, 1, 6), **CACHES, "at": np.array([[0]])}, {}, "cos_"),
         ("RMSNormalization", {"x": floats(1, 4), "scale": floats(2, 4)}, {}, "[2, 4]"),

@@ -9,6 +9,7 @@
 mod activation;
 mod arg_extreme;
 mod arg_pool;
+mod attention;
 mod cast;
 mod conv;
 mod copy;
@@ -43,6 +44,7 @@ mod scan;
 mod simd;
 mod softmax;
 mod sort;
+mod strided;
 mod suppression;
 #[cfg(test)]
 mod testing;
@@ -70,6 +72,7 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     let kernels = &mut Kernels { registrar, kind, simd };
     arg_extreme::register(kernels)?;
     arg_pool::register(kernels)?;
+    attention::register(kernels)?;
     cast::register(kernels)?;
     conv::register(kernels)?;
     copy::register(kernels)?;

@@ -92,12 +92,25 @@ pub fn exp_flushed(fma: Fma, x: f32) -> f32 {
     if x < LOWEST { 0.0 } else { y }
 }
 
+/// 2ʳ for |r| ≤ 1/2.
+#[expect(clippy::approx_constant, reason = "a fitted value that lies near ln 2")]
+const EXP2: [f32; 6] = [1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406];
+
+/// eˣ for x ≤ 0, within (3 + |x|)·10⁻⁷ of its value, and zero below about -87.7. It takes two thirds
+/// of the steps of [`exp_flushed`], and suits weights that are only added up.
+#[inline(always)]
+pub fn exp_weight(fma: Fma, x: f32) -> f32 {
+    // The sum's low bits are then the exponent's field, which at its lowest makes a factor of zero.
+    const BIASED: f32 = ROUNDER + 127.0;
+    let x = at_least(x, -88.0);
+    let rounded = fma.mul_add(x, LOG2_E, BIASED);
+    let fraction = fma.mul_add(x, LOG2_E, BIASED - rounded);
+    polynomial(fma, fraction, EXP2) * f32::from_bits(rounded.to_bits() << 23)
+}
+
 /// 2ˣ for x from -125 to 0, within 2e-7 of its value.
 #[inline(always)]
 fn exp2(fma: Fma, x: f32) -> f32 {
-    // 2ʳ for |r| ≤ 1/2.
-    #[expect(clippy::approx_constant, reason = "a fitted value that lies near ln 2")]
-    const EXP2: [f32; 6] = [1.0, 0.693147, 0.24022247, 0.055507112, 0.009671294, 0.0013269406];
     let rounded = x + ROUNDER;
     polynomial(fma, x - (rounded - ROUNDER), EXP2) * power_of_two(rounded.to_bits() as i32)
 }
@@ -259,6 +272,19 @@ mod tests {
     fn exp_is_within_two_ulp() {
         check(exp, f64::exp, 2.0, 0.0);
         check(|fma, x| exp_flushed(fma, -x.abs()), |x| (-x.abs()).exp(), 2.0, 1.18e-38);
+    }
+
+    #[test]
+    fn a_weight_is_near_the_exponential_until_it_vanishes() {
+        for simd in Simd::available() {
+            let weight = |x: f32| simd.run(|fma| exp_weight(fma, x));
+            for x in (0..87_000).map(|step| step as f32 / -1000.0) {
+                let error = f64::from(weight(x)) / f64::from(x).exp() - 1.0;
+                assert!(error.abs() <= 1e-7 * f64::from(3.0 - x), "{simd}: {x}");
+            }
+            assert_eq!([0.0, -88.0, f32::MIN, f32::NEG_INFINITY].map(weight), [1.0, 0.0, 0.0, 0.0]);
+            assert!(weight(f32::NAN).is_nan());
+        }
     }
 
     #[test]

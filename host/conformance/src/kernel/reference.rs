@@ -148,7 +148,9 @@ impl Reference {
         let size =
             |x: &Array| from_floats(DType::F64, x.shape(), x.to_f64().into_iter().map(f64::abs));
         let mut problem = problem.clone();
-        let floats = problem.inputs.iter_mut().flatten().filter(|input| input.dtype().is_float());
+        // Attention's terms are its values under their weights, which must stay as they are.
+        let terms = if op == "plugbay.Attention" { 2..3 } else { 0..problem.inputs.len() };
+        let floats = problem.inputs[terms].iter_mut().flatten().filter(|it| it.dtype().is_float());
         floats.for_each(|input| *input = size(input));
         Ok(self.call(op, &without_activation(problem))?.to_f64())
     }

@@ -105,6 +105,7 @@ pub(super) fn of(
         "DFT" => vec![64.0 * y.iter().chain(&x).fold(0.0, |peak, y| y.abs().max(peak)); y.len()],
         "Softmax" => each(&|x, y| (16.0 + summing(shape[1]) + 2.0 * (x + y.ln().abs())) * y),
         "LogSoftmax" => each(&|x, y| 16.0 + summing(shape[1]) + 2.0 * (x + y)),
+        "plugbay.Attention" => super::forms::attention::bounds(dtype, problem, &sizes()?, summing),
         "LayerNormalization" => layer_norm(problem, &x, &y),
         _ if op.ends_with("Normalization") || op == "RotaryEmbedding" => {
             super::forms::norms::bounds(op, problem, &y, summing)

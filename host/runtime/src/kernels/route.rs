@@ -9,10 +9,11 @@ use super::context::not_strict;
 use super::launch::Callee;
 use super::{OpContext, Target, retyped};
 use crate::ops::{
-    Action, Builder, Node, Numerics, Op, Program, Rewrite, Role, Site, Type, Value, Values,
-    builtin, is_half,
+    Action, Builder, Node, Numerics, Op, Operand, Program, Rewrite, Role, Site, Type, Value,
+    Values, builtin, is_half,
 };
 use crate::plugin::Kernel;
+use crate::tensor::shape::UNKNOWN;
 use crate::{Code, DType, Error, Result};
 
 /// How one of a model's nodes runs.
@@ -228,14 +229,15 @@ pub(crate) fn rewritten(
     Ok(Some(Program { outputs: outputs.into_vec(), ..builder.program }))
 }
 
-/// Whether it is a FusedMatMul whose 16-bit product the device has a kernel for. That is much faster
-/// than one in `float32`, and its weights take half the memory.
+/// Whether it is a FusedMatMul or an Attention whose 16-bit products the device has a kernel for. Those
+/// are much faster than ones in `float32`, and their operands take half the memory.
 fn has_own_product(device: &Target, site: &Site<'_>) -> Result<bool> {
-    if site.op.definition.name != "FusedMatMul" {
-        return Ok(false);
-    }
-    let product =
-        Site { op: &Op::new::<&str>(builtin("MatMul"), &[], 1)?, inputs: &site.inputs[..2] };
+    let operands = match site.op.definition.name.as_str() {
+        "FusedMatMul" => [site.optional(0), site.optional(1)],
+        "Attention" => [Some(Operand { shape: &[UNKNOWN; 4], value: None, ..site.input(0) }); 2],
+        _ => return Ok(false),
+    };
+    let product = Site { op: &Op::new::<&str>(builtin("MatMul"), &[], 1)?, inputs: &operands };
     Ok(find_kernel(device, &product, &(product.op.definition.infer)(&product)?)?.is_ok())
 }
 

@@ -80,7 +80,7 @@ impl Builder<'_> {
             .then(|| self.emit(op.clone(), inputs, vec![Facts::default(); op.outputs]))
     }
 
-    pub(super) fn rank_of(&self, x: Value) -> Result<usize> {
+    pub(crate) fn rank_of(&self, x: Value) -> Result<usize> {
         self.ty(x).map(|ty| ty.shape.len())
     }
 
@@ -121,7 +121,7 @@ impl Builder<'_> {
     }
 
     /// `x` with `count` more axes of size 1, from position `at` on.
-    pub(super) fn with_axes(&mut self, x: Value, at: usize, count: usize) -> Result<Value> {
+    pub(crate) fn with_axes(&mut self, x: Value, at: usize, count: usize) -> Result<Value> {
         if count == 0 {
             return Ok(x);
         }
@@ -148,12 +148,12 @@ impl Builder<'_> {
     }
 
     /// Adds an op whose only attribute is `axis`.
-    pub(super) fn along(&mut self, name: &str, inputs: &[Value], axis: usize) -> Result<Value> {
+    pub(crate) fn along(&mut self, name: &str, inputs: &[Value], axis: usize) -> Result<Value> {
         self.call_with(name, inputs, &[("axis", (axis as i64).into())])
     }
 
     /// Axis `i` of the result is axis `order[i]` of `x`.
-    pub(super) fn permuted(
+    pub(crate) fn permuted(
         &mut self,
         x: Value,
         order: impl IntoIterator<Item = usize>,

@@ -33,11 +33,12 @@ pub(crate) use definition::{
 };
 pub(crate) use downgrade::Standard;
 pub(crate) use families::angle::atan2;
-pub(crate) use families::attention::flex_attention;
+pub(crate) use families::attention::{flex_attention, form as attention};
 pub(crate) use families::batch_norm::LARGEST_OFFSET;
 pub(crate) use families::convolving;
 pub(crate) use families::random::is_seeded;
 pub(crate) use families::sequences::{check_length, index as sequence_index, part_lengths};
+pub(crate) use families::transformer::rotate_halves;
 pub(crate) use op::Op;
 pub(crate) use opset::TRACED_OPSET;
 pub(crate) use precision::{Numerics, is_half};

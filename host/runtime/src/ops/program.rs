@@ -453,7 +453,7 @@ impl<'a> Builder<'a> {
         Ok(self.apply(Op::new(catalog::builtin(name), attributes, 1)?, &inputs)?[0])
     }
 
-    pub(super) fn call(&mut self, name: &str, inputs: &[Value]) -> Result<Value> {
+    pub(crate) fn call(&mut self, name: &str, inputs: &[Value]) -> Result<Value> {
         self.call_with(name, inputs, &[])
     }
 
@@ -464,11 +464,11 @@ impl<'a> Builder<'a> {
     }
 
     /// A scalar of the same element type as `like`.
-    pub(super) fn number(&mut self, like: Value, number: f64) -> Result<Value> {
+    pub(crate) fn number(&mut self, like: Value, number: f64) -> Result<Value> {
         Ok(self.constant(Array::number(self.dtype(like)?, number)?))
     }
 
-    pub(super) fn ints(&mut self, values: impl Into<Vec<i64>>) -> Value {
+    pub(crate) fn ints(&mut self, values: impl Into<Vec<i64>>) -> Value {
         self.constant(Array::vector(values))
     }
 

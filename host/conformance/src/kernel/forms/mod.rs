@@ -1,5 +1,6 @@
 //! The problems for each of the host's forms, by family.
 
+pub(super) mod attention;
 mod elementwise;
 mod indexing;
 pub(super) mod norms;
@@ -61,6 +62,7 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("BatchNormalization-15 InstanceNormalization-6", FLOATS, norms::normalization),
     ("LpNormalization-1 RMSNormalization-23", FLOATS, norms::normalization),
     ("RotaryEmbedding-23", FLOATS, norms::rotation),
+    ("plugbay.Attention-1", FLOATS, attention::problems),
     ("MatMul-1", NUMBERS, products::plain),
     ("MatMulInteger-10", |dtype| matches!(dtype, DType::U8 | DType::I8), products::quantized),
     ("plugbay.FusedMatMul-1", FLOATS, products::fused),

@@ -45,7 +45,7 @@ pub(super) mod sequences;
 mod signal;
 mod sorting;
 mod statistics;
-mod transformer;
+pub(super) mod transformer;
 mod unpooling;
 mod views;
 mod windows;

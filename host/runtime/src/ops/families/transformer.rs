@@ -6,6 +6,7 @@ use super::heads::{REST, count, expect_rank, per_head, unpack};
 use super::normalization::{arrange_layer_norm, infer_layer_norm};
 use super::*;
 use crate::ir::dtype_from_onnx;
+use crate::ops::builtin;
 
 pub(super) fn ops() -> Vec<Definition> {
     let rotary =
@@ -173,6 +174,29 @@ fn rotary_embedding(
     }
     let y = if let [only] = parts[..] { only } else { b.along("Concat", &parts, 3)? };
     gives(b.shaped_as(y, given))
+}
+
+/// RotaryEmbedding, except that X [batch, heads, positions, width] also broadcasts against the angles,
+/// as it does in the arithmetic that this stands for.
+pub(crate) fn rotate_halves(b: &mut Builder<'_>, [x, cos, sin]: [Value; 3]) -> Result<Value> {
+    let op = Op::new::<&str>(builtin("RotaryEmbedding"), &[], 1)?;
+    let mut inputs = [x, cos, sin].map(Some);
+    let shape = &b.ty(x)?.shape;
+    if shape[0] < 2 || shape[2] < 2 {
+        let stretched = b.private_op(&op, "stretch", &inputs).view(
+            |site| {
+                let x = site.input(0);
+                let stretch = |so_far: Dims, index| {
+                    let angles = site.input(index).shape;
+                    shape::broadcast(&so_far, &[angles[0], 1, angles[1], 1])
+                };
+                Type::one(x.dtype, [1, 2].into_iter().try_fold(x.shape.into(), stretch)?)
+            },
+            |_, layout, outputs| Ok(smallvec![layout.broadcast(&outputs[0].shape)]),
+        );
+        inputs[0] = Some(stretched?);
+    }
+    Ok(b.apply(op, &inputs)?[0])
 }
 
 fn check_causal(site: &Site<'_>) -> Result<Types> {

@@ -1,0 +1,218 @@
+//! Attention for a few rows, whose cost is reading K and V. Those are read once and in place. The keys
+//! are cut into spans that threads take separately, and the spans' sums are then merged.
+
+use std::ops::Range;
+
+use plugbay_api::Result;
+
+use super::lanes::Lanes;
+use super::{Attention, NO_SCORE, Row, take, within};
+use crate::fold::fold;
+use crate::machine::Machine;
+use crate::math;
+use crate::number::Number;
+use crate::room::ensure_room;
+use crate::simd::Fma;
+use crate::strided::Strided;
+use crate::vector::{Vector, with_floats};
+use crate::workspace::with_workspace;
+
+/// With more, a tile is full enough to be faster.
+pub const MOST_ROWS: usize = 8;
+/// The keys in a span. It is fixed, so that the result does not depend on the threads.
+const SPAN: usize = 256;
+/// How many keys ahead memory is asked for. The rows of a cache have gaps between them, which the CPU
+/// does not foresee.
+const AHEAD: usize = 16;
+
+pub fn attend(machine: &Machine, problem: &Attention, y: &mut [f32]) -> Result<()> {
+    let ([batch, keys, kv_heads, width], rows) = (problem.k.shape, problem.rows());
+    let (spans, v_width) = (keys.div_ceil(SPAN), problem.v.shape[3]);
+    // For each row and span: the greatest score, the total of the weights, and the sums.
+    let (line, room) = (2 + v_width, rows.saturating_mul(width.saturating_add(SPAN)));
+    let count = (batch * kv_heads * rows * line).saturating_mul(spans);
+    ensure_room(count.saturating_add(room), size_of::<f32>())?;
+    let mut partials = vec![0.0; count];
+    let cost = problem.cost().saturating_mul(4);
+    machine.for_rows(&mut partials, rows * line, cost, &|first, partials| {
+        with_workspace(room, |memory| {
+            // A span's heads come in turn, since a growing cache has them side by side.
+            for (item, partials) in (first..).zip(partials.chunks_mut(rows * line)) {
+                let (batch, kv_head) = (item / kv_heads / spans, item % kv_heads);
+                let start = item / kv_heads % spans * SPAN;
+                let seen = |index| problem.visible(problem.row(batch, kv_head, index));
+                let part = within(&(seen(0).start..seen(rows - 1).end), &(start..start + SPAN));
+                let span =
+                    Span { problem, batch, kv_head, keys: start + part.start..start + part.end };
+                // SAFETY: a `Simd` holds only a level whose features were detected.
+                with_floats!(machine.simd, V => {
+                    V::enter(#[inline(always)] |fma| span.run(V::splat(0.0), fma, memory, partials))
+                });
+            }
+        });
+    });
+
+    let mut sums = vec![0.0; v_width];
+    for (head, index) in (0..batch * kv_heads).flat_map(|head| (0..rows).map(move |it| (head, it)))
+    {
+        let (batch, kv_head) = (head / kv_heads, head % kv_heads);
+        let item = |span: usize| (batch * spans + span) * kv_heads + kv_head;
+        let parts = (0..spans).map(|span| &partials[(item(span) * rows + index) * line..][..line]);
+        let (top, mut total) = (parts.clone().fold(NO_SCORE, |top, part| top.max(part[0])), 0.0);
+        sums.fill(0.0);
+        for part in parts {
+            let carried = math::exp_flushed(Fma::BASELINE, part[0] - top);
+            total += carried * part[1];
+            sums.iter_mut().zip(&part[2..]).for_each(|(sum, part)| *sum += carried * part);
+        }
+        let row = problem.row(batch, kv_head, index);
+        problem.finish(row, [top, total], &sums, &mut y[problem.place(row)..][..v_width]);
+    }
+    Ok(())
+}
+
+/// Some keys of one head of K and V.
+struct Span<'a> {
+    problem: &'a Attention<'a>,
+    batch: usize,
+    kv_head: usize,
+    keys: Range<usize>,
+}
+
+impl<'a> Span<'a> {
+    /// `partials` start as zeros.
+    #[inline(always)]
+    fn run<V: Lanes>(&self, zero: V, fma: Fma, mut memory: &mut [f32], partials: &mut [f32]) {
+        let (problem, count, rows) = (self.problem, self.keys.len(), self.problem.rows());
+        let [width, v_width] = problem.widths();
+        let (scores, queries) = (take(&mut memory, rows * SPAN), take(&mut memory, rows * width));
+        for index in 0..rows {
+            let Row { batch, head, query } = problem.row(self.batch, self.kv_head, index);
+            let line = &mut queries[index * width..][..width];
+            problem.q.read([batch, query, head, 0], line, |x| x * problem.scale);
+        }
+        for at in (0..count).step_by(4) {
+            let keys = self.four(&problem.k, at);
+            for index in 0..rows {
+                let products = dots(zero, &queries[index * width..][..width], keys);
+                scores[index * SPAN + at..][..4].copy_from_slice(&products);
+            }
+        }
+        let lines = scores.chunks_exact_mut(SPAN).zip(partials.chunks_exact_mut(2 + v_width));
+        for (index, (scores, partial)) in lines.enumerate() {
+            let row = problem.row(self.batch, self.kv_head, index);
+            partial[..2].copy_from_slice(&self.weigh(fma, row, &mut scores[..count]));
+            scores[count..count.next_multiple_of(4)].fill(0.0);
+        }
+        for at in (0..count).step_by(4) {
+            let values = self.four(&problem.v, at);
+            let lines = scores.chunks_exact(SPAN).zip(partials.chunks_exact_mut(2 + v_width));
+            for (weights, partial) in lines {
+                add_weighted(zero, &weights[at..][..4], values, &mut partial[2..]);
+            }
+        }
+    }
+
+    /// The rows of four keys from `at` on. Past the last key they repeat it.
+    #[inline(always)]
+    fn four(&self, source: &Strided<'a, f32>, at: usize) -> [&'a [f32]; 4] {
+        let mut rows = [&[][..]; 4];
+        for (row, key) in rows.iter_mut().zip(self.keys.start + at..) {
+            *row = source.row([self.batch, key.min(self.keys.end - 1), self.kv_head]);
+            prefetch(source.address([self.batch, key + AHEAD, self.kv_head, 0]), row.len());
+        }
+        rows
+    }
+
+    /// Makes weights of a row's products. Gives the score that they are relative to, and their total.
+    #[inline(always)]
+    fn weigh(&self, fma: Fma, row: Row, scores: &mut [f32]) -> [f32; 2] {
+        let (problem, count) = (self.problem, scores.len());
+        if count == 0 {
+            return [NO_SCORE, 0.0];
+        }
+        if problem.softcap > 0.0 {
+            let (cap, inverse) = (problem.softcap, problem.softcap.recip());
+            for score in &mut *scores {
+                *score = cap * math::tanh(fma, *score * inverse);
+            }
+        }
+        if let Some(mask) = problem.mask {
+            let kept = &mut [0; SPAN][..count];
+            mask.read(row.with(self.keys.start), kept, |x| x);
+            for (score, &kept) in scores.iter_mut().zip(&*kept) {
+                *score = if kept == 0 { problem.mask_value } else { *score };
+            }
+        }
+        if let Some(bias) = problem.bias {
+            let offsets = &mut [0.0; SPAN][..count];
+            bias.read(row.with(self.keys.start), offsets, |x| x);
+            scores.iter_mut().zip(&*offsets).for_each(|(score, offset)| *score += offset);
+        }
+        let own = within(&problem.visible(row), &self.keys);
+        scores[..own.start].fill(f32::NEG_INFINITY);
+        scores[own.end..].fill(f32::NEG_INFINITY);
+        // A NaN is passed over here, and reaches the total.
+        let top = fold(scores, NO_SCORE, |x| x, |a, b| if b > a { b } else { a });
+        for score in &mut *scores {
+            *score = math::exp_flushed(fma, *score - top);
+        }
+        [top, fold(scores, 0.0, |x| x, Number::add)]
+    }
+}
+
+/// The dot product of a query with each of four keys of its length.
+#[inline(always)]
+fn dots<V: Lanes>(zero: V, query: &[f32], keys: [&[f32]; 4]) -> [f32; 4] {
+    let (whole, mut sums) = (query.len() / V::LANES * V::LANES, [zero; 4]);
+    assert!(keys.iter().all(|key| key.len() == query.len()));
+    for at in (0..whole).step_by(V::LANES) {
+        // SAFETY: `zero` exists, and all five have a whole vector here.
+        unsafe {
+            let query = V::load(query.as_ptr().add(at));
+            for (sum, key) in sums.iter_mut().zip(keys) {
+                *sum = query.mul_add(V::load(key.as_ptr().add(at)), *sum);
+            }
+        }
+    }
+    let mut totals = V::totals(sums);
+    for at in whole..query.len() {
+        totals.iter_mut().zip(keys).for_each(|(total, key)| *total += query[at] * key[at]);
+    }
+    totals
+}
+
+/// Adds four values, each times its weight, to sums of their length.
+#[inline(always)]
+fn add_weighted<V: Lanes>(zero: V, weights: &[f32], values: [&[f32]; 4], sums: &mut [f32]) {
+    let (whole, mut factors) = (sums.len() / V::LANES * V::LANES, [zero; 4]);
+    assert!(values.iter().all(|value| value.len() == sums.len()));
+    for (factor, &weight) in factors.iter_mut().zip(weights) {
+        *factor = zero.filled(weight);
+    }
+    for at in (0..whole).step_by(V::LANES) {
+        // SAFETY: `zero` exists, and all five have a whole vector here.
+        unsafe {
+            let mut sum = V::load(sums.as_ptr().add(at));
+            for (factor, value) in factors.iter().zip(values) {
+                sum = factor.mul_add(V::load(value.as_ptr().add(at)), sum);
+            }
+            sum.store(sums.as_mut_ptr().add(at));
+        }
+    }
+    for at in whole..sums.len() {
+        weights.iter().zip(values).for_each(|(weight, value)| sums[at] += weight * value[at]);
+    }
+}
+
+#[inline(always)]
+fn prefetch(start: *const f32, count: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for at in (0..count).step_by(16) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) }
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (start, count);
+}
