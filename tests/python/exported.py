@@ -1,6 +1,8 @@
 """Models that PyTorch exports to ONNX, each made once under `.tools/models/exported`."""
 
+import os
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,21 @@ from numpy.typing import NDArray
 from command import ROOT, TOOLS
 
 FOLDER = TOOLS / "models/exported"
+
+# What optimum needs besides torch. Its transformers is older than that of the other exports.
+OPTIMUM = [
+    "certifi==2026.10.19.post1",
+    "charset-normalizer==3.5.3",
+    "huggingface_hub==0.36.2",
+    "idna==3.22",
+    "onnxruntime==1.32.0",
+    "optimum==2.1.0",
+    "optimum-onnx==0.1.0",
+    "requests==2.34.2",
+    "tokenizers==0.22.2",
+    "transformers==4.57.6",
+    "urllib3==2.8.1",
+]
 
 
 @dataclass(frozen=True)
@@ -38,4 +55,21 @@ def export(name: str, exporter: str = "dynamo") -> Exported:
     if not folder.exists():
         script = Path(__file__).with_name("pytorch_export.py")
         subprocess.run([torch_python(), script, FOLDER, folder.name], check=True)
+    return Exported(folder)
+
+
+def export_by_optimum(attention: str) -> Exported:
+    """The model of `optimum_export.py`, with `sdpa` or `eager` attention."""
+    folder = FOLDER / f"llama_{attention}-optimum"
+    if not folder.exists():
+        python, script = torch_python(), Path(__file__).with_name("optimum_export.py")
+        FOLDER.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+            packages, partial = Path(scratch, "packages"), Path(scratch, "model")
+            install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(packages)]
+            subprocess.run([python, "-m", "pip", *install, *OPTIMUM], check=True)
+            offline = {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
+            variables = {**os.environ, **offline, "PYTHONPATH": str(packages)}
+            subprocess.run([python, script, partial, attention], env=variables, check=True)
+            partial.rename(folder)
     return Exported(folder)

@@ -15,6 +15,8 @@ ANY_SIZE = (2, 3, 64, 96), (1, 3, 96, 64)
 LAYERS = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64}
 HEADS = {"d_model": 32, "encoder_attention_heads": 2, "decoder_attention_heads": 2}
 ENCODER = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+# Attention in plain arithmetic. The wider weights keep it far from uniform.
+EAGER = {"attn_implementation": "eager", "initializer_range": 0.2}
 
 
 def stirred(model: nn.Module) -> nn.Module:
@@ -119,9 +121,10 @@ def wav2vec2() -> Example:
     return Example(module, samples, ["logits"])
 
 
-def llama() -> Example:
+def llama(**options: Any) -> Example:
     """With grouped heads, and a cache that goes in and comes out."""
-    config = hf.LlamaConfig(vocab_size=99, intermediate_size=64, num_key_value_heads=2, **ENCODER)
+    sizes = {"vocab_size": 99, "intermediate_size": 64, "num_key_value_heads": 2}
+    config = hf.LlamaConfig(**sizes, **ENCODER, **options)
     names = [f"{part}{layer}" for layer in range(2) for part in ("key", "value")]
 
     def forward(model: nn.Module, ids: torch.Tensor, mask: torch.Tensor, *rest: Any) -> Any:
@@ -140,6 +143,30 @@ def llama() -> Example:
 
     module = Call(stirred(hf.LlamaForCausalLM(config)), forward)
     return Example(module, [sample(2, 4, 3), sample(1, 1, 9)], ["logits", *names])
+
+
+def llama_eager() -> Example:
+    return llama(**EAGER)
+
+
+def on_tokens(model: nn.Module) -> Example:
+    module = Call(stirred(model), lambda model, ids, mask: model(ids, attention_mask=mask)[0])
+    return Example(module, [tokens(2, 9, 99), tokens(1, 40, 99)], ["hidden"])
+
+
+def bert(**options: Any) -> Example:
+    config = hf.BertConfig(vocab_size=99, intermediate_size=64, **ENCODER, **options)
+    return on_tokens(hf.BertModel(config))
+
+
+def bert_eager() -> Example:
+    return bert(**EAGER)
+
+
+def gpt2_eager() -> Example:
+    return on_tokens(
+        hf.GPT2Model(hf.GPT2Config(vocab_size=99, use_cache=False, **ENCODER, **EAGER))
+    )
 
 
 def lstm() -> Example:
@@ -166,4 +193,5 @@ def branching() -> Example:
 
 
 VISION = vit, mobilenetv3, efficientnet, convnext, swin, detr, unet
-ARCHITECTURES = (*VISION, whisper, wav2vec2, t5, bart, llama, lstm, branching)
+LANGUAGE = t5, bart, llama, llama_eager, bert, bert_eager, gpt2_eager
+ARCHITECTURES = (*VISION, *LANGUAGE, whisper, wav2vec2, lstm, branching)

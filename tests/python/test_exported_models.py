@@ -7,22 +7,32 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 from command import TOOLS
-from exported import export
+from exported import export, export_by_optimum
 from onnx_models import reference
 
 pytestmark = pytest.mark.slow
 
 SMALL = "vit mobilenetv3 efficientnet convnext swin detr unet whisper wav2vec2 t5 bart llama lstm"
+SMALL += " llama_eager bert bert_eager gpt2_eager"
 EXPORTS = [
     *((name, "dynamo") for name in ("resnet18", "distilgpt2", "branching")),
     *((name, how) for name in SMALL.split() for how in ("dynamo", "torchscript")),
     *((name, "dynamo23") for name in ("llama", "vit")),
+    *((name, "optimum") for name in ("sdpa", "eager")),
 ]
+
+# Not Swin, whose shifted windows add their mask between two reshapes of the scores.
+ATTENDING = "distilgpt2 vit detr whisper wav2vec2 t5 bart llama llama_eager bert bert_eager"
+ATTENDING += " gpt2_eager sdpa eager"
+
+
+def made(name, exporter):
+    return export_by_optimum(name) if exporter == "optimum" else export(name, exporter)
 
 
 @pytest.mark.parametrize(("name", "exporter"), EXPORTS)
 def test_an_exported_model_matches_onnx_runtime(plugbay, devices, name, exporter):
-    exported = export(name, exporter)
+    exported = made(name, exporter)
     samples = exported.samples()
     assert len(samples) == 2
     for inputs, device in [(samples[0], "cpu"), (samples[1], "cpu"), (samples[1], "queue")]:
@@ -31,6 +41,18 @@ def test_an_exported_model_matches_onnx_runtime(plugbay, devices, name, exporter
             assert np.isfinite(want).all() and want.std() > 0
             bound = 1e-4 * np.abs(want).max()
             np.testing.assert_allclose(outputs[key], want, 0, bound, strict=True, err_msg=key)
+
+
+@pytest.mark.parametrize(("name", "exporter"), [it for it in EXPORTS if it[0] in ATTENDING.split()])
+def test_a_transformer_s_big_ops_reach_their_kernels(plugbay, name, exporter):
+    exported = made(name, exporter)
+    report = plugbay.run(exported.model, exported.samples()[1], "--explain", "--profile").report
+    kernels = {kernel.split()[0] for node in report["nodes"] for kernel in node["kernels"]}
+    assert "plugbay.Attention" in kernels and not kernels & {"Softmax", "ReduceMean"}
+    if "llama" in name or exporter == "optimum":
+        assert {"RMSNormalization", "RotaryEmbedding"} <= kernels and "Neg" not in kernels
+        # The repeat of the cache's heads would be a Reshape that copies.
+        assert "Reshape" not in {row["op"] for row in report["profile"]["ops"] if row["launches"]}
 
 
 def test_a_published_speech_synthesiser_matches_onnx_runtime(plugbay):

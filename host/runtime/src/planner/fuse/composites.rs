@@ -4,8 +4,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, SQRT_2};
 
 use super::matcher::Match;
 use super::pattern::{Pattern, any, binary, unary};
+use super::subgraph::{Need, Subgraph};
 use super::{Fused, Replacement};
-use crate::ops::is_half;
+use crate::ops::{Builder, is_half};
 
 fn x() -> Pattern {
     any("x")
@@ -52,6 +53,42 @@ pub(super) fn layer_norm(found: &Match<'_>) -> Option<Replacement> {
         inputs: [x, scale, bias].map(Some).into(),
         is_more_exact: false,
     }))
+}
+
+/// x / √(mean(x²) + ε) × scale, over the last axis. A 16-bit model has casts around all but the scale.
+pub(super) fn rms_norm_pattern() -> Pattern {
+    let square = binary("Pow", x(), 2.0) | (x() * x());
+    let mean = binary("ReduceMean", square, any("axes")).named("mean") + any("epsilon");
+    let root = || unary("Sqrt", mean.clone());
+    let inverse = unary("Reciprocal", root())
+        | binary("Div", 1.0, root())
+        | binary("Pow", mean.clone(), -0.5);
+    ((x() / root()) | (x() * inverse)).maybe(|y| unary("Cast", y).named("cast")) * any("scale")
+}
+
+pub(super) fn rms_norm(found: &Match<'_>) -> Option<Replacement> {
+    let (wide, scale) = (found.get("x")?, found.get("scale")?);
+    let source = found.maker(wide);
+    let x = match found.get("cast") {
+        Some(_) if found.dtype(wide)?.size() < 4 => return None,
+        Some(_) => source.filter(|node| node.op.is("Cast"))?.inputs[0]?,
+        None => wide,
+    };
+    // That is the end of a layer normalisation, which has a rule of its own.
+    let is_centred = source.filter(|node| node.op.is("Sub")).is_some_and(|node| {
+        node.inputs[1].and_then(|it| found.maker(it)).is_some_and(|it| it.op.is("ReduceMean"))
+    });
+    let (shape, length) = (found.shape(x)?, *found.shape(x)?.last()?);
+    let fits = found.reduced_axis("mean") == Some(shape.len() as i64 - 1)
+        && length >= 0
+        && found.shape(scale)? == [length]
+        && found.dtype(scale) == found.dtype(x)
+        && !is_centred;
+    let epsilon = found.number(found.get("epsilon")?, x).filter(|_| fits)?;
+    let write = move |b: &mut Builder<'_>| {
+        b.call_with("RMSNormalization", &[x, scale], &[("epsilon", epsilon.into())])
+    };
+    Some(Subgraph::new(Need::Kernel("RMSNormalization"), write).into())
 }
 
 /// d − log(Σ exp(d)), where d = x − max(x), along one axis.

@@ -130,7 +130,8 @@ impl<'a> Match<'a> {
         }
     }
 
-    fn maker(&self, value: Value) -> Option<&'a Node> {
+    /// The node that makes a value, unless this pass has added it.
+    pub(super) fn maker(&self, value: Value) -> Option<&'a Node> {
         Some(&self.program.nodes[(*self.chains.makers.get(value.0)?)?])
     }
 
@@ -147,6 +148,11 @@ impl<'a> Match<'a> {
         nodes.sort_unstable();
         nodes.dedup();
         nodes
+    }
+
+    /// Its nodes.
+    pub(super) fn steps(&self) -> impl Iterator<Item = &'a Node> {
+        self.made.iter().filter_map(|&value| self.maker(value))
     }
 
     /// The value of a name, if that is in a choice that was taken.
@@ -170,6 +176,10 @@ impl<'a> Match<'a> {
 
     pub(super) fn shape(&self, value: Value) -> Option<&'a [i64]> {
         self.program.facts(value).ty.as_ref().map(|ty| &ty.shape[..])
+    }
+
+    pub(super) fn is_from_shapes(&self, value: Value) -> bool {
+        self.program.facts(value).from_shapes
     }
 
     pub(super) fn constant(&self, value: Value) -> Option<&'a Array> {

@@ -2,16 +2,24 @@
 //! of the sizes that are not known yet.
 
 mod angles;
+mod attention;
 mod composites;
 mod epilogue;
+mod grouped_heads;
 mod matcher;
 mod pattern;
+mod rotary;
 mod scaling;
+mod sizes;
+mod subgraph;
+mod views;
 
+use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use self::matcher::{Match, UseDef};
 use self::pattern::Pattern;
+use self::subgraph::Subgraph;
 use crate::kernels::{Target, has_kernel, runs_on, widen_runs};
 use crate::ops::{self, Node, Op, Program, Site, Value};
 use crate::{Array, Attribute, Result};
@@ -46,8 +54,21 @@ static RULES: LazyLock<Table> = LazyLock::new(|| {
                     composites::layer_norm,
                 ),
                 rule("log-softmax", composites::log_softmax_pattern(), composites::log_softmax),
+                rule("RMS normalisation", composites::rms_norm_pattern(), composites::rms_norm),
+                rule("rotary embedding", rotary::pattern(), rotary::rewrite),
+                rule(
+                    "batched transpose",
+                    views::batched_transpose_pattern(),
+                    views::batched_transpose,
+                ),
+                rule("attention", attention::pattern(), attention::rewrite),
+                rule("attention in parts", attention::form_pattern(), attention::taken_apart),
             ],
             vec![
+                rule("grouped heads", attention::form_pattern(), grouped_heads::rewrite),
+                rule("shape of a repeat", grouped_heads::shape_pattern(), grouped_heads::shape),
+                rule("check of a repeat", grouped_heads::check_pattern(), grouped_heads::check),
+                rule("two transposes", views::transposes_pattern(), views::transposes),
                 rule("bias or residual", epilogue::addend_pattern(), epilogue::addend),
                 rule("activation", epilogue::activation_pattern(), epilogue::activation),
             ],
@@ -63,6 +84,10 @@ enum Replacement {
     Fused(Fused),
     /// This convolution, with a value for each channel folded into its weights.
     Scaled(Node, Array),
+    /// These nodes, where they serve.
+    Subgraph(Subgraph),
+    /// Nothing, since its result is this value.
+    Same(Value),
 }
 
 struct Fused {
@@ -92,6 +117,8 @@ pub(super) fn fuse(program: &mut Program, device: &Target) -> Result<()> {
 
 fn pass(program: &mut Program, device: &Target, rules: &[Rule], is_exclusive: bool) -> Result<()> {
     let (chains, given) = (UseDef::of(program), program.values.len());
+    // The chains go by index, so what is added or passed over waits for the end of the pass.
+    let (mut added, mut same) = (HashMap::new(), HashMap::new());
     for index in 0..program.nodes.len() {
         let last = &program.nodes[index];
         let found = rules.iter().find_map(|rule| {
@@ -110,10 +137,24 @@ fn pass(program: &mut Program, device: &Target, rules: &[Rule], is_exclusive: bo
             Replacement::Scaled(convolution, values) => {
                 scaling::fold(program, device, (convolution, index), &values, given)
             }
+            Replacement::Subgraph(subgraph) => {
+                let nodes = subgraph.nodes(program, &parts, device);
+                nodes.map(|nodes| added.entry(index).or_insert(nodes).pop())
+            }
+            Replacement::Same(value) => {
+                same.insert(last.outputs[0], *same.get(&value).unwrap_or(&value));
+                Ok(None)
+            }
         };
         if let Some(node) = node.map_err(|error| error.context(format_args!("the {name} rule")))? {
             program.nodes[index] = node;
         }
+    }
+    let nodes = std::mem::take(&mut program.nodes).into_iter().enumerate();
+    let with_added = |(index, node)| added.remove(&index).into_iter().flatten().chain([node]);
+    program.nodes = nodes.flat_map(with_added).collect();
+    for input in program.nodes.iter_mut().flat_map(|node| node.inputs.iter_mut().flatten()) {
+        *input = *same.get(input).unwrap_or(input);
     }
     program.prune();
     Ok(())

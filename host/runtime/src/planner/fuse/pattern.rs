@@ -1,6 +1,7 @@
 //! Patterns over a program's nodes, written as the arithmetic that they stand for.
 
 use std::ops::{Add, BitOr, Div, Mul, Sub};
+use std::sync::Arc;
 
 /// A name is any value, and one name is the same value wherever it stands. A number is a constant of
 /// one element that leaves the other operand's shape as it is. `|` offers a choice.
@@ -12,7 +13,8 @@ pub(super) enum Pattern {
     Op(&'static str, Option<Vec<Pattern>>),
     /// It is matched where it first stands. Elsewhere it is that same value.
     Named(&'static str, Box<Pattern>),
-    Either(Box<[Pattern; 2]>),
+    /// Shared, so that a chain of optional steps does not double in size with each.
+    Either(Arc<[Pattern; 2]>),
 }
 
 /// The two inputs of these match in either order.
@@ -43,6 +45,11 @@ impl Pattern {
     pub(super) fn named(self, name: &'static str) -> Self {
         Self::Named(name, Box::new(self))
     }
+
+    /// It, with or without one more step.
+    pub(super) fn maybe(self, step: impl FnOnce(Self) -> Self) -> Self {
+        step(self.clone()) | self
+    }
 }
 
 impl From<f64> for Pattern {
@@ -55,7 +62,7 @@ impl BitOr for Pattern {
     type Output = Self;
 
     fn bitor(self, other: Self) -> Self {
-        Self::Either(Box::new([self, other]))
+        Self::Either(Arc::new([self, other]))
     }
 }
 
