@@ -1,5 +1,5 @@
-"""Attention, RMS normalisation and rotary embedding are found as exporters spell them, and give what
-ONNX Runtime does. `test_exported_models.py` has the exporters' own files."""
+"""Attention, RMS normalisation and rotary embedding are found as exporters spell them, and give
+what ONNX Runtime does. `test_exported_models.py` has the exporters' own files."""
 
 import numpy as np
 import pytest
@@ -328,7 +328,7 @@ def test_a_token_copies_neither_the_cache_nor_its_repeated_heads(plugbay, export
     built, inputs = decoder(*EXPORTERS[exporter])
     path = save(built, plugbay.folder / "model.onnx")
     profile = plugbay.run(path, inputs, "--profile").report["profile"]
-    # Two copies for each of three Concats, four steps of the tables, the mask, and the three kernels.
+    # Two copies for each of three Concats, four steps of the tables, the mask, and three kernels.
     assert sum(row["launches"] for row in profile["ops"]) == 6 + 4 + 1 + 3
 
 

@@ -179,7 +179,6 @@ pub(crate) enum Meaning {
     /// The input of a softmax, in which one very negative number is as good as another.
     Logits,
     /// It is added to the op's own logits.
-    #[expect(dead_code, reason = "no form takes a mask yet")]
     Mask,
 }
 

@@ -136,7 +136,15 @@ fn offsets(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opt
     let (zero, never) = (b.number(q, 0.0)?, b.number(q, f64::NEG_INFINITY)?);
     let mut terms = Vec::from_iter(optional(inputs, BIAS));
     if let Some(mask) = optional(inputs, MASK) {
-        terms.push(formula!(b, Where(mask, zero, { op.float("mask_value") }))?);
+        // A finite value must stay so, or a wholly masked row would become an empty one.
+        let largest = match b.dtype(q)? {
+            DType::F16 => half::f16::MAX.to_f64(),
+            DType::BF16 => half::bf16::MAX.to_f64(),
+            _ => f64::INFINITY,
+        };
+        let value = op.float("mask_value");
+        let value = if value.is_finite() { value.clamp(-largest, largest) } else { value };
+        terms.push(formula!(b, Where(mask, zero, value))?);
     }
     let mut window = None;
     for hidden in hidden {

@@ -39,7 +39,7 @@ pub(super) fn definition() -> Definition {
         data("Q"),
         data("K"),
         data("V"),
-        data("bias").optional(),
+        data("bias").meaning(Meaning::Mask).optional(),
         fixed("mask").optional(),
         fixed("lengths").optional(),
         host("past").optional(),
