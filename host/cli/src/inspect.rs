@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::io::{self, Write};
 
 use plugbay::fs::Uri;
-use plugbay::{PlanOptions, Precision, RuntimeBuilder, ValueInfo, escape};
+use plugbay::{PlanOptions, Precision, RuntimeBuilder, ValueInfo, escape, probe};
 
 use crate::failure::Outcome;
 use crate::placement;
@@ -62,10 +62,15 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
         Ok(nodes) => {
             writeln!(out, "\nOps on {}:", device.name())?;
             placement::summarize(&mut out, &nodes)?;
+            writeln!(out)?;
+            if let Some(opset) = probe::compiler_opset(&device) {
+                let (name, taken) = (device.name(), placement::compiled(&nodes));
+                writeln!(out, "{name} has a compiler, for opset {opset}, which takes {taken}.")?;
+            }
             let (total, precision) = (nodes.len(), args.precision);
             writeln!(
                 out,
-                "\n{} of {total} nodes fall back to the CPU.",
+                "{} of {total} nodes fall back to the CPU.",
                 placement::fallbacks(&nodes)
             )?;
             if precision != Precision::default() {

@@ -1,6 +1,6 @@
 //! Says where a plan's nodes run.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -76,6 +76,18 @@ pub fn fallbacks(nodes: &[NodePlan]) -> usize {
 /// How many nodes `--precision` has changed.
 pub fn narrowed(nodes: &[NodePlan]) -> usize {
     nodes.iter().filter(|node| is_narrowed(node)).count()
+}
+
+/// As in `5 nodes in 2 parts`.
+pub fn compiled(nodes: &[NodePlan]) -> String {
+    let is_part = |kernel: &&String| kernel.starts_with("part ");
+    let parts: BTreeSet<_> = nodes.iter().flat_map(|node| &node.kernels).filter(is_part).collect();
+    let count = nodes.iter().filter(|node| node.route == Route::Compiled).count();
+    let counted = |count, noun| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
+    match count {
+        0 => "no node".into(),
+        _ => format!("{} in {}", counted(count, "node"), counted(parts.len(), "part")),
+    }
 }
 
 pub fn to_json(nodes: &[NodePlan]) -> Value {

@@ -56,9 +56,12 @@ impl Profile {
             sums.transfers += run.transfers + ends;
             sums.latency += run.latency;
             sums.total += run.total + ends;
-            for (origin, kernel, time) in run.launches {
-                // A fused kernel does the work of several nodes, so it goes by its own name.
+            for probe::Launch { node: origin, name: kernel, is_part, time } in run.launches {
+                // A part or a fused kernel does the work of several nodes, so it goes by its own name.
                 let key = match nodes.get(origin) {
+                    _ if is_part => (kernel, Route::Compiled),
+                    // The node is partly compiled, and this is one of its other pieces.
+                    Some(node) if node.route == Route::Compiled => (kernel, Route::Decomposed),
                     Some(node) if node.route != Route::Fused => (node.op.clone(), node.route),
                     _ => (kernel, Route::Fused),
                 };

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Device, GradientEdge, Origin, Scope, Tensor, Tensors};
 use crate::executor::control;
+use crate::kernels::part_of;
 use crate::ops::{Action, Flow, Node, Program, Role, Site, Value};
 use crate::plugin::check_cancellation;
 use crate::{Array, Code, Error, Result};
@@ -95,7 +96,8 @@ impl Run<'_> {
         for (index, node) in program.nodes.iter().enumerate() {
             check_cancellation()?;
             let annotation = annotations.get(index);
-            let label = (annotation.and_then(|it| it.label.as_ref()))
+            let part = part_of(&node.op).map(|part| Arc::from(part.name()));
+            let label = (part.as_ref().or_else(|| annotation?.label.as_ref()))
                 .or_else(|| self.interpreter.labels.get(*node.origins.first()?));
             let outputs = match annotation.and_then(|it| it.edge.as_ref()) {
                 Some(edge) => self.edge(&frame, node, edge),

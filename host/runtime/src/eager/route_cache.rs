@@ -94,7 +94,9 @@ impl Routes {
 
     /// Forgets the routes that may hold a model's bodies or constants.
     pub(super) fn forget_graphs(&self) {
-        self.ops.remove_if(|entry| entry.op.definition.control.is_some());
+        self.ops.remove_if(|entry| {
+            entry.op.definition.control.is_some() || entry.op.definition.part.is_some()
+        });
         self.expansions.remove_if(|_| true);
     }
 
@@ -190,6 +192,8 @@ impl Key {
             op.definition.custom.as_ref().map_or(0, |custom| Arc::as_ptr(custom).addr() as u64),
         );
         self.word(op.definition.control.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
+        let part = op.definition.part.as_ref().map(|_| Arc::as_ptr(&op.definition));
+        self.word(part.map_or(0, |own| own.addr() as u64));
         self.word(op.draws.as_ref().map_or(0, |own| Arc::as_ptr(own).addr() as u64));
         for value in &op.attributes {
             self.attribute(value.as_ref().unwrap_or(&Attribute::Other("absent")));

@@ -318,6 +318,12 @@ impl Binding {
         &self.callee.op
     }
 
+    /// Its op's name; or, for a compiled part, the part's.
+    pub(crate) fn name(&self) -> String {
+        let part = self.callee.op.definition.part.as_ref().and(self.label.rsplit_once(" on "));
+        part.map_or_else(|| self.callee.op.to_string(), |(name, _)| name.into())
+    }
+
     /// Whether it must be held for work on `queue`, which dropping it would not wait for.
     pub(crate) fn is_foreign_to(&self, queue: &Arc<Queue>) -> bool {
         !Arc::ptr_eq(&self.callee.queue, queue)
@@ -380,10 +386,11 @@ impl Binding {
 
     #[inline(always)]
     pub(super) fn span(&self) -> Option<EnteredSpan> {
-        let (op, node) = (&self.callee.op, &*self.label);
+        let node = &*self.label;
         let wanted = tracing::span_enabled!(target: "plugbay::op", tracing::Level::TRACE);
-        wanted
-            .then(|| tracing::trace_span!(target: "plugbay::op", "op", name = %op, node).entered())
+        wanted.then(|| {
+            tracing::trace_span!(target: "plugbay::op", "op", name = self.name(), node).entered()
+        })
     }
 
     fn run_defining(

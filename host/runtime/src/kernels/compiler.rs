@@ -63,6 +63,96 @@ fn described(types: &[Type]) -> Vec<PlugbayTensor> {
     types.iter().map(|ty| Operand::of(ty).describe()).collect()
 }
 
+/// Lends a node as it crosses the ABI.
+pub(crate) fn lend_node<T>(
+    (node, model): (&Standard, &[u8]),
+    inputs: &[Option<Description<'_>>],
+    outputs: &[Option<Description<'_>>],
+    precision: DType,
+    borrower: impl FnOnce(&raw::PlugbayGraphNode) -> T,
+) -> T {
+    let all = || inputs.iter().chain(outputs).map(Option::as_ref);
+    let values: Vec<_> = all().map(|it| it?.value.map(HostValue::new)).collect();
+    let describe = |(it, value): (Option<&Description<'_>>, &Option<Box<HostValue>>)| {
+        let Description { ty, flags, .. } = *it?;
+        let tensor = value.as_ref().map_or(Operand::of(ty).describe(), |it| it.describe());
+        Some(PlugbayTensor { flags: tensor.flags | flags, ..tensor })
+    };
+    let tensors: Vec<_> = all().zip(&values).map(describe).collect();
+    let tensors: Vec<_> =
+        tensors.iter().map(|it| it.as_ref().map_or(ptr::null(), ptr::from_ref)).collect();
+    let attributes = node.attributes.iter().map(|(name, value)| value.to_abi().to_raw(name));
+    let attributes: Vec<_> =
+        attributes.filter(|it| it.kind != raw::PLUGBAY_ATTRIBUTE_ABSENT).collect();
+    let attributes = pointers(&attributes);
+    let node = raw::PlugbayGraphNode {
+        domain: node.op.definition.domain.as_str().into(),
+        op: node.op.definition.name.as_str().into(),
+        attributes: attributes.as_ptr(),
+        inputs: tensors.as_ptr(),
+        outputs: tensors[inputs.len()..].as_ptr(),
+        attribute_count: attributes.len() as u32,
+        input_count: inputs.len() as u32,
+        output_count: outputs.len() as u32,
+        precision: precision.into(),
+        model: PlugbayStr::new(model),
+        ..Growable::EMPTY
+    };
+    borrower(&node)
+}
+
+impl Graph {
+    pub(crate) fn lend<T>(&self, borrower: impl FnOnce(&raw::PlugbayGraph) -> T) -> T {
+        let values: Vec<_> = self.weights.iter().map(|(_, it)| HostValue::new(it)).collect();
+        let constant = |tensor: PlugbayTensor| PlugbayTensor {
+            flags: tensor.flags | raw::PLUGBAY_TENSOR_CONSTANT,
+            ..tensor
+        };
+        let tensors: Vec<_> = values.iter().map(|value| constant(value.describe())).collect();
+        let weight = |((name, _), tensor): (&(String, _), &PlugbayTensor)| raw::PlugbayWeight {
+            name: name.as_str().into(),
+            tensor,
+            ..Growable::EMPTY
+        };
+        let weights: Vec<_> = self.weights.iter().zip(&tensors).map(weight).collect();
+        let (inputs, outputs) = (described(&self.inputs), described(&self.outputs));
+        let (weights, inputs, outputs) =
+            (pointers(&weights), pointers(&inputs), pointers(&outputs));
+        let lent = raw::PlugbayGraph {
+            model: PlugbayStr::new(&self.model),
+            weights: weights.as_ptr(),
+            inputs: inputs.as_ptr(),
+            outputs: outputs.as_ptr(),
+            weight_count: weights.len() as u32,
+            input_count: inputs.len() as u32,
+            output_count: outputs.len() as u32,
+            precision: self.precision.into(),
+            ..Growable::EMPTY
+        };
+        borrower(&lent)
+    }
+
+    /// The op that its runs are calls of.
+    pub(crate) fn op(&self) -> Result<Op> {
+        let typed = |ty: &Type| Facts { ty: Some(ty.clone()), ..Facts::default() };
+        Op::part(self.inputs.iter().map(|_| false), self.outputs.iter().map(typed).collect(), ())
+    }
+}
+
+/// `run` and `destroy`, as the kernel that they amount to.
+pub(crate) fn as_kernel(plugin: &Arc<Plugin>, compiler: &raw::PlugbayCompiler) -> Kernel {
+    let faults = compiler.flags & raw::PLUGBAY_COMPILER_FAULTS != 0;
+    let table = raw::PlugbayKernel {
+        flags: raw::PLUGBAY_KERNEL_DEFINES_OUTPUTS
+            | if faults { raw::PLUGBAY_KERNEL_FAULTS } else { 0 },
+        compute: compiler.run,
+        destroy: compiler.destroy,
+        ..Growable::EMPTY
+    };
+    let (domain, op, device_kind, native_interface, dtypes) = Default::default();
+    Kernel { plugin: Arc::clone(plugin), domain, op, device_kind, native_interface, dtypes, table }
+}
+
 impl<'a> Compiler<'a> {
     pub(crate) fn of(device: &'a Target) -> Option<Self> {
         Some(Self { device, table: device.queue().instance.compiler.as_ref()? })
@@ -98,41 +188,16 @@ impl<'a> Compiler<'a> {
     /// Asks whether it takes a node. It declines with `Unimplemented`.
     pub(crate) fn supports(
         &self,
-        (node, model): (&Standard, &[u8]),
+        node: (&Standard, &[u8]),
         inputs: &[Option<Description<'_>>],
         outputs: &[Option<Description<'_>>],
         precision: DType,
     ) -> Result<()> {
-        let all = || inputs.iter().chain(outputs).map(Option::as_ref);
-        let values: Vec<_> = all().map(|it| it?.value.map(HostValue::new)).collect();
-        let describe = |(it, value): (Option<&Description<'_>>, &Option<Box<HostValue>>)| {
-            let Description { ty, flags, .. } = *it?;
-            let tensor = value.as_ref().map_or(Operand::of(ty).describe(), |it| it.describe());
-            Some(PlugbayTensor { flags: tensor.flags | flags, ..tensor })
-        };
-        let tensors: Vec<_> = all().zip(&values).map(describe).collect();
-        let tensors: Vec<_> =
-            tensors.iter().map(|it| it.as_ref().map_or(ptr::null(), ptr::from_ref)).collect();
-        let attributes = node.attributes.iter().map(|(name, value)| value.to_abi().to_raw(name));
-        let attributes: Vec<_> =
-            attributes.filter(|it| it.kind != raw::PLUGBAY_ATTRIBUTE_ABSENT).collect();
-        let attributes = pointers(&attributes);
-        let node = raw::PlugbayGraphNode {
-            domain: node.op.definition.domain.as_str().into(),
-            op: node.op.definition.name.as_str().into(),
-            attributes: attributes.as_ptr(),
-            inputs: tensors.as_ptr(),
-            outputs: tensors[inputs.len()..].as_ptr(),
-            attribute_count: attributes.len() as u32,
-            input_count: inputs.len() as u32,
-            output_count: outputs.len() as u32,
-            precision: precision.into(),
-            model: PlugbayStr::new(model),
-            ..Growable::EMPTY
-        };
         let supports = self.table.supports.expect("opening the device checked this slot");
         // SAFETY: all that the node points to outlives the call.
-        unsafe { self.call(|device| supports(device, &node)) }
+        lend_node(node, inputs, outputs, precision, |node| unsafe {
+            self.call(|device| supports(device, node))
+        })
     }
 
     /// What sets its saved executables apart, if it can save and load them.
@@ -156,69 +221,25 @@ impl<'a> Compiler<'a> {
         saved: Option<&[u8]>,
         name: &str,
     ) -> Result<Binding> {
-        let callee = self.callee(graph)?;
-        let values: Vec<_> = graph.weights.iter().map(|(_, it)| HostValue::new(it)).collect();
-        let constant = |tensor: PlugbayTensor| PlugbayTensor {
-            flags: tensor.flags | raw::PLUGBAY_TENSOR_CONSTANT,
-            ..tensor
-        };
-        let tensors: Vec<_> = values.iter().map(|value| constant(value.describe())).collect();
-        let weight = |((name, _), tensor): (&(String, _), &PlugbayTensor)| raw::PlugbayWeight {
-            name: name.as_str().into(),
-            tensor,
-            ..Growable::EMPTY
-        };
-        let weights: Vec<_> = graph.weights.iter().zip(&tensors).map(weight).collect();
-        let (inputs, outputs) = (described(&graph.inputs), described(&graph.outputs));
-        let (weights, inputs, outputs) =
-            (pointers(&weights), pointers(&inputs), pointers(&outputs));
-        let lent = raw::PlugbayGraph {
-            model: PlugbayStr::new(&graph.model),
-            weights: weights.as_ptr(),
-            inputs: inputs.as_ptr(),
-            outputs: outputs.as_ptr(),
-            weight_count: weights.len() as u32,
-            input_count: inputs.len() as u32,
-            output_count: outputs.len() as u32,
-            precision: graph.precision.into(),
-            ..Growable::EMPTY
-        };
+        let kernel = Arc::new(as_kernel(self.plugin(), self.table));
+        let callee = Callee::new(&kernel, &graph.op()?, self.device.queue())
+            .expect("it names no native interface");
         let (cancellation, mut handle) = (cancellation(), ptr::null_mut());
         let compile = self.table.compile.expect("opening the device checked this slot");
         // SAFETY: the context, and all that the graph points to, outlive the call.
-        unsafe {
+        graph.lend(|lent| unsafe {
             self.call(|device| match saved.zip(self.table.load) {
                 Some((saved, load)) => {
-                    load(device, cancellation.raw(), &lent, PlugbayStr::new(saved), &mut handle)
+                    load(device, cancellation.raw(), lent, PlugbayStr::new(saved), &mut handle)
                 }
-                None => compile(device, cancellation.raw(), &lent, &mut handle),
-            })?;
-        }
+                None => compile(device, cancellation.raw(), lent, &mut handle),
+            })
+        })?;
         let keeps = self.table.flags & raw::PLUGBAY_COMPILER_KEEPS_WEIGHTS != 0;
         let kept = graph.weights.iter().filter(|_| keeps).map(|(_, array)| array.clone());
         let label = format!("{name} on {}", self.device.name());
         // SAFETY: the callee's `compute` and `destroy` are the slots that take this executable.
         Ok(unsafe { Binding::adopt(callee, &label, handle, kept.collect()) })
-    }
-
-    /// `run` and `destroy`, as the kernel that they amount to.
-    fn callee(&self, graph: &Graph) -> Result<Callee> {
-        let faults = self.table.flags & raw::PLUGBAY_COMPILER_FAULTS != 0;
-        let table = raw::PlugbayKernel {
-            flags: raw::PLUGBAY_KERNEL_DEFINES_OUTPUTS
-                | if faults { raw::PLUGBAY_KERNEL_FAULTS } else { 0 },
-            compute: self.table.run,
-            destroy: self.table.destroy,
-            ..Growable::EMPTY
-        };
-        let (domain, op, device_kind, native_interface, dtypes) = Default::default();
-        let plugin = Arc::clone(self.plugin());
-        let kernel = Kernel { plugin, domain, op, device_kind, native_interface, dtypes, table };
-        let typed = |ty: &Type| Facts { ty: Some(ty.clone()), ..Facts::default() };
-        let outputs = graph.outputs.iter().map(typed).collect();
-        let op = Op::part(graph.inputs.iter().map(|_| false), outputs, ())?;
-        Ok(Callee::new(&Arc::new(kernel), &op, self.device.queue())
-            .expect("it names no native interface"))
     }
 
     /// Writes what [`prepare`](Self::prepare) made. The compiler has a fingerprint.

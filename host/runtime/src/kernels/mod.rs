@@ -26,7 +26,7 @@ mod widening;
 
 pub(crate) use binding::Binding;
 pub(crate) use cache::Cache;
-pub(crate) use compiler::{Compiler, Description, Graph, Part, part_of};
+pub(crate) use compiler::{Compiler, Description, Graph, Part, as_kernel, lend_node, part_of};
 pub(crate) use context::OpContext;
 pub(crate) use datum::{Data, Datum, Source, Sources};
 pub(crate) use dry_run::{CallFrame, DryRun, Launch, Log, WORDS};

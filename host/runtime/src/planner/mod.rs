@@ -14,7 +14,8 @@ mod partition;
 mod plan;
 mod precision;
 
-pub(crate) use import::declared_type;
+pub(crate) use compiled::{CACHE_OVERRIDE, export};
+pub(crate) use import::{declared_type, import_for_compiler};
 pub(crate) use inputs::check_positional;
 pub(crate) use op_by_op::{declare_outputs, interpret_as_planned, interpret_as_written};
 pub use plan::{NodePlan, Plan, PlanOptions};

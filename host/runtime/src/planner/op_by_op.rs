@@ -1,11 +1,13 @@
 //! A model's graph as a program, for the tapes, traces and wrappers that take it op by op.
 
+use super::compiled::Settings;
 use super::fuse;
-use super::import::{Origin, import, import_as_written};
+use super::import::{Origin, import, import_as_written, import_for_compiler};
+use super::partition::partition;
 use super::precision::fuse_and_narrow;
 use crate::eager::Interpreter;
 use crate::ir::Module;
-use crate::kernels::{Target, widen_norms};
+use crate::kernels::{Compiler, Target, widen_norms};
 use crate::ops::Program;
 use crate::{Device, Error, Precision, Result, ValueInfo};
 
@@ -34,6 +36,7 @@ pub(super) fn correct(program: &mut Program, cpu: &Target) -> Result<()> {
 }
 
 /// Each op is as a plan for the wrapper's first member would have it: lowered, folded and fused.
+/// A part that the member's compiler takes is one op.
 pub(crate) fn interpret_as_planned(
     module: &Module,
     inputs: &[ValueInfo],
@@ -44,7 +47,16 @@ pub(crate) fn interpret_as_planned(
     while let [member, ..] = device.members() {
         device = member;
     }
+    // A part is compiled for one device, so only a wrapper of just that one can run it.
+    let is_only_member = matches!(wrapper.members(), [only] if !only.is_wrapper());
+    let compiler = Compiler::of(device.target()).filter(|_| is_only_member && !device.is_cpu());
+    let import = if compiler.is_some() { import_for_compiler } else { import };
     let (mut program, origins) = import(module, inputs, wrapper)?;
+    if let Some(compiler) = compiler {
+        correct(&mut program, device.cpu().target())?;
+        let settings = Settings { strict: false, precision, is_dry: false, is_inspected: true };
+        program = partition(program, compiler, settings)?;
+    }
     fuse_and_narrow(&mut program, device.target(), precision)?;
     Ok(interpreter(program, &origins, true))
 }

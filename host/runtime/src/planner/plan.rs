@@ -98,7 +98,8 @@ impl Plan {
         }
         if let Some(compiler) = compiler {
             correct(&mut program, device.cpu().target())?;
-            let settings = Settings { strict, precision: options.precision, is_dry };
+            let settings =
+                Settings { strict, precision: options.precision, is_dry, is_inspected: false };
             program = partition(program, compiler, settings)?;
         }
         let narrowed = fuse_and_narrow(&mut program, device.target(), options.precision)?;

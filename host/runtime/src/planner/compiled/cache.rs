@@ -11,6 +11,7 @@ use std::io::{self, BufWriter, Write};
 use std::ops::Deref;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use memmap2::{Mmap, MmapOptions};
@@ -26,6 +27,9 @@ const ENTRY: &str = "part";
 const UNFINISHED: &str = "unfinished";
 /// An unfinished entry that has not been written to for this long has lost its process.
 const ABANDONED: Duration = Duration::from_secs(3600);
+
+/// Takes the place of `PLUGBAY_CACHE` and its limit, in the processes of a check.
+pub(crate) static CACHE_OVERRIDE: OnceLock<PathBuf> = OnceLock::new();
 
 /// The place of one part in the cache.
 pub(super) struct Entry {
@@ -48,6 +52,9 @@ impl Deref for Saved {
 
 /// The folder and its limit, unless the cache is off.
 fn settings() -> Result<Option<(PathBuf, u64)>> {
+    if let Some(root) = CACHE_OVERRIDE.get() {
+        return Ok(Some((root.join("compiled"), DEFAULT_MIB << 20)));
+    }
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty());
     let limit = match variable("PLUGBAY_CACHE_MIB") {
         None => DEFAULT_MIB,

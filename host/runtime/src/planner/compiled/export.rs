@@ -4,19 +4,31 @@
 
 use std::collections::HashMap;
 
+use plugbay_api::raw::{PLUGBAY_TENSOR_CONSTANT, PLUGBAY_TENSOR_FROM_SHAPES};
+
 use crate::formats::onnx::{self, LEAST_EXTERNAL, Weights};
 use crate::ir::{self, Module};
-use crate::kernels::Graph;
-use crate::ops::{Program, Standard, Type, Value};
+use crate::kernels::{Description, Graph};
+use crate::ops::{Facts, Program, Standard, Type, Value};
 use crate::{Array, Code, DType, Error, Result, ValueInfo};
 
 /// Whether a constant's data is always in the model.
-pub(in crate::planner) fn is_inline(array: &Array) -> bool {
+fn is_inline(array: &Array) -> bool {
     array.size() < LEAST_EXTERNAL
 }
 
+/// What `supports` is shown of a value. `is_fixed` says that the compiler needs every size.
+pub(crate) fn describe(program: &Program, value: Value, is_fixed: bool) -> Option<Description<'_>> {
+    let Facts { ty, constant, from_shapes, .. } = program.facts(value);
+    let is_constant = constant.is_some() || *from_shapes && is_fixed;
+    let flags = if is_constant { PLUGBAY_TENSOR_CONSTANT } else { 0 }
+        | if *from_shapes { PLUGBAY_TENSOR_FROM_SHAPES } else { 0 };
+    let value = constant.as_ref().filter(|array| is_inline(array));
+    Some(Description { ty: ty.as_ref()?, flags, value })
+}
+
 /// A model of one node, whose large constants are inputs.
-pub(in crate::planner) fn node(
+pub(crate) fn node(
     program: &Program,
     (node, outputs): (&Standard, &[Value]),
     opset: i64,
@@ -32,7 +44,7 @@ pub(in crate::planner) fn node(
 }
 
 /// A part as ONNX has it.
-pub(super) struct Export {
+pub(crate) struct Export {
     module: Module,
     /// Those that are not inputs, outputs or initializers.
     values: Vec<ValueInfo>,
@@ -42,7 +54,7 @@ pub(super) struct Export {
 
 impl Export {
     /// The compiler has accepted each node, and each output is a different result of one.
-    pub(super) fn of(program: &Program, opset: i64) -> Result<Self> {
+    pub(crate) fn of(program: &Program, opset: i64) -> Result<Self> {
         let mut writer = Writer::new(program, &program.inputs, &program.outputs, opset)?;
         for node in &program.nodes {
             let standard = Standard::of(program, node, opset)?;
@@ -59,7 +71,7 @@ impl Export {
         self.module.graph.initializers.iter().filter(|(_, array)| !is_inline(array))
     }
 
-    pub(super) fn graph(&self, is_inline: bool, precision: DType) -> Result<Graph> {
+    pub(crate) fn graph(&self, is_inline: bool, precision: DType) -> Result<Graph> {
         Ok(Graph {
             model: self.encode(if is_inline { Weights::Inside } else { Weights::ByAddress })?,
             weights: self.weights().filter(|_| !is_inline).cloned().collect(),

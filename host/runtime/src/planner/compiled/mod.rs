@@ -2,14 +2,17 @@
 //! running them.
 
 mod cache;
-pub(super) mod export;
+pub(crate) mod export;
+mod inspected;
 mod per_shape;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+pub(crate) use self::cache::CACHE_OVERRIDE;
 use self::cache::Entry;
 use self::export::Export;
+use self::inspected::Inspected;
 use self::per_shape::PerShape;
 use crate::kernels::{Binding, Compiler, Data, Datum, Graph, OpContext, Part, Source, Target};
 use crate::ops::{Program, Value};
@@ -23,6 +26,8 @@ pub(super) struct Settings {
     pub precision: Precision,
     /// The plan will never run, so nothing is compiled.
     pub is_dry: bool,
+    /// Each part keeps its nodes, to run them on another device without the compiler.
+    pub is_inspected: bool,
 }
 
 /// Compiles a part now, or for each shape that comes if the compiler needs that. `is_size` marks the
@@ -34,6 +39,12 @@ pub(super) fn part(
     compiler: Compiler<'_>,
     settings: Settings,
 ) -> Result<Arc<dyn Part>> {
+    if settings.is_inspected {
+        let settings = Settings { is_inspected: false, ..settings };
+        let compiled = part(program.clone(), is_size, name, compiler, settings)?;
+        let instance = Arc::clone(&compiler.device.queue().instance);
+        return Ok(Arc::new(Inspected { instance, compiled, program }));
+    }
     let is_fixed = !is_size.contains(&true)
         && program.types(&program.inputs).iter().flatten().all(|ty| shape::is_known(&ty.shape));
     Ok(match compiler.needs_fixed_shapes() {

@@ -3,12 +3,10 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use plugbay_api::raw::{PLUGBAY_TENSOR_CONSTANT, PLUGBAY_TENSOR_FROM_SHAPES};
-
 use super::chains::{self, Written};
 use super::stability::{Decided, Stability};
 use super::{Offered, Verdict, is_refusal};
-use crate::kernels::{Compiler, Description, has_kernel, runs_on};
+use crate::kernels::{Compiler, has_kernel, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Program, Rewrite, Standard, Type, Value};
 use crate::planner::compiled::{Settings, export};
 use crate::plugin::check_cancellation;
@@ -206,14 +204,7 @@ impl<'a> Offerer<'a> {
                 return Ok(Err(format!("{} cannot be given it: {reason}", subject()).into()));
             }
         };
-        let describe = |value: Value| {
-            let Facts { ty, constant, from_shapes, .. } = program.facts(value);
-            let is_constant = constant.is_some() || *from_shapes && compiler.needs_fixed_shapes();
-            let flags = if is_constant { PLUGBAY_TENSOR_CONSTANT } else { 0 }
-                | if *from_shapes { PLUGBAY_TENSOR_FROM_SHAPES } else { 0 };
-            let value = constant.as_ref().filter(|array| export::is_inline(array));
-            Some(Description { ty: ty.as_ref()?, flags, value })
-        };
+        let describe = |value| export::describe(program, value, compiler.needs_fixed_shapes());
         let inputs: Vec<_> = standard.inputs.iter().map(|it| it.and_then(describe)).collect();
         let outputs: Vec<_> = node.outputs.iter().map(|&it| describe(it)).collect();
         let flags = inputs.iter().chain(&outputs).flatten().map(|it| it.flags).collect();

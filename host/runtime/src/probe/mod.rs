@@ -1,12 +1,15 @@
 //! What the command needs and users do not: plugins' raw tables, what the host knows of ops, and
 //! profiles. It is not part of the public API, and may change in any release.
 
+mod compiler;
+
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use plugbay_api::raw::{PlugbayAttribute, PlugbayDeviceKind, PlugbayHost, PlugbayKernel};
 
+pub use self::compiler::{Part, Sketch, SketchNode, compiler_opset, redirect_cache};
 use crate::kernels::{Profiler, rewritten, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Operand, Program, Role, Site, Type};
 use crate::{
@@ -188,12 +191,24 @@ fn add_missing(
     Ok(())
 }
 
+/// One call of a kernel, or of a compiled part.
+pub struct Launch {
+    /// The index of its node among the plan's.
+    pub node: usize,
+    /// The kernel's op, or the part's name.
+    pub name: String,
+    /// Whether it is a compiled part.
+    pub is_part: bool,
+    /// How long it took.
+    pub time: Duration,
+}
+
 /// Where the time of one run went.
 pub struct Profile {
     /// What the run gave.
     pub outputs: Vec<Tensor>,
-    /// Each launch: the index of its node among the plan's, its kernel's op, and its time.
-    pub launches: Vec<(usize, String, Duration)>,
+    /// Each launch, in order.
+    pub launches: Vec<Launch>,
     /// Spent launching and waiting for a device, beyond what its own clock showed.
     pub latency: Duration,
     /// Spent on copies between the device and the CPU, within the run.
@@ -208,7 +223,13 @@ pub fn profile(plan: &Plan, inputs: &[(&str, Tensor)]) -> Result<Profile> {
     let outputs = plan.run_profiled(inputs, &profiler)?;
     let total = start.elapsed();
     let samples = profiler.samples.into_inner().into_iter();
-    let launches = samples.map(|it| (it.origin, it.binding.op().to_string(), it.time)).collect();
+    let launches = samples.map(|it| Launch {
+        node: it.origin,
+        name: it.binding.name(),
+        is_part: it.binding.op().definition.part.is_some(),
+        time: it.time,
+    });
+    let launches = launches.collect();
     let (latency, transfers) = (profiler.latency.get(), profiler.transfers.get());
     Ok(Profile { outputs, launches, latency, transfers, total })
 }
