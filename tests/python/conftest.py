@@ -13,7 +13,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-pytest.register_assert_rewrite("command", "compiler_double", "embedding", "op_checks", "store_double")
+pytest.register_assert_rewrite(
+    "command", "compiler_double", "embedding", "op_checks", "store_double"
+)
 
 import cloud_servers  # noqa: E402
 import compiler_double  # noqa: E402
@@ -28,6 +30,7 @@ import store_double  # noqa: E402
 import tensorflow_tools  # noqa: E402
 from cloud_buckets import AzureBucket, GcsBucket, S3Bucket  # noqa: E402
 from command import ROOT, Plugbay, built  # noqa: E402
+from flawed_compiler import build as build_flawed_compiler  # noqa: E402
 from gcs_double import serve as serve_gcs  # noqa: E402
 from minilm import REPOSITORY, fetch  # noqa: E402
 from op_checks import Checker  # noqa: E402
@@ -134,6 +137,13 @@ def devices(c_device):
 def deferred(tmp_path_factory):
     """The plugin of the double that records every kernel."""
     return build_deferred(tmp_path_factory.mktemp("deferred"))
+
+
+@pytest.fixture(scope="session")
+def flawed_compiler(tmp_path_factory):
+    """Gives the double with planted faults, with or without streams, and with these flags."""
+    folder = tmp_path_factory.mktemp("flawed-compiler")
+    return lambda streams, flags=0: build_flawed_compiler(folder, streams, flags)
 
 
 @pytest.fixture(scope="session")

@@ -41,6 +41,7 @@ pub(crate) fn run(check: &Check, progress: Progress<'_>) -> Result<Report> {
         settings: Settings {
             scratch: scratch.path().into(),
             timeout: check.timeout,
+            selection: check.selection.clone(),
             ..check.settings.clone()
         },
         rerun: Rerun { check, public_options: Vec::new() },
@@ -59,7 +60,7 @@ pub(crate) fn run(check: &Check, progress: Progress<'_>) -> Result<Report> {
 }
 
 /// Whether `name` is `group` or is in it.
-fn within(name: &str, group: &str) -> bool {
+pub(crate) fn within(name: &str, group: &str) -> bool {
     let rest = name.strip_prefix(group.trim_end_matches('/'));
     rest.is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }

@@ -7,6 +7,8 @@ use std::time::Duration;
 use plugbay::{PluginInfo, Result, Runtime, RuntimeBuilder};
 use serde::{Deserialize, Serialize};
 
+use crate::schedule::within;
+
 /// What a child process needs to know of a check. Paths are `OsString`s, which serialise even when
 /// they are not UTF-8.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -17,6 +19,8 @@ pub(crate) struct Settings {
     pub root: Option<Vec<u8>>,
     pub expect: Option<OsString>,
     pub seed: u64,
+    /// The cases to run, as `--case` names them. None means all.
+    pub selection: Vec<String>,
     /// How long a case may take.
     pub timeout: Duration,
     /// A local folder with a name of its own, which the parent removes at the end.
@@ -55,6 +59,7 @@ pub(crate) struct Subject {
 
 impl Subject {
     pub fn load(settings: Settings) -> Result<Self> {
+        plugbay::probe::redirect_cache(settings.scratch.clone().into());
         Ok(Self { plugins: settings.builder().build()?.plugins(), settings })
     }
 
@@ -69,6 +74,12 @@ impl Subject {
 
     pub fn seed(&self) -> u64 {
         self.settings.seed
+    }
+
+    /// Whether any case under this start of a name may run.
+    pub fn selects_any(&self, group: &str) -> bool {
+        let selection = &self.settings.selection;
+        selection.is_empty() || selection.iter().any(|it| within(it, group) || within(group, it))
     }
 
     pub fn settings(&self) -> &Settings {

@@ -14,6 +14,12 @@ pub(crate) const SUITES: &[Suite] = &[
     },
     Suite { name: "device", cases: device::cases, clean_up: None, advice: None },
     Suite { name: "kernel", cases: kernel::cases, clean_up: None, advice: Some(kernel::advice) },
+    Suite {
+        name: "compiler",
+        cases: kernel::compiler::cases,
+        clean_up: None,
+        advice: Some(kernel::compiler::advice),
+    },
 ];
 
 /// The cases for one sort of thing that a plugin can register. Each function runs in a child process.

@@ -97,6 +97,22 @@ fn owners(what: &str, cycle: &dyn Fn() -> Verdict) -> Verdict {
     watch(what, 3, &gauges, cycle)
 }
 
+/// For what may hold any resource. A round has `cycles`, and `least` bytes for each are a leak.
+pub(crate) fn holders(
+    what: &str,
+    device: &Device,
+    (cycles, least): (usize, usize),
+    cycle: &dyn Fn() -> Verdict,
+) -> Verdict {
+    let gauges = [
+        Gauge("bytes in use on the device", &|| used_on(device), least),
+        Gauge("threads", &|| entries("/proc/self/task"), 1),
+        Gauge("open files", &|| entries("/proc/self/fd"), 1),
+        Gauge("bytes resident in the process", &resident_bytes, least),
+    ];
+    watch(what, cycles, &gauges, cycle)
+}
+
 fn events(bench: &Bench) -> Verdict {
     const BATCH: usize = 100;
     let stream = bench.stream()?;

@@ -6,7 +6,7 @@ mod copies;
 mod cuda;
 pub(crate) mod driver;
 mod instances;
-mod leaks;
+pub(crate) mod leaks;
 mod memory;
 mod recording;
 mod streams;

@@ -18,7 +18,7 @@ pub(super) fn outcome(
     outputs: &[Option<Array>],
 ) -> Verdict {
     if let Some(spoiler) = &trial.problem.spoiler {
-        return report(spoiler, returned, fault);
+        return report("compute", spoiler, returned, fault);
     }
     returned.map_err(|error| error.context("compute"))?;
     if fault != 0 {
@@ -30,19 +30,20 @@ pub(super) fn outcome(
     trial.answers.iter().zip(outputs).enumerate().try_for_each(|(index, (answer, output))| {
         let undefined =
             || Stop::fail(format_args!("define_output for output {index}"), "it was not called");
-        compare(trial, index, answer, output.as_ref().ok_or_else(undefined)?)
+        compare(&trial.problem.inputs, index, answer, output.as_ref().ok_or_else(undefined)?)
     })
 }
 
-fn report(spoiler: &Spoiler, returned: Result<()>, fault: u32) -> Verdict {
+/// For a call of `slot` on bad data.
+pub(super) fn report(slot: &str, spoiler: &Spoiler, returned: Result<()>, fault: u32) -> Verdict {
     let flaw = &spoiler.flaw;
     match (returned, spoiler.fault) {
         (Err(error), _) if error.is_device_lost() => Err(Stop::fail(
             format_args!("the device to outlive bad data ({flaw})"),
-            format_args!("compute said that it is lost: {error}"),
+            format_args!("{slot} said that it is lost: {error}"),
         )),
         (Ok(()), Some(wanted)) if fault != wanted => Err(Stop::fail(
-            format_args!("an error from compute, or {wanted} in the fault word, because {flaw}"),
+            format_args!("an error from {slot}, or {wanted} in the fault word, because {flaw}"),
             match fault {
                 0 => "nothing was reported".into(),
                 _ => format!("the fault word is {fault}"),
@@ -52,7 +53,12 @@ fn report(spoiler: &Spoiler, returned: Result<()>, fault: u32) -> Verdict {
     }
 }
 
-fn compare(trial: &Trial, index: usize, answer: &Answer, output: &Array) -> Verdict {
+pub(super) fn compare(
+    inputs: &[Option<Array>],
+    index: usize,
+    answer: &Answer,
+    output: &Array,
+) -> Verdict {
     let (wanted, shape, size) = (&answer.values, output.shape(), output.dtype().size());
     if shape != wanted.shape() {
         let expected = format_args!("output {index} to have the shape {:?}", wanted.shape());
@@ -86,7 +92,7 @@ fn compare(trial: &Trial, index: usize, answer: &Answer, output: &Array) -> Verd
     {
         expected += &format!(" ± {:.1e}", bounds[first]);
     }
-    let inputs = || trial.problem.inputs.iter().flatten();
+    let inputs = || inputs.iter().flatten();
     if inputs().all(|input| input.shape() == shape) && inputs().next().is_some() {
         let values: Vec<_> = inputs().map(|input| show(input, first)).collect();
         expected += &format!(" (the inputs there: {})", values.join(", "));

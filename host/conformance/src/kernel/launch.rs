@@ -122,6 +122,11 @@ impl Launcher {
         stream.finish().map(|()| node)
     }
 
+    /// Takes over a state that no `create` made, which the kernel's `compute` and `destroy` take.
+    pub fn adopt(&self, op: Use, state: Handle) -> Node<'_> {
+        Node { launcher: self, op, state: Some(state), retained: Vec::new(), consumed: 0 }
+    }
+
     fn call(
         &self,
         which: Callback,

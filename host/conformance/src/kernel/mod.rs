@@ -6,6 +6,7 @@
 
 mod advice;
 mod aspects;
+pub(crate) mod compiler;
 mod elements;
 mod examples;
 mod forms;

@@ -64,6 +64,10 @@ impl Reference {
         Runtime::builder().discover(false).build()?.device("cpu:0").map(Self)
     }
 
+    pub fn device(&self) -> &Device {
+        &self.0
+    }
+
     pub fn call(&self, op: &str, problem: &Problem) -> Result<Array> {
         Ok(self.call_many(op, problem, 1)?.swap_remove(0))
     }
