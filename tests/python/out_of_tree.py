@@ -14,6 +14,8 @@ API = ROOT / "plugin-api"
 TEMPLATES = [
     ("device", "rust", "my-npu"),
     ("device", "c", "int"),
+    ("compiler", "rust", "graph-npu"),
+    ("compiler", "c", "compiler"),
     ("filesystem", "rust", "match"),
     ("filesystem", "c", "my_store-2"),
     ("op", "rust", "odd__name--"),

@@ -47,6 +47,11 @@ def test_the_device_template(command, plugbay, tmp_path):
     classify(command, tmp_path, "--plugin", template(plugbay, "device", "npu"), "--device", "npu")
 
 
+def test_the_compiler_template(command, plugbay, tmp_path):
+    library = template(plugbay, "compiler", "npu")
+    classify(command, tmp_path, "--plugin", library, "--device", "npu")
+
+
 def test_the_op_template(command, plugbay, tmp_path):
     library = template(plugbay, "op", "ops")
     subprocess.run([sys.executable, "ops/model.py"], cwd=tmp_path, check=True)

@@ -42,6 +42,19 @@ def use_device(plugbay, name):
     assert "kernel" in {node["route"] for node in outcome.report["nodes"]}
 
 
+def use_compiler(plugbay, name):
+    inputs = {"images": np.load(DIGITS / "images.npy")}
+    model, device = DIGITS / "model.onnx", ("--device", f"{name}:0")
+    plugbay = plugbay.using(PLUGBAY_CACHE=str(plugbay.folder / "cache"))
+    for how in ["compiled part 1", "loaded part 1"]:
+        outcome = plugbay.run(model, inputs, *device, "--explain", "-vv")
+        assert how in outcome.stderr
+        for key, expected in reference(model, inputs).items():
+            np.testing.assert_allclose(outcome.outputs[key], expected, atol=1e-5)
+        routes = {node["op"]: node["route"] for node in outcome.report["nodes"]}
+        assert (routes["Relu"], routes["Softmax"]) == ("compiled", "fallback")
+
+
 def use_filesystem(plugbay, name):
     plugbay("fs", "cp", "-r", DIGITS, f"{name}:///digits")
     plugbay("fs", "mv", f"{name}://digits/README.md", f"{name}:///a b.md")
@@ -64,7 +77,7 @@ def use_op(plugbay, name):
     np.testing.assert_array_equal(z, 2 * x + y, strict=True)
 
 
-USES = {"device": use_device, "filesystem": use_filesystem, "op": use_op}
+USES = {"device": use_device, "compiler": use_compiler, "filesystem": use_filesystem, "op": use_op}
 
 
 @pytest.mark.parametrize(("kind", "lang", "name"), TEMPLATES)
@@ -84,7 +97,7 @@ def test_a_template_works_from_start_to_end(alone, kind, lang, name):
     done = alone.attempt("check", library)
     assert done.returncode == 0, done.stdout + done.stderr
 
-    offer = {"device": f"{name}:0", "filesystem": f"{name}://", "op": f"{name}.ScaledAdd"}[kind]
+    offer = {"filesystem": f"{name}://", "op": f"{name}.ScaledAdd"}.get(kind, f"{name}:0")
     assert offer in alone("install", name).stdout
     library.unlink()
     USES[kind](alone, name)

@@ -35,6 +35,8 @@ pub struct Args {
 enum Kind {
     /// A compute device, with its memory and two kernels
     Device,
+    /// A device that compiles whole parts of a model, around a stand-in for your SDK
+    Compiler,
     /// A writable URI scheme
     Filesystem,
     /// A custom op, with a kernel for the CPU
