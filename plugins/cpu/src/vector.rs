@@ -15,6 +15,8 @@ pub const MOST_LANES: usize = 16;
 pub trait Vector: Copy {
     type Element: Pod;
     const LANES: usize;
+    /// Whether [`Self::mul_add`] is known to be one instruction.
+    const IS_FUSED: bool = false;
 
     /// Runs `body` compiled for the type's level. Mark it `#[inline(always)]`.
     unsafe fn enter<R>(body: impl FnOnce(Fma) -> R) -> R;
@@ -174,10 +176,11 @@ pub mod x86 {
     }
 
     macro_rules! registers {
-        ($($type:ty, $element:ty, $enter:ident, $splat:ident, $add:ident, $mul_add:expr;)*) => {$(
+        ($($type:ty, $element:ty, $enter:ident, $splat:ident, $add:ident, $mul_add:expr, $is_fused:literal;)*) => {$(
             impl Vector for $type {
                 type Element = $element;
                 const LANES: usize = size_of::<Self>() / size_of::<$element>();
+                const IS_FUSED: bool = $is_fused;
 
                 #[inline(always)]
                 unsafe fn enter<R>(body: impl FnOnce(Fma) -> R) -> R {
@@ -195,12 +198,12 @@ pub mod x86 {
         )*};
     }
     registers! {
-        __m256, f32, with_avx2, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps;
-        __m256d, f64, with_avx2, _mm256_set1_pd, _mm256_add_pd, _mm256_fmadd_pd;
-        __m256i, i32, with_avx2, _mm256_set1_epi32, _mm256_add_epi32, add_products_256;
-        __m512, f32, with_avx512, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps;
-        __m512d, f64, with_avx512, _mm512_set1_pd, _mm512_add_pd, _mm512_fmadd_pd;
-        __m512i, i32, with_avx512, _mm512_set1_epi32, _mm512_add_epi32, add_products_512;
+        __m256, f32, with_avx2, _mm256_set1_ps, _mm256_add_ps, _mm256_fmadd_ps, true;
+        __m256d, f64, with_avx2, _mm256_set1_pd, _mm256_add_pd, _mm256_fmadd_pd, true;
+        __m256i, i32, with_avx2, _mm256_set1_epi32, _mm256_add_epi32, add_products_256, false;
+        __m512, f32, with_avx512, _mm512_set1_ps, _mm512_add_ps, _mm512_fmadd_ps, true;
+        __m512d, f64, with_avx512, _mm512_set1_pd, _mm512_add_pd, _mm512_fmadd_pd, true;
+        __m512i, i32, with_avx512, _mm512_set1_epi32, _mm512_add_epi32, add_products_512, false;
     }
 
     #[inline]
@@ -240,6 +243,7 @@ pub mod x86 {
     impl Vector for Vnni {
         type Element = i32;
         const LANES: usize = 16;
+        const IS_FUSED: bool = true;
 
         #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
         unsafe fn enter<R>(body: impl FnOnce(Fma) -> R) -> R {

@@ -19,7 +19,7 @@ pub const HEIGHT: usize = 6;
 /// The most columns in a tile, at any level.
 const MOST_COLUMNS: usize = 64;
 const CACHE_LINE: usize = 64;
-/// The terms in one turn of the inner loop.
+/// The most terms in one turn of the inner loop.
 const UNROLL: usize = 4;
 /// The least depth at which a tile lasts long enough to fetch the places of its results meanwhile.
 const LONG_TILE: usize = 96;
@@ -58,7 +58,7 @@ impl Stream {
     }
 }
 
-/// How many lines of the later panels one turn of the inner loop asks for.
+/// How many lines of the later panels are asked for during [`UNROLL`] terms.
 const fn fetches(row_bytes: usize) -> usize {
     2 * row_bytes.div_ceil(2 * CACHE_LINE)
 }
@@ -131,22 +131,23 @@ unsafe fn sum<V: Vector, const ACROSS: usize, const VECTORS: usize, const ROWS: 
                 (column, b) = (column + $along, b.add(ACROSS * V::LANES));
             };
         }
-        // The usual A has contiguous rows, and goes several terms at a time.
-        let turns = if strip.a_strides[1] == 1 { strip.depth / UNROLL } else { 0 };
+        // The usual A has contiguous rows, and goes several terms at a time. Where a product needs a
+        // register of its own, the compiler would run out of them in the longer loop.
+        let terms = if V::IS_FUSED { UNROLL } else { UNROLL / 2 };
+        let turns = if strip.a_strides[1] == 1 { strip.depth / terms } else { 0 };
         for _ in 0..turns {
-            for _ in 0..fetches(ACROSS * size_of::<V>()) / 2 {
+            for _ in 0..fetches(ACROSS * size_of::<V>()) * terms / UNROLL {
                 ahead.advance();
             }
             add_one_term!(1);
             add_one_term!(1);
-            for _ in 0..fetches(ACROSS * size_of::<V>()) / 2 {
-                ahead.advance();
+            if terms == UNROLL {
+                next_a.advance();
+                add_one_term!(1);
+                add_one_term!(1);
             }
-            add_one_term!(1);
-            next_a.advance();
-            add_one_term!(1);
         }
-        for _ in UNROLL * turns..strip.depth {
+        for _ in terms * turns..strip.depth {
             add_one_term!(strip.a_strides[1]);
         }
         sums

@@ -27,6 +27,8 @@ const PASS_ROWS: Range<usize> = 64..256;
 /// About how many bytes of packed B have their pages looked up together.
 const RUN_BYTES: usize = 512 << 10;
 const PAGE: usize = 4 << 10;
+/// A B with no more rows or columns is one block, which takes longer to work out than to multiply.
+const TINY: usize = 64;
 /// The most of K that is summed in one pass over a tile. Fewer passes are faster.
 const DEPTH: usize = 1536;
 /// About how many multiply-adds take as long as one elementwise addition.
@@ -80,7 +82,9 @@ pub fn multiply_and_add<T: Tiled>(
     // A few rows cost as much as a full strip, because the time goes on reading B.
     let cost = (batch * m.max(HEIGHT) * n).saturating_mul(k) / PRODUCTS_PER_COST;
     let (sizes, tasks) = ([batch, m, k, n], machine.task_count(cost));
+    let is_tiny = tasks == 1 && k.max(n) <= TINY && m <= PASS_ROWS.end;
     let grid = match b {
+        _ if is_tiny => Grid::WHOLE,
         Right::Plain(_) => Grid::for_plain(&kernel, sizes, tasks),
         Right::Packed(_) if tasks == 1 => Grid::for_packed(&kernel, sizes, [1, 1]),
         Right::Packed(_) => {
@@ -111,11 +115,13 @@ struct Grid {
     row_parts: usize,
     column_parts: usize,
     depth_parts: usize,
-    /// The column parts in a run of packed B, whose pages are looked up together.
+    /// The column parts in a run of packed B, whose pages are looked up together, or 0.
     run: usize,
 }
 
 impl Grid {
+    const WHOLE: Self = Self { row_parts: 1, column_parts: 1, depth_parts: 1, run: 0 };
+
     /// The parts of K, which depend on nothing else, and the bytes in a panel of each and in a block.
     fn depths<T>(kernel: &Microkernel<T>, k: usize) -> [usize; 3] {
         let row_bytes = kernel.width * size_of::<T>();
@@ -138,7 +144,7 @@ impl Grid {
         let column_parts =
             if n >= m { blocks.next_multiple_of(wanted).min(panels) } else { blocks };
         let row_parts = if n >= m { wanted.div_ceil(column_parts) } else { wanted }.min(strips);
-        Self { row_parts, column_parts, depth_parts, run: column_parts }
+        Self { row_parts, column_parts, depth_parts, run: 0 }
     }
 
     fn for_packed<T>(
@@ -196,7 +202,7 @@ impl<T: Tiled> Product<'_, T> {
         let columns = share_in_units(n, kernel.width, grid.column_parts, column_part);
         let start = |row: usize| (index * a.rows + row) * n + columns.start;
         if let Right::Packed(packed) = self.b
-            && column_part % grid.run == 0
+            && column_part.checked_rem(grid.run) == Some(0)
         {
             let last = (column_part + grid.run).min(grid.column_parts - 1);
             let end = share_in_units(n, kernel.width, grid.column_parts, last).end;

@@ -16,10 +16,8 @@ use crate::simd::Simd;
 use crate::vector::{Floats, with_floats};
 use crate::workspace::with_workspace;
 
-/// The most tiles that are transformed together, with many channels and with few. The filters are
-/// transformed for each such run.
-const RUN: [usize; 2] = [30, 54];
-const FEW_CHANNELS: usize = 128;
+/// The most tiles that are transformed together. The filters are transformed for each such run.
+const RUN: usize = 30;
 /// The filters that are transformed together, unless a panel has more.
 const SPAN: usize = 32;
 
@@ -47,8 +45,7 @@ impl Work<'_> {
         let cost = (tiles * points).saturating_mul(filters * channels) / PRODUCTS_PER_COST;
         // Tasks that share tiles each transform them, and so do tasks that share filters.
         let wanted = machine.task_count(cost).min(machine.pool.threads());
-        let run = RUN[usize::from(channels <= FEW_CHANNELS)];
-        let (strips, mut runs) = (tiles.div_ceil(HEIGHT), tiles.div_ceil(run));
+        let (strips, mut runs) = (tiles.div_ceil(HEIGHT), tiles.div_ceil(RUN));
         if runs >= wanted || bands < wanted {
             runs = runs.next_multiple_of(wanted).min(strips);
         }
