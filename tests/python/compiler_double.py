@@ -29,7 +29,7 @@ def build(folder: Path, *definitions: str) -> Path:
     return library
 
 
-class Refusal(Exception):  # noqa: N818
+class Refusal(Exception):
     """An error that the double means to give, with its code and its message."""
 
 

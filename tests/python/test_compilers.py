@@ -358,7 +358,7 @@ def test_weights_are_in_the_model_for_a_compiler_that_asks(compiler):
 def test_a_traced_function_is_compiled_and_still_has_its_gradient(compiler):
     double, x = compiler(), floats(3, 3)
     there = plugbay.tensor(x, device=double.device)
-    function = plugbay.trace(lambda x: (x @ x).tanh().sum(), {"x": there})
+    function = plugbay.trace(lambda x: (x @ x).tanh().sum(), {"x": there}, device=double.device)
     np.testing.assert_allclose(function(there).numpy(), np.tanh(x @ x).sum(), 1e-5)
     assert [part.ops for part in double.parts] == [["MatMul", "Tanh", "ReduceSum"]]
     slope = 1 - np.tanh(x @ x) ** 2
