@@ -54,7 +54,7 @@ const INPUTS: &[(i64, &str, usize)] = &[(18, "Pad", 3), (24, "Attention", 6)];
 
 /// Ops, and the dtypes of any of their inputs or outputs.
 const DTYPES: &[(i64, &[&str], &[DType])] = &[
-    (14, &["Add", "Div", "Mul", "Sub"], &[DType::I8, DType::I16, DType::U8, DType::U16]),
+    (14, &["Add", "Div", "Mul", "Sub"], SMALL_INTEGERS),
     (14, &["CumSum"], &[DType::F16]),
     (14, &["Relu"], &[DType::I8, DType::I16, DType::I32, DType::I64]),
     (19, &["DequantizeLinear", "QuantizeLinear"], &[DType::F16]),
@@ -63,6 +63,17 @@ const DTYPES: &[(i64, &[&str], &[DType])] = &[
     (21, &["DequantizeLinear", "QuantizeLinear"], &[DType::I16, DType::U16]),
     (21, &["QLinearMatMul"], &[DType::F16]),
 ];
+
+/// Ops that the host runs, and its rewrites use, on a first input of a dtype that ONNX never allows.
+const BEYOND_ONNX: &[(&[&str], &[DType])] = &[
+    (&["Neg", "Pow", "Relu"], &[DType::U8, DType::U16, DType::U32, DType::U64]),
+    (&["CumSum", "MatMul", "Pow", "ReduceMean", "ReduceProd", "ReduceSum"], SMALL_INTEGERS),
+    (&["MaxPool", "ReduceMax", "ReduceMin"], &[DType::I16, DType::U16]),
+    (&["MaxPool"], &[DType::I32, DType::I64, DType::U32, DType::U64]),
+    (&["ArgMax", "ArgMin", "Greater", "Less", "Max", "MaxPool", "Min"], &[DType::BOOL]),
+];
+
+const SMALL_INTEGERS: &[DType] = &[DType::I8, DType::I16, DType::U8, DType::U16];
 
 /// Most ops took it only then.
 const BFLOAT16_SINCE: i64 = 22;
@@ -107,6 +118,14 @@ impl Standard {
             && definition.traced != Traced::Lowered;
         if !is_onnx {
             return Ok(Err(format!("ONNX has no {}", standard.op)));
+        }
+        let first = node.inputs.first().and_then(|&x| program.facts(x?).ty.as_ref());
+        if let Some(Type { dtype, .. }) = first
+            && BEYOND_ONNX
+                .iter()
+                .any(|it| it.0.contains(&&*definition.name) && it.1.contains(dtype))
+        {
+            return Ok(Err(format!("ONNX has no {} of {dtype}", standard.op)));
         }
         standard.respell(program, node, opset);
         let needed = standard.needed_opset(program, node, opset);
