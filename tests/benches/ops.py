@@ -35,8 +35,7 @@ MIB = 1 << 20
 TIMES = 3
 SPARE_MEMORY = 32 * MIB
 # These have no kernels of their own yet. They are listed, and do not decide the verdict.
-EXCUSED = {"Resize", "ConvTranspose"}
-EXCUSED |= {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
+EXCUSED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
 EXCUSED |= {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 # A case takes as many rounds as fit in the seconds, within these bounds.

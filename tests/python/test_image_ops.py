@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import onnx_models as models
-from op_checks import Noise, ints, use
+from op_checks import Noise, ints, onnx_reference, use
 
 TRANSFORM = "coordinate_transformation_mode"
 
@@ -145,6 +145,83 @@ def test_conv_transpose(check):
     blocks = use("Col2Im", np.int32([[[1, 2, 3], [10, 20, 30]]]), ints(4), ints(2))
     uses.append(blocks.gives(np.int32([[[1, 12, 23, 30]]])))
     check(uses, 19, by=models.reference)
+
+
+def alone(each, sizes="fixed"):
+    """A model of one use, whose only input is the first, and that input."""
+    names = ["_" if x is None else f"x{at}" for at, x in enumerate(each.inputs)]
+    x, *rest = each.inputs
+    weights = {name: it for name, it in zip(names[1:], rest, strict=True) if it is not None}
+    declared = {"x0": x if sizes == "fixed" else (x.dtype, [None] * x.ndim)}
+    step = models.node(each.op, " ".join(names), "y", **each.attributes)
+    return models.model([step], declared, ["y"], weights, 19), {"x0": x}
+
+
+@pytest.mark.parametrize("sizes", ["fixed", "free"])
+@pytest.mark.parametrize(
+    ("x", "w", "attributes"),
+    [
+        ((2, 20, 9, 31), (20, 7, 4, 4), {"strides": [2, 2], "pads": [1] * 4}),
+        ((1, 4, 5, 6), (4, 3, 3, 3), {"strides": [2, 3], "output_padding": [1, 2], "group": 2}),
+        ((1, 3, 50, 45), (3, 1, 4, 4), {"strides": [2, 2], "auto_pad": "SAME_LOWER", "group": 3}),
+        ((40, 5, 1, 1), (5, 2, 4, 4), {}),
+        ((1, 3, 600), (3, 2, 3), {"strides": [5], "dilations": [2], "pads": [3, 1]}),
+        ((1, 2, 3, 4), (2, 2, 3, 3), {"strides": [3, 2], "output_shape": [8, 9]}),
+        ((1, 2, 2, 3, 4), (2, 3, 2, 2, 3), {"strides": [2, 1, 2], "auto_pad": "VALID"}),
+    ],
+    ids=str,
+)
+def test_a_device_gets_conv_transpose_whole_or_as_other_ops(takes_whole, x, w, attributes, sizes):
+    noise = Noise()
+    bias = noise(w[1] * attributes.get("group", 1))
+    each = use("ConvTranspose", noise(*x), noise(*w) / 4, bias, **attributes)
+    takes_whole("ConvTranspose", *alone(each, sizes))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(
+    ("x", "scales", "sizes", "attributes"),
+    [
+        ((1, 3, 7, 9), [1, 1, 2, 2], None, {TRANSFORM: "asymmetric", "nearest_mode": "floor"}),
+        ((2, 2, 10, 21), [1, 1, 0.6, 1.2], None, {"nearest_mode": "round_prefer_ceil"}),
+        ((1, 2, 9, 8), None, [1, 2, 1, 13], {TRANSFORM: "pytorch_half_pixel"}),
+        ((1, 2, 9, 8), None, [1, 2, 17, 3], {TRANSFORM: "align_corners", "nearest_mode": "ceil"}),
+        ((1, 5, 6, 3), None, [1, 8, 4, 3], {"cubic_coeff_a": -0.5, "exclude_outside": 1}),
+        ((1, 3, 4, 40), None, [1, 6, 8, 40], {}),
+        ((1, 2, 3, 2, 4), [1, 1, 2, 3, 1.5], None, {}),
+        ((2, 1100), [1, 2], None, {}),
+        ((1, 2, 31, 50), None, [7, 9], {"antialias": 1, "axes": [2, 3]}),
+        ((1, 1, 6, 12), None, [9, 9], {"axes": [2, 3], "keep_aspect_ratio_policy": "not_larger"}),
+    ],
+    ids=str,
+)
+def test_a_device_gets_resize_whole_or_as_other_ops(
+    takes_whole, x, scales, sizes, attributes, mode
+):
+    lists = [floats(*scales)] if scales else [None, ints(*sizes)]
+    if mode == "nearest":
+        attributes = attributes | {"antialias": 0, "exclude_outside": 0}
+    graph, inputs = alone(use("Resize", Noise()(*x), None, *lists, mode=mode, **attributes), "free")
+    # ONNX Runtime filters only some axes. ONNX's reference follows the rounding of a scale.
+    wanted = (models.reference if mode == "nearest" else onnx_reference)(graph, inputs)
+    takes_whole("Resize", graph, inputs, wanted)
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("how", [{"mode": "linear", "antialias": 1}, {"mode": "cubic"}], ids=str)
+@pytest.mark.parametrize("scale", [0.5, 2])
+def test_a_picture_of_bytes_is_resized_and_rounded_once(takes_whole, dtype, how, scale):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x, scales = Noise().indices(least, most + 1, 1, 8, 10, 3), floats(1, scale, scale, 1)
+    (exact,) = onnx_reference(*alone(use("Resize", x.astype(float), None, scales, **how))).values()
+    graph, inputs = alone(use("Resize", x.astype(dtype), None, scales, **how))
+    takes_whole("Resize", graph, inputs, {"y": exact.round().clip(least, most).astype(dtype)})
+
+
+def test_upsample_reaches_a_resize_kernel(takes_whole):
+    inputs = {"x": Noise()(1, 2, 3, 4)}
+    step = models.node("Upsample", "x", "y", scales=[1.0, 1.0, 2.0, 3.0])
+    takes_whole("Resize", models.model([step], inputs, ["y"], opset=7), inputs)
 
 
 def test_grid_sample(check):

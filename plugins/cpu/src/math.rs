@@ -31,6 +31,14 @@ fn at_least(x: f32, limit: f32) -> f32 {
     if x < limit { limit } else { x }
 }
 
+/// The whole number within `bounds` that is nearest to `x`, or the even one of two. NaN gives the
+/// least. The bounds are whole, and below 2²² in size.
+#[inline(always)]
+pub fn nearest_integer(x: f32, [least, most]: [f32; 2]) -> i32 {
+    let bounded = if x > least { at_most(x, most) } else { least };
+    (bounded + ROUNDER).to_bits().wrapping_sub(ROUNDER.to_bits()) as i32
+}
+
 /// 2ⁿ, for n from -126 to 127. Only the low nine bits of `n` count.
 #[inline(always)]
 fn power_of_two(n: i32) -> f32 {

@@ -6,7 +6,7 @@
 use plugbay::{Array, Attribute, Code, DType, Device, Result, Runtime};
 
 use super::elements::{convert, from_floats};
-use super::forms::recurrent;
+use super::forms::{recurrent, resizing};
 use super::problem::Problem;
 use super::tolerance::{self, Tolerance};
 
@@ -37,7 +37,9 @@ pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
         inputs.push(Some(Array::vector([1_i64])));
     } else if op == "DFT" {
         inputs.push(Some(Array::scalar(1_i64)));
-    } else if op.ends_with("Pool") || op.ends_with("Conv") {
+    } else if op == "Resize" {
+        inputs = resizing::node_inputs(problem);
+    } else if op.ends_with("Pool") || op.contains("Conv") {
         // The node has its pads as an attribute.
         inputs.pop();
     }
@@ -84,6 +86,7 @@ impl Reference {
     pub fn answers(&self, op: &str, dtype: DType, problem: &Problem) -> Result<Vec<Answer>> {
         match op {
             "LSTM" | "GRU" => recurrent::answers(self, op, dtype, problem),
+            "Resize" => Ok(vec![resizing::answer(self, dtype, problem)?]),
             _ => Ok(vec![self.solve(op, dtype, problem)?]),
         }
     }

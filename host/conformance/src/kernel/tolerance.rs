@@ -97,6 +97,10 @@ pub(super) fn of(
         "Conv" | "plugbay.FusedConv" => {
             scaled(summing(problem.input(1).shape()[1..].iter().product()) + 16.0)?
         }
+        "ConvTranspose" => {
+            let taps: i64 = problem.input(1).shape()[2..].iter().product();
+            scaled(summing(shape[1] * taps) + 16.0)?
+        }
         "AveragePool" => scaled(summing(window(problem)) + 4.0)?,
         "plugbay.OverlapAdd" => scaled(summing(shape[2..shape.len() / 2 + 1].iter().product()))?,
         "GridSample" | "RoiAlign" => vec![sampling(problem); y.len()],

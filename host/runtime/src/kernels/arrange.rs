@@ -35,6 +35,13 @@ pub(super) fn arrange<'a>(
                     shape: Dims::from_elem(values.len() as i64, 1),
                 }));
             }
+            (Some(Feed::Numbers(values)), _) => {
+                let array = Array::vector(values.clone());
+                return Ok(match values.iter().any(|value| value.is_nan()) {
+                    true => Argument::Described(Type::of(&array)),
+                    false => Argument::Host(HostValue::new(&array)),
+                });
+            }
             (_, None) => return Ok(Argument::Absent),
             (_, Some(source)) => source,
         };

@@ -9,8 +9,8 @@ use super::context::not_strict;
 use super::launch::Callee;
 use super::{OpContext, Target, retyped};
 use crate::ops::{
-    Action, Builder, Node, Numerics, Op, Operand, Program, Rewrite, Role, Site, Type, Value,
-    Values, builtin, is_half,
+    Action, Builder, Definition, Node, Numerics, Op, Operand, Program, Rewrite, Role, Site, Type,
+    Value, Values, builtin, is_half,
 };
 use crate::plugin::Kernel;
 use crate::tensor::shape::UNKNOWN;
@@ -94,7 +94,7 @@ pub(crate) fn runs_on(device: &Target, program: &Program, node: &Node) -> Result
 
 /// Whether a node on 16-bit floats would be computed in `float32`, on the device or in its place.
 pub(crate) fn is_widened(device: &Target, program: &Program, node: &Node) -> Result<bool> {
-    if !matches!(node.op.definition.action, Action::Kernel(..)) {
+    if !matches!(node.op.definition.action, Action::Kernel(..)) || stays_narrow(device, &node.op) {
         return Ok(false);
     }
     // Finding a way would widen the weights, only to drop them.
@@ -184,6 +184,7 @@ fn search_device(
     let widens = !matches!(&*definition.name, "Cast" | "Pad")
         && definition.custom.is_none()
         && inputs.iter().flatten().any(|input| is_half(input.dtype))
+        && !stays_narrow(device, &node.op)
         && !has_own_product(device, &site)?;
     // No decomposition leads back to its own op, so this limit only stops a mistake in one.
     let rewrites = [widens.then_some(widen as Rewrite), definition.decompose]
@@ -239,6 +240,15 @@ fn has_own_product(device: &Target, site: &Site<'_>) -> Result<bool> {
     };
     let product = Site { op: &Op::new::<&str>(builtin("MatMul"), &[], 1)?, inputs: &operands };
     Ok(find_kernel(device, &product, &(product.op.definition.infer)(&product)?)?.is_ok())
+}
+
+/// Whether the op's decomposition does better by 16-bit floats than widening would: it uses the
+/// device's 16-bit kernels where it can. A kernel for the whole op in `float32` is better still.
+fn stays_narrow(device: &Target, op: &Op) -> bool {
+    let Definition { domain, name, .. } = &*op.definition;
+    matches!(name.as_str(), "ConvTranspose" | "Resize")
+        && (device.registry().kernels(&device.queue().instance.kind, domain, name).iter())
+            .all(|kernel| !kernel.dtypes.contains(&DType::F32))
 }
 
 /// Whether a decomposition would round to 16 bits between its steps, other than after a product.

@@ -135,6 +135,8 @@ pub(crate) enum Feed {
     Input { permute: Option<SmallVec<[usize; 4]>>, broadcast: Option<Dims>, reshape: Dims },
     /// A host-valued `int64` vector.
     Ints(Dims),
+    /// A host-valued `float64` vector. NaN stands for a value that is not known yet.
+    Numbers(Vec<f64>),
 }
 
 impl Feed {

@@ -10,8 +10,10 @@ mod placing;
 mod products;
 pub(super) mod recurrent;
 mod reductions;
+pub(super) mod resizing;
 mod sampling;
 mod scattering;
+mod transposed;
 mod uneven;
 mod windows;
 
@@ -69,6 +71,8 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("LSTM-14 GRU-14", FLOATS, recurrent::cells),
     ("Gather-1", ANY, indexing::gather),
     ("Conv-11 plugbay.FusedConv-1", FLOATS, windows::convolution),
+    ("ConvTranspose-11", FLOATS, transposed::convolution),
+    ("Resize-19", ANY, resizing::resize),
     ("MaxPool-10", NUMBERS, windows::pool),
     ("AveragePool-19", FLOATS, windows::pool),
     ("plugbay.ArgMaxPool-1", NUMBERS, placing::greatest),

@@ -65,7 +65,7 @@ pub(super) fn pool(op: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Proble
 }
 
 /// Inputs with one NaN or infinity at the start of a row, which spoils only the windows that hold it.
-fn spoilt(maker: &Maker, shape: &[i64]) -> [Array; 2] {
+pub(super) fn spoilt(maker: &Maker, shape: &[i64]) -> [Array; 2] {
     [f64::NAN, f64::INFINITY].map(|special| {
         let mut values = maker.between(shape, 0.5, 2.0).to_f64();
         values[2 * shape[shape.len() - 1] as usize] = special;

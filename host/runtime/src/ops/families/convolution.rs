@@ -1,7 +1,7 @@
 //! Convolution.
 
 use super::matmul::{activate, with_activation};
-use super::windows::{Sliding, completed, filtering, geometry, unfold_with};
+use super::windows::{Sliding, completing, filtering, geometry, unfold_with};
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
@@ -13,11 +13,7 @@ pub(super) fn ops() -> Vec<Definition> {
         let action = Action::Kernel(Arrange::With(arrange), text);
         (filtering(Definition::new(name, form, inputs, infer, action)).attribute("group", 1))
             .shown()
-            .lower(|b, op, inputs| {
-                let complete = completed(op, &b.ty(required::<1>(inputs)[0])?.shape)?;
-                let changed = complete.attributes != op.attributes;
-                changed.then(|| b.apply(complete, inputs)).transpose()
-            })
+            .lower(completing)
     };
     let [x, w] = ["X", "W"].map(data);
     let [b, bias, residual] = ["B", "bias", "residual"].map(|name| data(name).optional());

@@ -1,18 +1,24 @@
-//! ConvTranspose and Col2Im, and `plugbay.OverlapAdd`, by which both add up blocks that overlap. In
+//! ConvTranspose and Col2Im, and `plugbay.OverlapAdd`, by which both can add up blocks that overlap. In
 //! its decomposition each output element gathers its terms, so no device needs a scatter.
 
 use super::convolution::per_channel;
 use super::phases::{self, Spread};
-use super::windows::{completed, filtering};
+use super::windows::{completed, completing, filtering};
 use super::*;
+use crate::ops::Operand;
 
 pub(super) fn ops() -> Vec<Definition> {
     let list = || Attribute::Ints(vec![]);
-    let transposed = Definition::composite(
-        "ConvTranspose",
-        [data("X"), data("W"), data("B").optional()],
-        conv_transpose,
-    );
+    let text = "X [N, C, spatial..], W [C, M/group, kernel..], optional B [M]; pads, as for MaxPool → Y [N, M, \
+                spatial..]. Along each axis, element i of X times tap t is added at i × stride + t × dilation − the \
+                leading pad, if that is in Y. The trailing pad is how far the taps reach past Y's end. If it is 0, Y \
+                may be longer than they reach. What no tap reaches is the bias, or 0. C, or a spatial size of X, may be 0.";
+    let inputs = [data("X"), data("W"), data("B").optional()];
+    let action = Action::Kernel(Arrange::With(arrange_transposed), text);
+    let transposed = Definition::new("ConvTranspose", 11, inputs, infer_transposed, action)
+        .numerics(|_| Numerics::Multiplies)
+        .lower(completing)
+        .decompose(conv_transpose);
     let columns = Definition::composite(
         "Col2Im",
         [data("input"), host("image_shape"), host("block_shape")],
@@ -30,7 +36,7 @@ pub(super) fn ops() -> Vec<Definition> {
             .with("dilations", Presence::Required, list())
             .shown()
             .decompose(by_gathering),
-        (filtering(transposed).attribute("group", 1))
+        (filtering(transposed).attribute("group", 1).shown())
             .with("output_padding", Presence::Optional, list())
             .with("output_shape", Presence::Optional, list()),
         filtering(columns),
@@ -58,6 +64,12 @@ struct Rhythm {
 }
 
 impl Overlap {
+    /// The distance from where the first element lands to just past the last.
+    fn reach(&self) -> i64 {
+        let taps = self.dilation.saturating_mul(self.kernel - 1).saturating_add(1);
+        self.stride.saturating_mul(self.blocks - 1).saturating_add(taps)
+    }
+
     /// By Euclid's extended algorithm.
     fn rhythm(&self) -> Rhythm {
         let (mut a, mut b) = ([self.stride, 0], [self.dilation, 1]);
@@ -253,13 +265,7 @@ fn transposed_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
         if kernel == UNKNOWN || blocks == UNKNOWN {
             return Ok(axis);
         }
-        let whole = [
-            stride.saturating_mul(blocks - 1),
-            dilation.saturating_mul(kernel - 1),
-            1,
-            extra.map_or(0, |extra| extra[at]),
-        ];
-        let whole = whole.into_iter().fold(0, i64::saturating_add);
+        let whole = axis.reach().saturating_add(extra.map_or(0, |extra| extra[at]));
         if asked.is_none() && !padding.starts_with("SAME") {
             let [before, after] =
                 if padding == "VALID" { [0; 2] } else { [pads[at], pads[rank + at]] };
@@ -278,6 +284,30 @@ fn transposed_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
         Ok(axis)
     };
     (0..rank).map(axis).collect()
+}
+
+fn infer_transposed(site: &Site<'_>) -> Result<Types> {
+    let (dtype, axes) = (site.dtype(Takes::Floats)?, transposed_axes(site)?);
+    let filters = shape::product(&[site.input(1).shape[1], site.op.int("group")]);
+    let sizes = [site.input(0).shape[0], filters].into_iter();
+    Type::one(dtype, sizes.chain(axes.iter().map(|axis| axis.size)).collect::<Dims>())
+}
+
+fn arrange_transposed(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
+    // Only with `output_shape` do the pads depend on X's sizes, so any that outlast them will do.
+    let mut sizes = Dims::from(site.input(0).shape);
+    if site.op.ints("output_shape").is_none() {
+        sizes[2..].iter_mut().filter(|size| **size == UNKNOWN).for_each(|size| *size = 1 << 32);
+    }
+    let x = Operand { shape: &sizes, ..site.input(0) };
+    let axes = transposed_axes(&Site { inputs: &[Some(x), site.optional(1)], ..*site })?;
+    let pads = |axis: &Overlap| match shape::is_known(&[axis.kernel, axis.blocks]) {
+        true => [axis.before, (axis.reach() - axis.before).saturating_sub(axis.size).max(0)],
+        false => [UNKNOWN; 2],
+    };
+    let pads = [0, 1].into_iter().flat_map(|end| axes.iter().map(move |axis| pads(axis)[end]));
+    let feeds = [site.input(0).shape, site.input(1).shape, &output[1..2]].map(Feed::reshape);
+    arrangement(feeds.into_iter().chain([Feed::Ints(pads.collect())]), output)
 }
 
 /// The axes of a checked op, if it can be taken phase by phase whatever the size of its input.

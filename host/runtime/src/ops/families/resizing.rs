@@ -1,4 +1,5 @@
-//! Resize and Upsample. Each axis in turn is a weighted sum of gathered elements, from two tables.
+//! Resize and Upsample. The form covers the transforms that libraries have. As other ops, each axis in
+//! turn is a weighted sum of gathered elements, from two tables.
 
 use std::convert::identity;
 
@@ -19,6 +20,9 @@ const TRANSFORMS: &[&str] = &[
     "asymmetric",
     CROP,
 ];
+/// Those that the form has.
+const USUAL_TRANSFORMS: &[&str] =
+    &["half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric"];
 /// The most taps that are read one at a time, which needs no tensor that holds them all.
 const UNROLLED: i64 = 64;
 const ROI: usize = 1;
@@ -28,16 +32,39 @@ const SIZES: usize = 3;
 pub(super) fn ops() -> Vec<Definition> {
     let inputs =
         [data("X"), host("roi").optional(), host("scales").optional(), host("sizes").optional()];
-    let resize = (Definition::composite("Resize", inputs, resize).upgrade(11, by_scales))
-        .attribute("antialias", 0)
-        .with("axes", Presence::Optional, Attribute::Ints(vec![]))
-        .attribute(TRANSFORM, "half_pixel")
-        .attribute("cubic_coeff_a", -0.75)
-        .attribute("exclude_outside", 0)
-        .attribute("extrapolation_value", 0.0)
-        .attribute("keep_aspect_ratio_policy", "stretch")
+    let text = "X, of any rank; scales [2 × rank], host-valued float64 → Y, of that rank. Each axis has a scale \
+                s = p / q, and `scales` has every p and then every q: two sizes, or the node's scale and 1. An axis \
+                with s = 1 is left as it is. Along any other, of n elements in X and m in Y, output i lies at i / s \
+                for `asymmetric`, at (i + ½) / s − ½ for `half_pixel` and `pytorch_half_pixel`, and at \
+                i (n − 1) / (m − 1) for `align_corners`; for those last two, at 0 if m = 1. The mode `nearest` rounds \
+                that as `nearest_mode` says. If q = 1, a position that misses a half or a whole number only as float32 \
+                arithmetic would may count as it. `linear` and `cubic` weigh each element by the triangle, or by Keys' \
+                kernel with `cubic_coeff_a`, of its distance, which `antialias` multiplies by s if s < 1. An element \
+                outside X is the nearest inside, and with `exclude_outside` has no weight. The weights are divided by \
+                their sum, and an element with none may be read or not. Integers are rounded once, and saturate.";
+    let action = Action::Kernel(Arrange::With(arrange), text);
+    let resize = (Definition::new("Resize", 19, inputs, infer, action).upgrade(11, by_scales))
+        .lower(to_form)
+        .decompose(resize)
+        .numerics(|op| match op.choice("mode", &["nearest"]) {
+            Ok(_) => Numerics::Moves,
+            Err(_) => Numerics::Computes,
+        })
         .attribute("mode", "nearest")
-        .attribute("nearest_mode", "round_prefer_floor");
+        .shown()
+        .attribute(TRANSFORM, "half_pixel")
+        .shown()
+        .attribute("nearest_mode", "round_prefer_floor")
+        .shown()
+        .attribute("antialias", 0)
+        .shown()
+        .attribute("cubic_coeff_a", -0.75)
+        .shown()
+        .attribute("exclude_outside", 0)
+        .shown()
+        .with("axes", Presence::Optional, Attribute::Ints(vec![]))
+        .attribute("extrapolation_value", 0.0)
+        .attribute("keep_aspect_ratio_policy", "stretch");
     let upsample = Definition::composite(
         "Upsample",
         [data("X"), host("scales").attribute_before(9)],
@@ -248,7 +275,33 @@ impl Stretch {
     }
 }
 
-fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+/// Checks the op, and gives the axes that it may change.
+fn stretches(site: &Site<'_>) -> Result<Vec<(usize, Stretch)>> {
+    let is_nearest = site.op.choice("mode", MODES)? == "nearest";
+    site.op.choice("nearest_mode", ROUNDINGS)?;
+    site.dtype(if is_nearest { Takes::Any } else { Takes::Numbers })?;
+    let axes = chosen(site)?.0.into_iter().map(|axis| Ok((axis, Stretch::of(site, axis)?)));
+    let mut axes = axes.collect::<Result<Vec<_>>>()?;
+    axes.retain(|(_, stretch)| !stretch.is_idle());
+    Ok(axes)
+}
+
+fn infer(site: &Site<'_>) -> Result<Types> {
+    let mut types = site.unchanged()?;
+    stretches(site)?.into_iter().for_each(|(axis, stretch)| types[0].shape[axis] = stretch.to);
+    Ok(types)
+}
+
+fn arrange(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
+    let mut scales = vec![1.0; 2 * output.len()];
+    for (axis, stretch) in stretches(site)? {
+        [scales[axis], scales[output.len() + axis]] = stretch.scale;
+    }
+    arrangement([Feed::reshape(site.input(0).shape), Feed::Numbers(scales)], output)
+}
+
+/// Leaves to the form what it covers, unless nothing changes.
+fn to_form(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     // With both lists given, only their lengths tell which is the empty one.
     let lists: &[_] = if optional(inputs, SCALES).and(optional(inputs, SIZES)).is_some() {
         &[SCALES]
@@ -258,21 +311,18 @@ fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     if let later @ Some(_) = b.await_lengths(op, inputs, lists) {
         return Ok(later);
     }
+    let is_idle = b.inspect(op, inputs, stretches)?.is_empty();
+    match is_idle || op.choice(TRANSFORM, USUAL_TRANSFORMS).is_err() {
+        true => resize(b, op, inputs),
+        false => Ok(None),
+    }
+}
+
+fn resize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let ([given], mode, transform) =
         (required(inputs), op.choice("mode", MODES)?, op.choice(TRANSFORM, TRANSFORMS)?);
-    op.choice("nearest_mode", ROUNDINGS)?;
-    let (dtype, rank) = (
-        b.takes(op, inputs, if mode == "nearest" { Takes::Any } else { Takes::Numbers })?,
-        b.rank_of(given)?,
-    );
-    let mut axes = b.inspect(op, inputs, |site| {
-        chosen(site)?
-            .0
-            .into_iter()
-            .map(|axis| Ok((axis, Stretch::of(site, axis)?)))
-            .collect::<Result<Vec<_>>>()
-    })?;
-    axes.retain(|(_, stretch)| !stretch.is_idle());
+    let (dtype, rank) = (b.dtype(given)?, b.rank_of(given)?);
+    let mut axes = b.inspect(op, inputs, stretches)?;
     // Gathering is slowest along the last axis, so that comes while the tensor is at its smallest.
     axes.sort_by_key(|&(axis, stretch)| match stretch.scale[0] > stretch.scale[1] {
         true => (1, rank - axis),

@@ -55,7 +55,7 @@ pub(super) fn pooling(definition: Definition) -> Definition {
 }
 
 /// Adds the attributes of an op whose filters give the window's size. Their defaults depend on the
-/// rank of its input, so its `lower` calls [`completed`].
+/// rank of its input, so its `lower` is [`completing`], or calls [`completed`].
 pub(super) fn filtering(definition: Definition) -> Definition {
     with_steps(definition.with("kernel_shape", Presence::Optional, Attribute::Ints(vec![])))
 }
@@ -91,6 +91,17 @@ pub(super) fn completed(op: &Op, x: &[i64]) -> Result<Op> {
     }
     let mut op = op.clone();
     complete(&mut op, x.len() - 2).map(|()| op)
+}
+
+/// The lowering that fills in an op's attributes for its first input.
+pub(super) fn completing(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let complete = completed(op, &b.ty(required::<1>(inputs)[0])?.shape)?;
+    let changed = complete.attributes != op.attributes;
+    changed.then(|| b.apply(complete, inputs)).transpose()
 }
 
 fn rounds_up(op: &Op) -> bool {

@@ -1,0 +1,190 @@
+//! Where each tap of each pixel lands in an output plane, and adding the terms there.
+//!
+//! While a plane is being summed, each of its rows is split by *phase*: the outputs that lie a stride
+//! apart are neighbours. One tap of a line of pixels then lands on a contiguous run.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use plugbay_api::Result;
+
+use crate::room::ensure_room;
+use crate::simd::{Fma, Simd};
+use crate::window::{Axis, product, within};
+
+/// A line that a tap takes outside the plane.
+const OUTSIDE: usize = usize::MAX;
+
+pub struct Landings {
+    /// The elements in an input plane, in a filter and in an output plane.
+    pub pixels: usize,
+    pub taps: usize,
+    pub outputs: usize,
+    /// The first axis, if there is more than one, and the last.
+    first: Option<Axis>,
+    last: Axis,
+    /// For each tap of the other axes, and each line of the input, where its row of the output starts.
+    rows: Vec<usize>,
+    /// For each tap of the last axis, the pixels of a line that land in the row, and where the first does.
+    runs: Vec<(Range<usize>, usize)>,
+}
+
+/// Some neighbours in one line of the input.
+pub struct Line {
+    pub image: usize,
+    number: usize,
+    pixels: Range<usize>,
+    /// Where they start in their block.
+    column: usize,
+}
+
+/// The inputs for which a tap lands in the output, and where the first does.
+fn reached(axis: &Axis, tap: usize) -> (Range<usize>, usize) {
+    let (pad, shift) = (axis.pads[0], tap * axis.dilation);
+    match within(pad..pad + axis.output, shift, axis.stride, axis.input) {
+        inputs if inputs.is_empty() => (inputs, 0),
+        inputs => (inputs.clone(), inputs.start * axis.stride + shift - pad),
+    }
+}
+
+/// Where a phase starts in a row that is split.
+fn phase_start(axis: &Axis, phase: usize) -> usize {
+    phase * (axis.output / axis.stride) + phase.min(axis.output % axis.stride)
+}
+
+impl Landings {
+    /// For at least one axis, none of which is empty.
+    pub fn new(axes: &[Axis]) -> Result<Self> {
+        let (&last, outer) = axes.split_last().expect("there is a spatial axis");
+        let count = product(outer, |axis| axis.taps.saturating_mul(axis.input));
+        ensure_room(count.saturating_add(2 * last.taps), 2 * size_of::<usize>())?;
+        let (mut rows, mut lines) = (vec![0], 1);
+        for axis in outer {
+            let mut longer = Vec::with_capacity(rows.len() * axis.taps * axis.input);
+            for (rows, tap) in
+                rows.chunks(lines).flat_map(|it| (0..axis.taps).map(move |t| (it, t)))
+            {
+                let (inputs, first) = reached(axis, tap);
+                let row = |outer: usize, at: usize| match outer != OUTSIDE && inputs.contains(&at) {
+                    true => outer * axis.output + first + (at - inputs.start) * axis.stride,
+                    false => OUTSIDE,
+                };
+                rows.iter()
+                    .for_each(|&outer| longer.extend((0..axis.input).map(|at| row(outer, at))));
+            }
+            (rows, lines) = (longer, lines * axis.input);
+        }
+        rows.iter_mut().filter(|row| **row != OUTSIDE).for_each(|row| *row *= last.output);
+        let run = |tap: usize| {
+            let (inputs, first) = reached(&last, tap);
+            (inputs, phase_start(&last, first % last.stride) + first / last.stride)
+        };
+        Ok(Self {
+            pixels: product(axes, |axis| axis.input),
+            taps: product(axes, |axis| axis.taps),
+            outputs: product(axes, |axis| axis.output),
+            first: outer.first().copied(),
+            last,
+            rows,
+            runs: (0..last.taps).map(run).collect(),
+        })
+    }
+
+    /// Once this many pixels have been added, which is at least one: how much of a plane, in whole
+    /// rows, no other will land in, and how much they may have landed in.
+    pub fn progress(&self, done: usize) -> [usize; 2] {
+        let Some(axis) = self.first.filter(|_| done < self.pixels) else {
+            return [if done < self.pixels { 0 } else { self.outputs }, self.outputs];
+        };
+        let next = done / (self.pixels / axis.input) * axis.stride;
+        let place = |at: usize| at.saturating_sub(axis.pads[0]).min(axis.output);
+        [next, next + (axis.taps - 1) * axis.dilation + 1]
+            .map(|at| place(at) * (self.outputs / axis.output))
+    }
+
+    /// Cuts a block of pixels, which are counted across the images, at the ends of their lines.
+    pub fn cut(&self, block: Range<usize>, lines: &mut Vec<Line>) {
+        let (width, height) = (self.last.input, self.pixels / self.last.input);
+        let (mut image, mut number) = (block.start / self.pixels, block.start / width % height);
+        let (mut start, mut column) = (block.start % width, 0);
+        lines.clear();
+        while column < block.len() {
+            let count = (width - start).min(block.len() - column);
+            lines.push(Line { image, number, pixels: start..start + count, column });
+            (image, number) =
+                if number + 1 == height { (image + 1, 0) } else { (image, number + 1) };
+            (start, column) = (0, column + count);
+        }
+    }
+
+    /// Adds the terms of some lines to a plane. For each tap, `terms` gives values for the whole
+    /// block, and their factor.
+    pub fn add<'a>(
+        &self,
+        simd: Simd,
+        lines: &[Line],
+        terms: impl Fn(usize) -> (&'a [f32], f32),
+        y: &mut [f32],
+    ) {
+        simd.run(
+            #[inline(always)]
+            |fma| {
+                for (outer, rows) in self.rows.chunks(self.pixels / self.last.input).enumerate() {
+                    for (inner, (pixels, first)) in self.runs.iter().enumerate() {
+                        let (values, factor) = terms(outer * self.runs.len() + inner);
+                        for line in lines {
+                            let start = line.pixels.start.max(pixels.start);
+                            let (end, row) = (line.pixels.end.min(pixels.end), rows[line.number]);
+                            if row != OUTSIDE && start < end {
+                                let x = &values[line.column + start - line.pixels.start..];
+                                let y = &mut y[row + first + start - pixels.start..];
+                                add_run(fma, factor, &x[..end - start], &mut y[..end - start]);
+                            }
+                        }
+                    }
+                }
+            },
+        );
+    }
+
+    /// Puts each of some rows in its order. `spare` holds at least one.
+    pub fn interleave(&self, simd: Simd, y: &mut [f32], spare: &mut [f32]) {
+        let Axis { output, stride, .. } = self.last;
+        let split = &mut spare[..output];
+        simd.run(
+            #[inline(always)]
+            |_| {
+                for row in y.chunks_exact_mut(output).filter(|_| stride > 1) {
+                    split.copy_from_slice(row);
+                    if stride == 2 {
+                        let (even, odd) = split.split_at(output.div_ceil(2));
+                        row[output - 1] = even[even.len() - 1];
+                        for (y, (&even, &odd)) in
+                            row.as_chunks_mut().0.iter_mut().zip(even.iter().zip(odd))
+                        {
+                            *y = [even, odd];
+                        }
+                        continue;
+                    }
+                    for phase in 0..stride.min(output) {
+                        let own = &split[phase_start(&self.last, phase)..];
+                        row[phase..].iter_mut().step_by(stride).zip(own).for_each(|(y, &x)| *y = x);
+                    }
+                }
+            },
+        );
+    }
+}
+
+/// Runs are short, so the last vector overlaps the one before it, and there is no loop for the rest.
+#[inline(always)]
+fn add_run(fma: Fma, factor: f32, x: &[f32], y: &mut [f32]) {
+    let sum = |x: &[f32; 8], y: &[f32; 8]| from_fn(|lane| fma.mul_add(factor, x[lane], y[lane]));
+    let Some(last) = x.last_chunk().zip(y.last_chunk()).map(|(x, y)| sum(x, y)) else {
+        return y.iter_mut().zip(x).for_each(|(y, &x)| *y = fma.mul_add(factor, x, *y));
+    };
+    for (y, x) in y.as_chunks_mut().0.iter_mut().zip(x.as_chunks().0) {
+        *y = sum(x, y);
+    }
+    y.last_chunk_mut::<8>().into_iter().for_each(|y| *y = last);
+}
