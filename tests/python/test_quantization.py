@@ -107,6 +107,82 @@ def test_quantising_and_back_gives_onnx_runtimes_answer(plugbay, dtype, shape, h
         np.testing.assert_array_equal(outputs[name], want, strict=True)
 
 
+def alone(op, arrays, opset=21, **attributes):
+    """A model of one node, whose only input is the first array, and that input."""
+    names = " ".join("_" if x is None else name for name, x in arrays.items())
+    (first, x), *rest = arrays.items()
+    weights = {name: np.asarray(x) for name, x in rest if x is not None}
+    declared = {first: (x.dtype, [None] * x.ndim)}
+    return model([node(op, names, "y", **attributes)], declared, ["y"], weights, opset), {first: x}
+
+
+@pytest.mark.parametrize("op", ["QuantizeLinear", "DequantizeLinear"])
+@pytest.mark.parametrize(("dtype", "has_zero"), [(U8, False), (I8, True), (np.uint16, True)])
+@pytest.mark.parametrize(("shape", "axis"), [((), 1), ((1,), 0), ((19,), 1), ((37,), -1)])
+def test_a_device_gets_quantising_whole_or_as_arithmetic(
+    takes_whole, op, dtype, has_zero, shape, axis
+):
+    random = np.random.default_rng(0)
+    x = integers(random, dtype, 3, 19, 37)
+    x = x if op == "DequantizeLinear" else (random.integers(-900, 900, x.shape) / 8).astype(F32)
+    scale = np.array(random.choice([0.25, 0.3, 1], shape), F32)
+    zero = integers(random, dtype, *shape) // 2 if has_zero else None
+    takes_whole(op, *alone(op, {"x": x, "scale": scale, "zero": zero}, axis=axis), tolerance=0)
+
+
+@pytest.mark.parametrize("op", ["QuantizeLinear", "DequantizeLinear"])
+def test_quantising_float16_rounds_once(agrees_everywhere, op):
+    random = np.random.default_rng(0)
+    x = random.normal(0, 9, 500).astype("e") if op[0] == "Q" else integers(random, I8, 500)
+    scale, zero = np.float16(0.13), I8(-3)
+    steps = np.clip(np.round(x.astype(F32) / F32(scale)) + zero, -128, 127).astype(I8)
+    wanted = steps if op[0] == "Q" else ((x.astype(F32) - zero) * F32(scale)).astype("e")
+    graph, inputs = alone(op, {"x": x, "scale": scale, "zero": zero})
+    agrees_everywhere(graph, inputs, {"y": wanted}, tolerance=0)
+
+
+def linear(random, dtype, x, w, count):
+    """The inputs of a QLinear op. The weights have 7 bits, or the peer's sums would saturate."""
+    arrays = {"x": integers(random, dtype, *x), "sx": F32(0.02), "zx": dtype(7)}
+    arrays |= {"w": integers(random, I8, *w) // 2, "sw": random.uniform(0.01, 0.02, count)}
+    arrays |= {"zw": np.full(count, 3 if dtype == U8 else 0, I8), "sy": F32(0.4), "zy": dtype(99)}
+    return arrays | {"sw": np.asarray(arrays["sw"], F32)}
+
+
+@pytest.mark.parametrize("dtype", [U8, I8])
+@pytest.mark.parametrize(
+    ("a", "b", "count"),
+    [((2, 13, 41), (41, 70), (70,)), ((3, 5, 8), (3, 8, 9), ()), ((33,), (33, 17), (1,))],
+    ids=str,
+)
+def test_a_device_gets_a_requantised_product_whole_or_in_parts(takes_whole, dtype, a, b, count):
+    arrays = linear(np.random.default_rng(0), dtype, a, b, count)
+    takes_whole("QLinearMatMul", *alone("QLinearMatMul", arrays), tolerance=0)
+
+
+@pytest.mark.parametrize("op", ["ConvInteger", "QLinearConv"])
+@pytest.mark.parametrize(
+    ("dtype", "x", "w", "how"),
+    [
+        (U8, (2, 5, 21, 30), (50, 5, 3, 3), {"pads": [1] * 4}),
+        (I8, (1, 6, 9, 11), (6, 1, 3, 3), {"group": 6, "strides": [2, 2], "pads": [1, 0, 2, 1]}),
+        (U8, (1, 8, 7, 7), (4, 4, 1, 1), {"group": 2}),
+        (U8, (2, 3, 40), (4, 3, 4), {"strides": [3], "auto_pad": "SAME_LOWER"}),
+        (U8, (1, 2, 4, 5, 6), (3, 2, 2, 2, 2), {"dilations": [1, 2, 3]}),
+    ],
+    ids=str,
+)
+def test_a_device_gets_a_convolution_of_bytes_whole_or_in_parts(takes_whole, op, dtype, x, w, how):
+    random = np.random.default_rng(0)
+    if op == "QLinearConv":
+        arrays = linear(random, dtype, x, w, w[:1])
+        arrays["bias"] = random.integers(-3000, 3000, w[0]).astype(np.int32)
+    else:
+        arrays = linear(random, dtype, x, w, ())
+        arrays = {name: arrays[name] for name in ["x", "w", "zx", "zw"]}
+    takes_whole(op, *alone(op, arrays, **how), tolerance=0)
+
+
 @pytest.mark.parametrize("x", [[0, 0], [-3, -0.1], [0.2, 7], [-1.3, 0.4, 2.9]], ids=str)
 def test_a_dynamic_range_always_holds_zero(plugbay, x):
     inputs = {"x": np.array(x, F32)}
@@ -126,10 +202,15 @@ def test_a_dynamic_range_always_holds_zero(plugbay, x):
         (node("DequantizeLinear", "x scales", "y"), "x must be uint8"),
         (node("MatMulInteger", "x q", "y"), "A must be uint8 or int8"),
         (node("MatMulInteger", "q q q", "y"), "does not broadcast to [4, 1]"),
+        (node("QLinearMatMul", "q s z q scales z s z", "y"), "b_scale must be a scalar or [4]"),
+        (node("QLinearMatMul", "q s s q s z s z", "y"), "a_zero_point must be uint8"),
+        (node("ConvInteger", "image image q", "y"), "x_zero_point must be a scalar"),
+        (node("QLinearConv", "image s z image s z s z scales", "y"), "B must have the shape [2]"),
     ],
 )
 def test_a_wrong_operand_is_refused_with_its_cause(plugbay, step, cause):
     inputs = {"x": (F32, [3, 4]), "scales": (F32, [3]), "q": (U8, [4, 4])}
+    inputs |= {"s": (F32, []), "z": (U8, []), "image": (U8, [2, 1, 3])}
     path = save(model([step], inputs, ["y"], opset=21), plugbay.folder / "model.onnx")
     assert cause in plugbay.fails("run", path, "--random-inputs")
 

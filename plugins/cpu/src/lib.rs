@@ -34,6 +34,7 @@ mod number;
 mod overlap;
 mod pad;
 mod pool;
+mod quantized;
 mod random;
 mod range;
 mod recurrent;
@@ -91,6 +92,7 @@ fn register(registrar: &mut Registrar) -> Result<()> {
     overlap::register(kernels)?;
     pad::register(kernels)?;
     pool::register(kernels)?;
+    quantized::register(kernels)?;
     random::register(kernels)?;
     range::register(kernels)?;
     recurrent::register(kernels)?;

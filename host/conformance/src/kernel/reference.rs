@@ -6,7 +6,7 @@
 use plugbay::{Array, Attribute, Code, DType, Device, Result, Runtime};
 
 use super::elements::{convert, from_floats};
-use super::forms::{recurrent, resizing};
+use super::forms::{quantized, recurrent, resizing};
 use super::problem::Problem;
 use super::tolerance::{self, Tolerance};
 
@@ -87,6 +87,11 @@ impl Reference {
         match op {
             "LSTM" | "GRU" => recurrent::answers(self, op, dtype, problem),
             "Resize" => Ok(vec![resizing::answer(self, dtype, problem)?]),
+            "QuantizeLinear" | "DequantizeLinear" => Ok(vec![quantized::linear_answer(problem)]),
+            "ConvInteger" | "QLinearConv" | "QLinearMatMul" => {
+                Ok(vec![quantized::integer_answer(self, op, problem)?])
+            }
+            "plugbay.PackedMatMul" => Ok(vec![quantized::packed_answer(dtype, problem)]),
             _ => Ok(vec![self.solve(op, dtype, problem)?]),
         }
     }

@@ -246,7 +246,7 @@ fn has_own_product(device: &Target, site: &Site<'_>) -> Result<bool> {
 /// device's 16-bit kernels where it can. A kernel for the whole op in `float32` is better still.
 fn stays_narrow(device: &Target, op: &Op) -> bool {
     let Definition { domain, name, .. } = &*op.definition;
-    matches!(name.as_str(), "ConvTranspose" | "Resize")
+    matches!(name.as_str(), "ConvTranspose" | "PackedMatMul" | "Resize")
         && (device.registry().kernels(&device.queue().instance.kind, domain, name).iter())
             .all(|kernel| !kernel.dtypes.contains(&DType::F32))
 }
@@ -273,7 +273,9 @@ fn widen(builder: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result
     }
     let mut outputs = builder.apply(op.clone(), &wide)?;
     for value in outputs.iter_mut().filter(|_| !op.definition.fixed_output) {
-        *value = builder.cast(*value, narrow)?;
+        if dtype(builder, *value).is_none_or(DType::is_float) {
+            *value = builder.cast(*value, narrow)?;
+        }
     }
     Ok(Some(outputs))
 }

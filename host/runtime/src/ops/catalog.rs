@@ -32,17 +32,18 @@ pub(crate) fn find(
     name: &str,
     version: i64,
 ) -> Option<Arc<Definition>> {
-    if let Some(definition) =
-        BUILTIN.get(&qualified_name(domain, name)).filter(|found| found.domain == domain)
-    {
-        return Some(Arc::clone(definition));
+    let own = BUILTIN.get(&qualified_name(domain, name)).filter(|found| found.domain == domain);
+    // No plugin can define one of ONNX's ops. Another vendor's stays with a plugin that does.
+    if domain.is_empty() {
+        return own.cloned();
     }
     let forms = registry
         .custom_ops(domain, name)
         .into_iter()
         .filter(|op| i64::from(op.table.form) <= version);
     // Of equal forms this takes the last, which after reversing is the best plugin's.
-    forms.rev().max_by_key(|op| op.table.form).map(|op| Arc::new(custom::define(op)))
+    let newest = forms.rev().max_by_key(|op| op.table.form);
+    newest.map(|op| Arc::new(custom::define(op))).or_else(|| own.cloned())
 }
 
 /// The newest definition with this qualified name.

@@ -15,13 +15,13 @@ mod tiling;
 use plugbay_api::{DType, Element, Result};
 
 use self::epilogue::Epilogue;
-use self::matrix::Batch;
-pub use self::matrix::Matrix;
+pub use self::matrix::{Batch, Matrix};
 pub use self::microkernel::{HEIGHT, Microkernel, Panels, Tiled};
 pub use self::pack::pack;
+pub use self::quantized::Side;
 use self::thin::Thin;
-pub use self::tiling::PRODUCTS_PER_COST;
-use self::tiling::{Finish, Right};
+use self::tiling::Finish;
+pub use self::tiling::{PRODUCTS_PER_COST, Right, multiply};
 use crate::activation::Activation;
 use crate::kernels::{Call, Input, Kernels, Setup, Spec, output, with_type};
 use crate::machine::Machine;

@@ -24,7 +24,7 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
 
 /// One side of the product, with K along its columns: A, or B transposed.
 #[derive(Clone, Copy)]
-pub(super) struct Side<'a> {
+pub struct Side<'a> {
     pub values: Matrix<'a, u8>,
     /// One for each row.
     pub zero_points: Option<Matrix<'a, u8>>,
@@ -56,7 +56,7 @@ impl<'a> Side<'a> {
     }
 
     /// Writes A as rows of pairs.
-    pub(super) fn widen(&self, machine: &Machine, target: &mut [i32]) {
+    pub fn widen(&self, machine: &Machine, target: &mut [i32]) {
         let (pairs, flip) = (self.pairs(), self.flip);
         machine.for_rows(target, pairs, target.len(), &|first, target| {
             machine.simd.run(
@@ -83,7 +83,7 @@ impl<'a> Side<'a> {
     }
 
     /// Writes B as panels of pairs.
-    pub(super) fn pack(&self, machine: &Machine, packed: &mut [i32]) {
+    pub fn pack(&self, machine: &Machine, packed: &mut [i32]) {
         let (b, flip, width) =
             (self.values.transposed(), self.flip, i32::microkernel(machine.simd).width);
         let panel_len = self.pairs() * width;
@@ -116,7 +116,7 @@ impl<'a> Side<'a> {
         });
     }
 
-    pub(super) fn packed_len(&self, simd: Simd) -> usize {
+    pub fn packed_len(&self, simd: Simd) -> usize {
         packed_len(self.pairs(), self.values.rows, i32::microkernel(simd).width)
     }
 }

@@ -8,6 +8,7 @@ mod numerical;
 mod ordering;
 mod placing;
 mod products;
+pub(super) mod quantized;
 pub(super) mod recurrent;
 mod reductions;
 pub(super) mod resizing;
@@ -66,7 +67,16 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("RotaryEmbedding-23", FLOATS, norms::rotation),
     ("plugbay.Attention-1", FLOATS, attention::problems),
     ("MatMul-1", NUMBERS, products::plain),
-    ("MatMulInteger-10", |dtype| matches!(dtype, DType::U8 | DType::I8), products::quantized),
+    ("MatMulInteger-10", quantized::is_byte, products::quantized),
+    ("QLinearMatMul-10", quantized::is_byte, quantized::product),
+    ("ConvInteger-10 QLinearConv-10", quantized::is_byte, quantized::convolution),
+    ("QuantizeLinear-13", quantized::is_quantized, quantized::linear),
+    (
+        "DequantizeLinear-13",
+        |it| quantized::is_quantized(it) || it == DType::I32,
+        quantized::linear,
+    ),
+    ("plugbay.PackedMatMul-1", FLOATS, quantized::packed),
     ("plugbay.FusedMatMul-1", FLOATS, products::fused),
     ("LSTM-14 GRU-14", FLOATS, recurrent::cells),
     ("Gather-1", ANY, indexing::gather),

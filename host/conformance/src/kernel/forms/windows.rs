@@ -80,7 +80,7 @@ pub(super) const SAME: [&[i64]; 3] = [&[1, 1], &[1, 1], &[1, 1, 1, 1]];
 const VALID: [&[i64]; 3] = [&[1, 1], &[1, 1], &[0, 0, 0, 0]];
 const HALVING: [&[i64]; 3] = [&[2, 2], &[1, 1], &[1, 1, 1, 1]];
 
-fn convolutions(set: Set) -> &'static [Convolution] {
+pub(super) fn convolutions(set: Set) -> &'static [Convolution] {
     match set {
         Set::Ordinary => &[
             (&[1, 1, 1], &[1, 1, 1], [&[1], &[1], &[0, 0]], 1),

@@ -19,6 +19,7 @@ mod grids;
 mod heads;
 mod images;
 mod indexing;
+mod integer_products;
 mod linear_attention;
 mod losses;
 mod masks;
@@ -27,6 +28,7 @@ mod matrices;
 mod normalization;
 mod norms;
 mod overlapping;
+mod packed_product;
 mod packing;
 mod padding;
 mod phases;
@@ -83,6 +85,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         grids::ops,
         images::ops,
         indexing::ops,
+        integer_products::ops,
         linear_attention::ops,
         losses::ops,
         masks::ops,
@@ -91,6 +94,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         normalization::ops,
         norms::ops,
         overlapping::ops,
+        packed_product::ops,
         packing::ops,
         padding::ops,
         pooling::ops,

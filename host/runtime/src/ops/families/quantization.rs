@@ -1,78 +1,45 @@
-//! Linear quantisation. Only the integer product has a form: the rest is arithmetic around it.
+//! Linear quantisation, between floats and integers. The forms have a scale for the whole tensor or
+//! for each index of an axis, as libraries do. Blocks are arithmetic.
 
 use smallvec::smallvec;
 
-use super::convolution::{convolving, multiply_windows, per_channel};
-use super::matmul::Product;
-use super::windows::{completed, filtering};
+use super::convolution::per_channel;
 use super::*;
-use crate::ir::dtype_from_onnx;
-use crate::ops::Operand;
+use crate::ir::{dtype_from_onnx, dtype_to_onnx};
+use crate::ops::is_half;
 
-const BYTES: &[DType] = &[DType::U8, DType::I8];
+const QUANTIZED: &[DType] = &[DType::U8, DType::I8, DType::U16, DType::I16];
+const REAL: &[DType] = &[DType::F32, DType::F16, DType::BF16];
 
 pub(super) fn ops() -> Vec<Definition> {
-    let text = "A, B, as for MatMul, each uint8 or int8; optional zero points of their dtypes, [batch.., M, 1] and \
-                [batch.., 1, N] → (A − a_zero_point)·(B − b_zero_point), fixed as int32. Only the sum may wrap.";
-    let optional = |name| data(name).optional();
-    let blocked = |definition: Definition| {
-        definition.attribute("axis", 1).attribute("block_size", 0).attribute("output_dtype", 0)
-    };
-    let convolves = |definition| filtering(definition).attribute("group", 1);
-    let linear = |names: [&str; 2]| {
-        let parts = |name| ["", "_scale", "_zero_point"].map(|part| data(&format!("{name}{part}")));
-        [&parts(names[0])[..], &parts(names[1]), &parts("y")[1..]].concat()
+    let there = "X [outer, n, inner], a float of at most 32 bits; scale [n], fixed as float32; optional zero point [n], \
+                 of Y's dtype → Y, of X's shape and an 8-bit or 16-bit integer: X / scale in float32, rounded to even, \
+                 plus the zero point, and saturated. With one scale for all of X, n is 1. NaN may give any value.";
+    let back = "X [outer, n, inner], an 8-bit or 16-bit integer or int32; scale [n], fixed as float32; optional zero \
+                point [n], of X's dtype → Y, of X's shape and a float of at most 32 bits: (X − zero point) × scale in \
+                float32. With one scale for all of X, n is 1.";
+    let define = |name, side: &str, infer, text| {
+        let zero_point = data(&format!("{side}_zero_point")).optional();
+        let inputs = [data("x"), fixed(&format!("{side}_scale")), zero_point];
+        Definition::new(name, 13, inputs, infer, Action::Kernel(Arrange::With(arrange), text))
+            .numerics(|_| Numerics::Opaque)
+            .attribute("axis", 1)
+            .attribute("block_size", 0)
+            .attribute("output_dtype", 0)
     };
     vec![
-        blocked(Definition::composite(
-            "QuantizeLinear",
-            [data("x"), data("y_scale"), optional("y_zero_point")],
-            quantize,
-        ))
-        .attribute("saturate", 1)
-        .attribute("precision", 0),
-        blocked(Definition::composite(
-            "DequantizeLinear",
-            [data("x"), data("x_scale"), optional("x_zero_point")],
-            dequantize,
-        )),
+        (define("QuantizeLinear", "y", infer_quantized, there).attribute("saturate", 1))
+            .attribute("precision", 0)
+            .lower(quantize_to_form)
+            .decompose(quantize),
+        (define("DequantizeLinear", "x", infer_real, back).lower(dequantize_to_form))
+            .decompose(dequantize),
         Definition::composite("DynamicQuantizeLinear", [data("x")], quantize_dynamically)
             .outputs(3),
-        Definition::new(
-            "MatMulInteger",
-            10,
-            [data("A"), data("B"), optional("a_zero_point"), optional("b_zero_point")],
-            infer_product,
-            Action::Kernel(Arrange::With(arrange_product), text),
-        )
-        .fixed_output()
-        .lower(|b, op, inputs| {
-            let Some(given) = super::optional(inputs, 2) else { return Ok(None) };
-            let mut inputs = inputs.to_vec();
-            inputs[2] = Some(per_row(b, given)?);
-            (inputs[2] != Some(given)).then(|| b.apply(op.clone(), &inputs)).transpose()
-        })
-        .decompose(|b, _, inputs| {
-            let [left, right] = required(inputs);
-            let left = centred(b, left, super::optional(inputs, 2), DType::I32)?;
-            let right = centred(b, right, super::optional(inputs, 3), DType::I32)?;
-            gives(b.call("MatMul", &[left, right]))
-        }),
-        convolves(Definition::composite(
-            "ConvInteger",
-            [data("x"), data("w"), optional("x_zero_point"), optional("w_zero_point")],
-            integer_convolution,
-        )),
-        Definition::composite("QLinearMatMul", linear(["a", "b"]), linear_product),
-        convolves(Definition::composite(
-            "QLinearConv",
-            [linear(["x", "w"]), vec![optional("B")]].concat(),
-            linear_convolution,
-        )),
     ]
 }
 
-fn check_dtype(name: &str, dtype: DType, allowed: &[DType]) -> Result<()> {
+pub(super) fn check_dtype(name: &str, dtype: DType, allowed: &[DType]) -> Result<()> {
     if allowed.contains(&dtype) {
         return Ok(());
     }
@@ -81,7 +48,12 @@ fn check_dtype(name: &str, dtype: DType, allowed: &[DType]) -> Result<()> {
 }
 
 /// `x - zero_point`, in a wider type.
-fn centred(b: &mut Builder<'_>, x: Value, zero_point: Option<Value>, wide: DType) -> Result<Value> {
+pub(super) fn centred(
+    b: &mut Builder<'_>,
+    x: Value,
+    zero_point: Option<Value>,
+    wide: DType,
+) -> Result<Value> {
     let x = b.cast(x, wide)?;
     let Some(zero_point) = zero_point else { return Ok(x) };
     let zero_point = b.cast(zero_point, wide)?;
@@ -89,13 +61,13 @@ fn centred(b: &mut Builder<'_>, x: Value, zero_point: Option<Value>, wide: DType
 }
 
 /// Rounds `float32` steps to even, adds the zero point, and clamps the sum to `dtype`.
-fn saturate(
+pub(super) fn saturate(
     b: &mut Builder<'_>,
     steps: Value,
     zero_point: Option<Value>,
     dtype: DType,
 ) -> Result<Value> {
-    check_dtype("the quantised type", dtype, &[DType::U8, DType::I8, DType::U16, DType::I16])?;
+    check_dtype("the quantised type", dtype, QUANTIZED)?;
     let mut y = b.call("Round", &[steps])?;
     if let Some(zero_point) = zero_point {
         let zero_point = b.cast(zero_point, DType::F32)?;
@@ -109,31 +81,17 @@ fn saturate(
 }
 
 /// A scale or zero point that has one element, as a scalar.
-fn single(b: &mut Builder<'_>, value: Value) -> Result<Value> {
+pub(super) fn single(b: &mut Builder<'_>, value: Value) -> Result<Value> {
     let scalar = b.ints([]);
     b.call("Reshape", &[value, scalar])
         .map_err(|error| error.context("a per-tensor scale or zero point"))
 }
 
-/// A scale or zero point of a product's left side, where a vector has one value for each row.
-fn per_row(b: &mut Builder<'_>, value: Value) -> Result<Value> {
-    if !matches!(b.ty(value)?.shape[..], [size] if size != 1) {
-        return Ok(value);
-    }
-    let last = b.ints([1]);
-    b.call("Unsqueeze", &[value, last])
-}
-
-/// A scale or zero point for the whole of `x`, for each index of an axis, or for each block along
-/// it, shaped to broadcast against `x`.
-fn spread(b: &mut Builder<'_>, op: &Op, value: Value, x: Value) -> Result<Value> {
-    let (own, sizes, block) =
-        (b.ty(value)?.shape.clone(), b.ty(x)?.shape.clone(), op.int("block_size"));
-    if matches!(own[..], [] | [1]) {
-        return single(b, value);
-    }
+/// The axis along which a scale or zero point of the shape `own` varies, if it suits x's `sizes`.
+fn spread_axis(op: &Op, own: &[i64], sizes: &[i64]) -> Result<usize> {
+    let block = op.int("block_size");
     let axis = shape::axis(op.int("axis"), sizes.len())?;
-    let mut wanted = if block > 0 { sizes.clone() } else { smallvec![sizes[axis]] };
+    let mut wanted = if block > 0 { Dims::from(sizes) } else { smallvec![sizes[axis]] };
     if block > 0 && sizes[axis] != UNKNOWN {
         wanted[axis] = sizes[axis].unsigned_abs().div_ceil(block as u64) as i64;
     }
@@ -143,11 +101,44 @@ fn spread(b: &mut Builder<'_>, op: &Op, value: Value, x: Value) -> Result<Value>
         return Err(Error::invalid(format!(
             "for x {} with axis = {axis} and block_size = {block}, the scale and zero point must be \
              scalars or {}, not {}",
-            Shown(&sizes),
+            Shown(sizes),
             Shown(&wanted),
-            Shown(&own)
+            Shown(own)
         )));
     }
+    Ok(axis)
+}
+
+/// X as the forms have it.
+fn channels(site: &Site<'_>) -> Result<[i64; 3]> {
+    let (x, mut sizes) = (site.input(0).shape, None);
+    for list in site.inputs[1..].iter().flatten() {
+        match list.shape {
+            [] | [1] => {}
+            [UNKNOWN] => sizes = Some([UNKNOWN; 3]),
+            own => sizes = Some(spread_axis(site.op, own, x).map(|at| around(x, at..at + 1))?),
+        }
+    }
+    Ok(sizes.unwrap_or([1, 1, shape::product(x)]))
+}
+
+fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
+    let sizes = channels(site)?;
+    let lists = site.inputs[1..].iter().map(|_| Feed::broadcast(sizes[1..2].into(), &sizes[1..2]));
+    arrangement([Feed::reshape(&sizes)].into_iter().chain(lists), &sizes)
+}
+
+/// A scale or zero point for the whole of `x`, for each index of an axis, or for each block along
+/// it, shaped to broadcast against `x`.
+fn spread(b: &mut Builder<'_>, op: &Op, value: Value, x: Value) -> Result<Value> {
+    let (own, sizes, block) =
+        (b.ty(value)?.shape.clone(), b.ty(x)?.shape.clone(), op.int("block_size"));
+    // Where there is no such axis, a length that is not known yet can only be 1.
+    let is_lone = own[..] == [UNKNOWN] && shape::axis(op.int("axis"), sizes.len()).is_err();
+    if is_lone || matches!(own[..], [] | [1]) {
+        return single(b, value);
+    }
+    let axis = spread_axis(op, &own, &sizes)?;
     if block == 0 {
         return per_channel(b, value, sizes.len() - axis + 1);
     }
@@ -164,11 +155,53 @@ fn named_dtype(op: &Op, attribute: &str) -> Result<Option<DType>> {
     Some(op.int(attribute)).filter(|&code| code != 0).map(dtype_from_onnx).transpose()
 }
 
-fn quantize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let ([x, scale], stated) = (required(inputs), named_dtype(op, "output_dtype")?);
-    let zero_point = optional(inputs, 2).map(|value| spread(b, op, value, x)).transpose()?;
-    let dtype = zero_point.map(|value| b.dtype(value)).transpose()?.or(stated).unwrap_or(DType::U8);
+fn quantized_dtype(site: &Site<'_>) -> Result<DType> {
+    let stated = named_dtype(site.op, "output_dtype")?;
+    let dtype = site.optional(2).map(|zero_point| zero_point.dtype).or(stated).unwrap_or(DType::U8);
     check_dtype("y_zero_point", dtype, &[stated.unwrap_or(dtype)])?;
+    check_dtype("the quantised type", dtype, QUANTIZED).map(|()| dtype)
+}
+
+fn infer_quantized(site: &Site<'_>) -> Result<Types> {
+    channels(site)?;
+    Type::one(quantized_dtype(site)?, site.input(0).shape)
+}
+
+/// The steps of one op are kept in `float32`, so a 16-bit scale is widened unless `precision` is stated.
+fn quantize_to_form(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let [x, scale] = required(inputs);
+    let is_covered = op.int("block_size") == 0
+        && REAL.contains(&b.dtype(x)?)
+        && REAL.contains(&b.dtype(scale)?)
+        && named_dtype(op, "precision")?.is_none_or(|precision| precision == DType::F32);
+    match is_covered {
+        false => quantize(b, op, inputs),
+        true if is_half(b.dtype(scale)?) => with_single_scales(b, op.clone(), inputs, &[1]),
+        true => Ok(None),
+    }
+}
+
+/// Adds the op with these inputs cast to `float32`.
+pub(super) fn with_single_scales(
+    b: &mut Builder<'_>,
+    op: Op,
+    inputs: &[Option<Value>],
+    scales: &[usize],
+) -> Result<Option<Values>> {
+    let mut inputs = inputs.to_vec();
+    for &index in scales {
+        inputs[index] = inputs[index].map(|scale| b.cast(scale, DType::F32)).transpose()?;
+    }
+    b.apply(op, &inputs).map(Some)
+}
+
+fn quantize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
+    let ([x, scale], dtype) = (required(inputs), b.inspect(op, inputs, quantized_dtype)?);
+    let zero_point = optional(inputs, 2).map(|value| spread(b, op, value, x)).transpose()?;
     let precision = named_dtype(op, "precision")?.unwrap_or(b.dtype(scale)?);
     let precision = if precision.is_float() { precision } else { DType::F64 };
     let scale = spread(b, op, scale, x)?;
@@ -178,14 +211,38 @@ fn quantize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Op
     gives(saturate(b, steps, zero_point, dtype))
 }
 
+fn real_dtype(site: &Site<'_>) -> Result<DType> {
+    let dtype = site.input(0).dtype;
+    check_dtype("x", dtype, &[QUANTIZED, &[DType::I32]].concat())?;
+    site.optional(2).map_or(Ok(()), |given| check_dtype("x_zero_point", given.dtype, &[dtype]))?;
+    let result = named_dtype(site.op, "output_dtype")?.unwrap_or(site.input(1).dtype);
+    check_dtype("the result", result, REAL).map(|()| result)
+}
+
+fn infer_real(site: &Site<'_>) -> Result<Types> {
+    let dtype = real_dtype(site)?;
+    channels(site).and_then(|_| Type::one(dtype, site.input(0).shape))
+}
+
+fn dequantize_to_form(
+    b: &mut Builder<'_>,
+    op: &Op,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    if op.int("block_size") != 0 {
+        return dequantize(b, op, inputs);
+    }
+    if b.dtype(required::<2>(inputs)[1])? == DType::F32 {
+        return Ok(None);
+    }
+    let mut stated = op.clone();
+    stated.set("output_dtype", dtype_to_onnx(b.inspect(op, inputs, real_dtype)?));
+    with_single_scales(b, stated, inputs, &[1])
+}
+
 fn dequantize(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let [x, scale] = required(inputs);
-    let dtype = b.dtype(x)?;
-    check_dtype("x", dtype, &[DType::U8, DType::I8, DType::U16, DType::I16, DType::I32])?;
+    let ([x, scale], result) = (required(inputs), b.inspect(op, inputs, real_dtype)?);
     let zero_point = optional(inputs, 2).map(|value| spread(b, op, value, x)).transpose()?;
-    zero_point.map_or(Ok(()), |value| check_dtype("x_zero_point", b.dtype(value)?, &[dtype]))?;
-    let result = named_dtype(op, "output_dtype")?.unwrap_or(b.dtype(scale)?);
-    check_dtype("the result", result, &[DType::F32, DType::F16, DType::BF16])?;
     let scale = spread(b, op, scale, x)?;
     let factors = [centred(b, x, zero_point, DType::F32)?, b.cast(scale, DType::F32)?];
     let y = b.call("Mul", &factors)?;
@@ -210,106 +267,6 @@ fn quantize_dynamically(
         [b.call("Equal", &[most, least])?, b.number(x, 1.0)?, b.with_number("Div", range, 255.0)?];
     let scale = b.call("Where", &choices)?;
     let below = b.call("Neg", &[least])?;
-    let below = b.call("Div", &[below, scale])?;
-    let zero_point = saturate(b, below, None, DType::U8)?;
-    let steps = b.call("Div", &[x, scale])?;
-    Ok(Some(smallvec![saturate(b, steps, Some(zero_point), DType::U8)?, scale, zero_point]))
-}
-
-/// The shapes that a product's zero points are broadcast to.
-fn zero_point_shapes(site: &Site<'_>, product: &Product) -> [Dims; 2] {
-    let (m, n) = (product.m.unwrap_or(1), product.n.unwrap_or(1));
-    let has_batch = site.input(1).shape.len() > 2;
-    [product.with([m, 1]), if has_batch { product.with([1, n]) } else { smallvec![1, n] }]
-}
-
-fn infer_product(site: &Site<'_>) -> Result<Types> {
-    let (product, names) = (Product::of(site)?, &site.op.definition.inputs);
-    for (side, wanted) in zero_point_shapes(site, &product).iter().enumerate() {
-        check_dtype(&names[side].name, site.input(side).dtype, BYTES)?;
-        let Some(Operand { dtype, shape: own, .. }) = site.optional(side + 2) else { continue };
-        let name = &names[side + 2].name;
-        check_dtype(name, dtype, &[site.input(side).dtype])?;
-        let mut sizes = own.iter().rev().zip(wanted.iter().rev());
-        if own.len() > wanted.len() || sizes.any(|(&a, &b)| a != 1 && shape::unify(a, b).is_none())
-        {
-            let (own, wanted) = (Shown(own), Shown(wanted));
-            return Err(Error::invalid(format!("{name} {own} does not broadcast to {wanted}")));
-        }
-    }
-    Type::one(DType::I32, product.shape())
-}
-
-fn arrange_product(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
-    let mut arranged = matmul::arrange(site, output)?;
-    let [rows, columns] = zero_point_shapes(site, &Product::of(site)?);
-    let mut folded = arranged.output.clone();
-    folded[arranged.output.len() - 1] = 1;
-    arranged
-        .inputs
-        .extend([Feed::broadcast(rows, &folded), Feed::broadcast(columns.clone(), &columns)]);
-    Ok(arranged)
-}
-
-/// The padding is x's zero point, which stands for 0.
-fn integer_convolution(
-    b: &mut Builder<'_>,
-    op: &Op,
-    inputs: &[Option<Value>],
-) -> Result<Option<Values>> {
-    let [x, w] = required(inputs);
-    let op = completed(op, &b.ty(x)?.shape)?;
-    convolution::output_shape(&op, &b.ty(x)?.shape, &b.ty(w)?.shape)?;
-    let x_zero = optional(inputs, 2).map(|value| single(b, value)).transpose()?;
-    let mut w_zero = optional(inputs, 3);
-    if let Some(value) = &mut w_zero {
-        let filters = b.call_with("Shape", &[w], &[("end", 1.into())])?;
-        let parts = [b.call("Expand", &[*value, filters])?, b.ints([op.int("group"), -1, 1])];
-        *value = b.call("Reshape", &parts)?;
-    }
-    let fill = x_zero.map_or_else(|| b.number(x, 0.0), Ok)?;
-    gives(multiply_windows(b, &op, [x, w], fill, |b, [filters, windows]| {
-        let product = Op::new::<&str>(crate::ops::builtin("MatMulInteger"), &[], 1)?;
-        Ok(b.apply(product, &[Some(filters), Some(windows), w_zero, x_zero])?[0])
-    }))
-}
-
-/// Quantises `int32` sums, given the scales of their two factors and of the result.
-fn requantize(
-    b: &mut Builder<'_>,
-    sums: Value,
-    scales: [Value; 3],
-    zero_point: Value,
-) -> Result<Value> {
-    let [left, right, result] = scales.map(|scale| b.cast(scale, DType::F32));
-    let unit = b.call("Mul", &[left?, right?])?;
-    let factors = [b.cast(sums, DType::F32)?, b.call("Div", &[unit, result?])?];
-    let steps = b.call("Mul", &factors)?;
-    saturate(b, steps, Some(zero_point), b.dtype(zero_point)?)
-}
-
-fn linear_product(b: &mut Builder<'_>, _: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let [left, left_scale, left_zero, right, right_scale, right_zero, scale, zero] =
-        required(inputs);
-    let sums = b.call("MatMulInteger", &[left, right, left_zero, right_zero])?;
-    let (scales, zero) =
-        ([per_row(b, left_scale)?, right_scale, per_row(b, scale)?], per_row(b, zero)?);
-    gives(requantize(b, sums, scales, zero))
-}
-
-fn linear_convolution(
-    b: &mut Builder<'_>,
-    op: &Op,
-    inputs: &[Option<Value>],
-) -> Result<Option<Values>> {
-    let [x, x_scale, x_zero, w, w_scale, w_zero, scale, zero] = required(inputs);
-    let rank = b.ty(x)?.shape.len();
-    let mut sums = b.call_with("ConvInteger", &[x, w, x_zero, w_zero], &convolving(op))?;
-    if let Some(bias) = optional(inputs, 8) {
-        let bias = per_channel(b, bias, rank)?;
-        sums = b.call("Add", &[sums, bias])?;
-    }
-    let scales = [single(b, x_scale)?, per_channel(b, w_scale, rank)?, single(b, scale)?];
-    let zero = single(b, zero)?;
-    gives(requantize(b, sums, scales, zero))
+    let zero_point = formula!(b, QuantizeLinear(below, scale))?;
+    Ok(Some(smallvec![formula!(b, QuantizeLinear(x, scale, zero_point))?, scale, zero_point]))
 }

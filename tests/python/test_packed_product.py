@@ -1,0 +1,115 @@
+"""MatMulNBits gives ONNX Runtime's answer, with its weights packed or as other ops."""
+
+import subprocess
+
+import numpy as np
+import pytest
+
+from command import ROOT
+from onnx_models import model, node, reference, save
+
+
+def layer(a, n, bits=4, block_size=32, zeros=None, flat=False, dtype=np.float32, **attributes):
+    """A model whose only input is A, and that input. It has a bias if it has zero points."""
+    random, blocks = np.random.default_rng(0), -(-a[-1] // block_size)
+    weights = {
+        "B": random.integers(0, 256, (n, blocks, block_size * bits // 8), np.uint8),
+        "S": (random.uniform(-1, 1, (n, blocks)) / 2**bits).astype(dtype),
+    }
+    if zeros == "packed":
+        weights["Z"] = random.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8)
+    elif zeros == "float":
+        weights["Z"] = random.uniform(0, 2**bits, (n, blocks)).astype(dtype)
+    if flat:
+        weights = {name: x if name == "B" else x.ravel() for name, x in weights.items()}
+    if zeros:
+        weights["bias"] = random.normal(size=n).astype(dtype)
+    names = "A B S Z _ bias" if zeros else "A B S"
+    sizes = {"K": a[-1], "N": n, "bits": bits, "block_size": block_size}
+    step = node("MatMulNBits", names, "y", domain="com.microsoft", **(sizes | attributes))
+    graph = model([step], {"A": (dtype, [None] * len(a))}, ["y"], weights)
+    return graph, {"A": (random.normal(size=a) / 4).astype(dtype)}
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("zeros", [None, "packed"])
+@pytest.mark.parametrize(
+    ("a", "n", "block_size", "flat"),
+    [((1, 1, 96), 33, 32, False), ((2, 9, 300), 150, 128, True), ((3, 41), 1, 16, False)],
+    ids=str,
+)
+def test_a_device_gets_the_packed_weights_or_a_plain_product(
+    takes_whole, a, n, block_size, flat, zeros, bits
+):
+    takes_whole("PackedMatMul", *layer(a, n, bits, block_size, zeros, flat))
+
+
+@pytest.mark.parametrize(
+    "how",
+    [{"zeros": "packed"}, {"zeros": "float"}, {"bits": 2, "zeros": "packed"}, {"bits": 2}],
+    ids=str,
+)
+def test_every_layout_runs_on_every_device(agrees_everywhere, how):
+    agrees_everywhere(*layer((5, 160), 12, **how))
+
+
+def test_a_lower_accuracy_level_gives_the_exact_product(agrees_everywhere):
+    agrees_everywhere(*layer((5, 64), 8, accuracy_level=4), reference(*layer((5, 64), 8)))
+
+
+def test_float16_weights_stay_packed_on_the_cpu(plugbay):
+    graph, inputs = layer((3, 64), 8, zeros="packed", dtype=np.float16)
+    done = plugbay.run(save(graph, plugbay.folder / "model.onnx"), inputs, "--explain")
+    np.testing.assert_allclose(done.outputs["y"], reference(graph, inputs)["y"], 2e-3, 2e-3)
+    assert "PackedMatMul" in str(done.report["nodes"])
+
+
+def test_the_gradient_is_the_product_with_the_weights():
+    import plugbay
+
+    graph, inputs = layer((2, 48), 5)
+    weights = reference(graph, {"A": np.eye(48, dtype=np.float32)})["y"]
+    loaded, a = plugbay.load(graph.SerializeToString()), plugbay.tensor(inputs["A"])
+    with plugbay.Tape(a) as tape:
+        total = loaded.run({"A": a})["y"].sum()
+    np.testing.assert_allclose(tape.gradient(total, a), np.tile(weights.sum(1), (2, 1)), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("attributes", "words"),
+    [
+        ({"bits": 3}, "bits is 3, but must be one of [2, 4, 8]"),
+        ({"block_size": 24}, "block_size is 24, but must be a power of two"),
+        ({"weight_prepacked": 1}, "weight_prepacked is not supported"),
+        ({"accuracy_level": 5}, "accuracy_level is 5"),
+        ({"sparsity": 1}, 'the attribute "sparsity" is not supported'),
+        ({"N": 9}, "B: "),
+        ({"K": 60}, "A must have the shape [2, 60]"),
+    ],
+    ids=str,
+)
+def test_what_is_not_honoured_is_refused_by_name(plugbay, attributes, words):
+    graph, inputs = layer((2, 64), 8, **attributes)
+    np.savez(plugbay.folder / "inputs.npz", **inputs)
+    path = save(graph, plugbay.folder / "model.onnx")
+    assert words in plugbay.fails("run", path, "--input", "inputs.npz")
+
+
+def test_reordered_channels_are_refused_by_name(plugbay):
+    graph, _ = layer((2, 64), 8, zeros="packed")
+    graph.graph.node[0].input[4] = "Z"
+    path = save(graph, plugbay.folder / "model.onnx")
+    assert "g_idx is not supported" in plugbay.fails("run", path, "--random-inputs")
+
+
+def test_a_plugin_that_registers_the_op_keeps_it(plugbay):
+    """The double's op has one input, and gives its attribute."""
+    library, source = plugbay.folder / "libown.so", ROOT / "tests/fixtures/c/resized.c"
+    flags = ['-DOP_DOMAIN="com.microsoft"', '-DOP_NAME="MatMulNBits"', "-shared", "-fPIC"]
+    subprocess.run(
+        ["gcc", *flags, "-I", ROOT / "plugin-api/include", source, "-o", library], check=True
+    )
+    inputs = {"x": np.zeros(1, np.int64)}
+    graph = model([node("MatMulNBits", "x", "y", domain="com.microsoft", value=5)], inputs, ["y"])
+    path = save(graph, plugbay.folder / "model.onnx")
+    assert plugbay.run(path, inputs, "--plugin", library).outputs["y"] == 5
