@@ -34,9 +34,6 @@ from ort import onnxruntime
 MIB = 1 << 20
 TIMES = 3
 SPARE_MEMORY = 32 * MIB
-# These have no kernels of their own yet. They are listed, and do not decide the verdict.
-EXCUSED = {"QuantizeLinear", "DequantizeLinear", "DynamicQuantizeLinear"}
-EXCUSED |= {"ConvInteger", "MatMulInteger", "QLinearConv", "QLinearMatMul"}
 
 # A case takes as many rounds as fit in the seconds, within these bounds.
 FEWEST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 15, 0.15
@@ -160,11 +157,10 @@ class Result:
 
     def __str__(self) -> str:
         over = [name for name, x in [("time", self.ratio / TIMES), ("memory", self.share)] if x > 1]
-        notes = [f"over in {' and '.join(over)}"] * bool(over)
-        notes += ["excused"] * (self.case.op in EXCUSED)
+        note = f"over in {' and '.join(over)}" if over else ""
         cells = [str(self.case), *(f"{seconds * 1e3:.2f}" for seconds in self.times)]
         cells += [f"{self.ratio:.2f}", *(f"{size / MIB:.0f}" for size in self.memory)]
-        return f"| {' | '.join(cells)} | {self.share:.0%} | {', '.join(notes)} |"
+        return f"| {' | '.join(cells)} | {self.share:.0%} | {note} |"
 
 
 HEAD = "| Op | ms | Peer | Ratio | MiB | Peer | Of the limit | |\n" + "|---" * 8 + "|"
@@ -225,19 +221,17 @@ def main(ops: Sequence[str]) -> int:
                 failures.append(f"{each}: {type(error).__name__}: {error}")
                 print(f"| {each} | failed |", flush=True)
 
-    held = [result for result in results if result.case.op not in EXCUSED]
     tables = {
-        "The worst by time": sorted(held, key=lambda result: -result.ratio)[:WORST],
-        "The worst by peak memory": sorted(held, key=lambda result: -result.share)[:WORST],
-        "Excused": [result for result in results if result.case.op in EXCUSED],
+        "The worst by time": sorted(results, key=lambda result: -result.ratio)[:WORST],
+        "The worst by peak memory": sorted(results, key=lambda result: -result.share)[:WORST],
     }
     for title, rows in tables.items():
         if rows and len(results) > WORST:
             print(f"\n{title}\n\n{HEAD}", *rows, sep="\n")
-    over = [str(result.case) for result in held if result.is_over]
+    over = [str(result.case) for result in results if result.is_over]
     print(
-        f"\n{len(held) - len(over)} of {len(held)} cases take at most {TIMES} times the peer's "
-        f"time, and {TIMES} times its memory plus {SPARE_MEMORY // MIB} MiB."
+        f"\n{len(results) - len(over)} of {len(results)} cases take at most {TIMES} times the "
+        f"peer's time, and {TIMES} times its memory plus {SPARE_MEMORY // MIB} MiB."
     )
     for line in [f"Over: {name}" for name in over] + [f"Failed: {why}" for why in failures]:
         print(line)

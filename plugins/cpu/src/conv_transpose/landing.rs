@@ -38,6 +38,15 @@ pub struct Line {
     column: usize,
 }
 
+/// What one filter makes of a block of pixels.
+#[derive(Clone, Copy)]
+pub enum Terms<'a> {
+    /// A row for each tap, and the distance between the rows.
+    Rows(&'a [f32], usize),
+    /// The pixels of one channel, and the weight of each tap.
+    Scaled(&'a [f32], &'a [f32]),
+}
+
 /// The inputs for which a tap lands in the output, and where the first does.
 fn reached(axis: &Axis, tap: usize) -> (Range<usize>, usize) {
     let (pad, shift) = (axis.pads[0], tap * axis.dilation);
@@ -117,21 +126,18 @@ impl Landings {
         }
     }
 
-    /// Adds the terms of some lines to a plane. For each tap, `terms` gives values for the whole
-    /// block, and their factor.
-    pub fn add<'a>(
-        &self,
-        simd: Simd,
-        lines: &[Line],
-        terms: impl Fn(usize) -> (&'a [f32], f32),
-        y: &mut [f32],
-    ) {
+    /// Adds the terms of some lines to a plane.
+    pub fn add(&self, simd: Simd, lines: &[Line], terms: Terms<'_>, y: &mut [f32]) {
         simd.run(
             #[inline(always)]
             |fma| {
                 for (outer, rows) in self.rows.chunks(self.pixels / self.last.input).enumerate() {
                     for (inner, (pixels, first)) in self.runs.iter().enumerate() {
-                        let (values, factor) = terms(outer * self.runs.len() + inner);
+                        let tap = outer * self.runs.len() + inner;
+                        let (values, factor) = match terms {
+                            Terms::Rows(rows, stride) => (&rows[tap * stride..], 1.0),
+                            Terms::Scaled(pixels, weights) => (pixels, weights[tap]),
+                        };
                         for line in lines {
                             let start = line.pixels.start.max(pixels.start);
                             let (end, row) = (line.pixels.end.min(pixels.end), rows[line.number]);

@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use plugbay_api::{DType, Error, Result};
 
-use self::landing::Landings;
+use self::landing::{Landings, Terms};
 use crate::disjoint::Disjoint;
 use crate::kernels::{Call, Input, Kernels, Setup, Spec, input, output};
 use crate::machine::{Machine, share};
@@ -165,13 +165,13 @@ impl Transposed<'_> {
             1 => filters,
             _ => machine.tasks_at_once(usize::MAX, cost).div_ceil(runs * groups).min(filters),
         };
-        let row = axes.last().map_or(0, |axis| axis.output);
+        let spare = axes.last().map_or(0, |axis| axis.output).next_multiple_of(GAP);
         let room =
-            row.max(if channels == 1 { 0 } else { (channels + at_once * taps) * (block + GAP) });
+            spare + if channels == 1 { 0 } else { (channels + at_once * taps) * (block + GAP) };
         let jobs = runs * groups * parts;
         ensure_room(room, machine.tasks_at_once(jobs, cost) * size_of::<f32>())?;
         let y = Disjoint::new(y);
-        let work = Work { of: self, simd: machine.simd, landings, block, at_once, y };
+        let work = Work { of: self, simd: machine.simd, landings, block, at_once, spare, y };
         machine.for_ranges(jobs, cost, &|jobs| {
             with_workspace(room, |buffer| {
                 for job in jobs {
@@ -196,6 +196,8 @@ struct Work<'a> {
     /// The pixels in a block, and the filters whose terms are made at a time.
     block: usize,
     at_once: usize,
+    /// The elements at the start of a buffer that hold a row of the output.
+    spare: usize,
     y: Disjoint<'a, f32>,
 }
 
@@ -211,7 +213,6 @@ impl Work<'_> {
         // SAFETY: the caller's promise, and one plane is in use at a time.
         let plane =
             |image, filter| unsafe { self.y.slice(number(image, filter) * outputs, outputs) };
-        let all = || (0..job.images.len()).flat_map(|at| job.filters.clone().map(move |m| (at, m)));
         let x = |image: usize| {
             let group = (job.images.start + image) * groups + job.group;
             Matrix::dense(&self.of.x[group * channels * pixels..], channels, pixels)
@@ -219,20 +220,24 @@ impl Work<'_> {
         let w = &self.of.w[job.group * filters * taps * channels..];
 
         let (total, mut lines) = (job.images.len() * pixels, Vec::new());
-        // Each part of a plane is begun and finished while it is in cache.
+        let (spare, buffer) = buffer.split_at_mut(self.spare);
         let (mut begun, mut finished) = (0, 0);
         for first in (0..total).step_by(self.block) {
             let columns = first..total.min(first + self.block);
             let [settled, reached] = self.landings.progress(columns.end);
-            for (image, filter) in all() {
-                plane(image, filter)[begun..reached].fill(self.of.bias(number(image, filter)));
-            }
             self.landings.cut(columns.clone(), &mut lines);
+            // Each part of a plane is begun, summed and finished while it is in cache.
+            let mut land = |filter: usize, terms: Terms<'_>| {
+                for lines in lines.chunk_by(|a, b| a.image == b.image) {
+                    let (image, y) = (lines[0].image, plane(lines[0].image, filter));
+                    y[begun..reached].fill(self.of.bias(number(image, filter)));
+                    self.landings.add(self.simd, lines, terms, y);
+                    self.landings.interleave(self.simd, &mut y[finished..settled], spare);
+                }
+            };
             if channels == 1 {
-                let x = &x(0).span[columns];
                 for filter in job.filters.clone() {
-                    let terms = |tap| (x, w[filter * taps + tap]);
-                    self.landings.add(self.simd, &lines, terms, plane(0, filter));
+                    land(filter, Terms::Scaled(&x(0).span[columns.clone()], &w[filter * taps..]));
                 }
             } else {
                 let (packed, terms) = buffer.split_at_mut(channels * self.block);
@@ -244,17 +249,9 @@ impl Work<'_> {
                     // SAFETY: the buffer is this task's.
                     unsafe { kernel.multiply(a, panels, &y, (0, stride), false, |_| {}) };
                     for (filter, terms) in (top..top + count).zip(terms.chunks(taps * stride)) {
-                        for lines in lines.chunk_by(|a, b| a.image == b.image) {
-                            let terms = |tap| (&terms[tap * stride..], 1.0);
-                            let y = plane(lines[0].image, filter);
-                            self.landings.add(self.simd, lines, terms, y);
-                        }
+                        land(filter, Terms::Rows(terms, stride));
                     }
                 }
-            }
-            for (image, filter) in all() {
-                let rows = &mut plane(image, filter)[finished..settled];
-                self.landings.interleave(self.simd, rows, buffer);
             }
             (begun, finished) = (reached, settled);
         }

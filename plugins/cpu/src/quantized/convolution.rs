@@ -153,9 +153,7 @@ impl Prepared {
             |filter, sums, y| {
                 let (bias, factor) =
                     (bias.map_or(0, |all| all[filter]), requantizer.factors[filter]);
-                for (y, &sum) in y.iter_mut().zip(sums) {
-                    *y = requantizer.apply(sum.wrapping_add(bias), factor);
-                }
+                requantizer.apply(sums.iter().map(move |sum| (sum.wrapping_add(bias), factor)), y);
             },
         )
     }

@@ -54,9 +54,13 @@ impl Requantizer {
         })
     }
 
-    /// The bits of the result.
+    /// Writes the bits of the results of some sums, each with its factor.
     #[inline(always)]
-    fn apply(&self, sum: i32, factor: f32) -> u8 {
-        quantize(sum as f32 * factor, self.zero, self.range) as u8
+    fn apply(&self, sums: impl Iterator<Item = (i32, f32)>, y: &mut [u8]) {
+        // The compiler cannot tell that writing bytes leaves these alone.
+        let Self { zero, range, .. } = *self;
+        for (y, (sum, factor)) in y.iter_mut().zip(sums) {
+            *y = quantize(sum as f32 * factor, zero, range) as u8;
+        }
     }
 }

@@ -73,11 +73,8 @@ fn compute(machine: &Machine, is_packed: bool, call: &Call) -> Result<()> {
                 #[inline(always)]
                 |_| {
                     for (y, sums) in y.chunks_mut(n).zip(sums[first * n..].chunks(n)) {
-                        for (y, (&sum, &factor)) in
-                            y.iter_mut().zip(sums.iter().zip(&requantizer.factors))
-                        {
-                            *y = requantizer.apply(sum, factor);
-                        }
+                        let factors = requantizer.factors.iter().copied();
+                        requantizer.apply(sums.iter().copied().zip(factors), y);
                     }
                 },
             );
