@@ -63,7 +63,9 @@ impl Profile {
                     // The node is partly compiled, and this is one of its other pieces.
                     Some(node) if node.route == Route::Compiled => (kernel, Route::Decomposed),
                     Some(node) if node.route != Route::Fused => (node.op.clone(), node.route),
-                    _ => (kernel, Route::Fused),
+                    Some(_) => (kernel, Route::Fused),
+                    // A cast that `--precision` has added stands for no node.
+                    None => (kernel, Route::Kernel),
                 };
                 let cost = sums.ops.entry(key).or_default();
                 (cost.launches, cost.time) = (cost.launches + 1, cost.time + time);

@@ -100,8 +100,8 @@ impl Step {
     /// Tells a profiler whose launches come next.
     #[inline]
     pub(super) fn announce(&self, context: &OpContext<'_>) {
-        if let Some((profiler, &origin)) = context.profiler.zip(self.origins.first()) {
-            profiler.origin.set(origin);
+        if let Some(profiler) = context.profiler {
+            profiler.origin.set(self.origins.first().copied().unwrap_or(usize::MAX));
         }
     }
 }

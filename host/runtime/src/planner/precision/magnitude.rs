@@ -12,7 +12,7 @@ use super::logits::{Logit, MASKING, as_read, switch_of};
 use super::survey::{Holder, Need, Survey, dtype, is_addend, read};
 use crate::kernels::arithmetic_inputs;
 use crate::ops::{Node, Numerics, Program, Value};
-use crate::tensor::shape::UNKNOWN;
+use crate::tensor::shape::{self, UNKNOWN};
 use crate::{Array, DType};
 
 /// Up to here, `float16` has room for a factor of 256, and `bfloat16` holds every whole number.
@@ -66,6 +66,17 @@ enum Kind {
     Count,
 }
 
+/// What a value has of one that a loop carries, and to which each turn may add little.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+enum Carry {
+    #[default]
+    None,
+    /// A gate has scaled it, so it does not grow with the count of turns.
+    Gated,
+    Kept,
+    Total,
+}
+
 #[derive(Clone, Copy, Default)]
 pub(super) struct Magnitude {
     /// Of its elements, other than those that a mask has set. For a constant, the largest.
@@ -78,8 +89,7 @@ pub(super) struct Magnitude {
     kind: Kind,
     /// Elements that would vanish in `float16` count, as an epsilon does.
     has_tiny: bool,
-    /// It is a running total of a loop, to which each turn may add little.
-    is_carried: bool,
+    carry: Carry,
     /// There is a product behind it, so it is an activation, and has been rounded in any case.
     pub is_activation: bool,
 }
@@ -88,17 +98,8 @@ impl Magnitude {
     const ORDINARY: Self = Self::of(1.0);
 
     const fn of(scale: f64) -> Self {
-        let (kind, has_tiny, is_carried, is_activation) = (Kind::Plain, false, false, false);
-        Self {
-            scale,
-            depth: 0.0,
-            masks: 0,
-            least: scale,
-            kind,
-            has_tiny,
-            is_carried,
-            is_activation,
-        }
+        let (kind, has_tiny, carry, is_activation) = (Kind::Plain, false, Carry::None, false);
+        Self { scale, depth: 0.0, masks: 0, least: scale, kind, has_tiny, carry, is_activation }
     }
 
     /// A plan that will never run does not read its large weights.
@@ -136,7 +137,7 @@ impl Magnitude {
             least: self.least.min(other.least),
             kind: self.kind.max(other.kind),
             has_tiny: self.has_tiny || other.has_tiny,
-            is_carried: self.is_carried || other.is_carried,
+            carry: self.carry.max(other.carry),
             is_activation: self.is_activation || other.is_activation,
         }
     }
@@ -147,7 +148,10 @@ impl Magnitude {
 
     fn need(self) -> Need {
         let is_beyond_either = self.scale.is_finite() && self.scale > 1e38;
-        if self.is_carried || is_beyond_either || self.kind >= Kind::Shifted && self.scale > LARGE {
+        if self.carry != Carry::None
+            || is_beyond_either
+            || self.kind >= Kind::Shifted && self.scale > LARGE
+        {
             Need::Digits
         } else if self.has_tiny || !self.fits() {
             Need::Range
@@ -226,7 +230,7 @@ impl Survey {
                 inputs[inner] = self.magnitudes[x.0];
                 if holder.carries(inner) {
                     inputs[inner] = inputs[inner].join(Magnitude::ORDINARY);
-                    inputs[inner].is_carried = true;
+                    inputs[inner].carry = Carry::Kept;
                 }
             }
             let mut survey = Self::new(body);
@@ -234,7 +238,7 @@ impl Survey {
             if holder.carried > 0 {
                 survey.estimate(body, &inputs, false);
                 for (input, y) in inputs[1..=holder.carried].iter_mut().zip(holder.results(body)) {
-                    *input = input.join(survey.magnitudes[y.0]);
+                    *input = Magnitude { carry: Carry::Kept, ..input.join(survey.magnitudes[y.0]) };
                 }
             }
             survey.estimate(body, &inputs, true);
@@ -244,9 +248,8 @@ impl Survey {
             self.bodies.entry(index).or_default().push(survey);
         }
         for (y, mut size) in node.outputs.iter().zip(results) {
-            if size.is_carried {
-                (size.scale, size.kind) = (size.scale * MANY, Kind::Count);
-                size.is_carried = false;
+            if std::mem::take(&mut size.carry) == Carry::Total {
+                (size.scale, size.kind) = (size.scale * MANY, Kind::Shifted);
             }
             self.magnitudes[y.0] = size;
         }
@@ -294,10 +297,12 @@ impl Survey {
                 (size.has_tiny, size.scale) = (is_uniform || !is_term, 0.0);
             }
             size.has_tiny |= constant.is_some() && name == "Mul" && size.least < SMALL / 4.0;
-            if numerics == Numerics::Multiplies {
-                size.has_tiny = false;
-                size.is_carried &= is_addend(node, at);
-            }
+            size.has_tiny &= numerics != Numerics::Multiplies;
+            size.carry = match size.carry {
+                Carry::Kept if is_addend(node, at) => Carry::Total,
+                _ if numerics == Numerics::Multiplies && !is_addend(node, at) => Carry::None,
+                carry => carry,
+            };
             Operand { at, size, constant }
         };
         match numerics {
@@ -401,7 +406,9 @@ fn product(a: Operand<'_>, b: Operand<'_>) -> Magnitude {
         [0.0, _] | [_, 0.0] => 0.0,
         [a, b] => a * b,
     };
-    Magnitude { scale, least: scale, ..both }
+    let is_gated = a.constant.is_none() && b.constant.is_none();
+    let carry = if is_gated { both.carry.min(Carry::Gated) } else { both.carry };
+    Magnitude { scale, least: scale, carry, ..both }
 }
 
 fn is_exponential(node: &Node) -> bool {
@@ -416,16 +423,17 @@ pub(super) fn is_thin(program: &Program, node: &Node) -> bool {
 
 /// How many elements a reduction adds up for each result.
 fn terms(program: &Program, node: &Node) -> f64 {
-    let sizes = |value: Value| {
-        let shape = &program.facts(value).ty.as_ref()?.shape;
-        let known = shape.iter().filter(|&&size| size != UNKNOWN);
-        Some((
-            shape.len() - known.clone().count(),
-            known.map(|&size| size.max(1) as f64).product::<f64>(),
-        ))
+    let facts = |at: usize| Some(program.facts((*node.inputs.get(at)?)?));
+    let Some(ty) = facts(0).and_then(|x| x.ty.as_ref()) else { return MANY };
+    let listed = facts(1).and_then(|axes| axes.constant.as_ref()?.to_indices().ok());
+    let is_reduced = |axis: usize| match listed.as_deref() {
+        None | Some([]) => true,
+        Some(axes) => {
+            axes.iter().any(|&it| shape::axis(it, ty.shape.len()).is_ok_and(|it| it == axis))
+        }
     };
-    match (node.inputs[0].and_then(sizes), sizes(node.outputs[0])) {
-        (Some(before), Some(after)) if before.0 == after.0 => before.1 / after.1,
-        _ => MANY,
-    }
+    let sizes = ty.shape.iter().enumerate().filter(|&(axis, _)| is_reduced(axis));
+    let (unknown, known): (Vec<i64>, _) = sizes.map(|it| it.1).partition(|&&size| size == UNKNOWN);
+    let known: f64 = known.iter().map(|&size| size.max(1) as f64).product();
+    if unknown.is_empty() { known } else { known.max(MANY) }
 }
