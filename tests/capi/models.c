@@ -71,13 +71,41 @@ static void threads_share_a_plan_that_may_fall_back(void) {
     plugbay_plan *plan;
     pthread_t threads[3];
     FAILS(plugbay_plan_new(model, queue, PLUGBAY_PLAN_STRICT, NULL, &plan), UNIMPLEMENTED, "Mul");
-    FAILS(plugbay_plan_new(model, queue, 2, NULL, &plan), INVALID_ARGUMENT, "flag");
+    FAILS(plugbay_plan_new(model, queue, 1 << 30, NULL, &plan), INVALID_ARGUMENT, "flag");
     OK(plugbay_plan_new(model, queue, 0, NULL, &plan));
     CHECK(plugbay_plan_fallbacks(plan) == 1);
     for (size_t i = 0; i < COUNT(threads); i++)
         CHECK(!pthread_create(&threads[i], NULL, run_often, plan));
     for (size_t i = 0; i < COUNT(threads); i++) CHECK(!pthread_join(threads[i], NULL));
     plugbay_plan_free(plan);
+}
+
+// In float16, 1 + 2⁻⁹ is exact and 1 + 2⁻¹² is 1. In bfloat16 both are 1.
+static void a_plan_has_the_precision_that_its_flag_names(plugbay_runtime *runtime) {
+    const float x[] = {1 + 0x1p-9f, 1 + 0x1p-12f};
+    const int64_t shape[] = {1, 2};
+    const uint32_t flags[] = {0, PLUGBAY_PLAN_FLOAT16, PLUGBAY_PLAN_BFLOAT16};
+    plugbay_plan *plan;
+    plugbay_tensor *tensor;
+    plugbay_tensors *given, *outputs;
+    OK(plugbay_runtime_load_plugin(runtime, getenv("TYPED"),
+                                   STRINGS("floats", "float16,bfloat16,float32")));
+    plugbay_device *typed = opened(runtime, "typed");
+    OK(plugbay_tensor_new(cpu, (PlugbayDType)PLUGBAY_F32, 2, shape, x, sizeof x, &tensor));
+    OK(plugbay_tensors_new(&given));
+    OK(plugbay_tensors_set(given, "x", tensor));
+    for (size_t i = 0; i < COUNT(flags); i++) {
+        OK(plugbay_plan_new(model, typed, flags[i] | PLUGBAY_PLAN_STRICT, NULL, &plan));
+        OK(plugbay_plan_run(plan, given, NULL, &outputs));
+        HOLDS(plugbay_tensors_find(outputs, "y"), i < 2 ? 3 * x[0] : 3, i < 1 ? 3 * x[1] : 3);
+        plugbay_tensors_free(outputs);
+        plugbay_plan_free(plan);
+    }
+    FAILS(plugbay_plan_new(model, typed, flags[1] | flags[2], NULL, &plan), INVALID_ARGUMENT,
+          "not both");
+    plugbay_tensors_free(given);
+    plugbay_tensor_free(tensor);
+    plugbay_device_free(typed);
 }
 
 static void set_scale(float value) {
@@ -124,13 +152,14 @@ int main(void) {
     plugbay_runtime *runtime = with_queue(NULL);
     cpu = opened(runtime, "cpu"), queue = opened(runtime, "queue");
     OK(plugbay_files_new(runtime, &files));
-    plugbay_runtime_free(runtime);
     FAILS(plugbay_model_load(files, "absent.onnx", &model), NOT_FOUND, "absent.onnx");
     FAILS(plugbay_model_load(files, "inputs.npz", &model), INVALID_ARGUMENT, "inputs.npz");
     FAILS(plugbay_tensors_load(files, "model.onnx", cpu, &inputs), INVALID_ARGUMENT, "model.onnx");
     OK(plugbay_model_load(files, "model.onnx", &model));
     OK(plugbay_tensors_load(files, "inputs.npz", cpu, &inputs));
 
+    a_plan_has_the_precision_that_its_flag_names(runtime);
+    plugbay_runtime_free(runtime);
     a_model_declares_its_inputs_and_outputs();
     a_model_from_bytes_keeps_nothing_of_them_and_has_its_metadata();
     threads_share_a_plan_that_may_fall_back();

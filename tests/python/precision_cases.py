@@ -347,6 +347,15 @@ def sums_of_quantised_products(g: Graph) -> str:
     return layer(g, g("Mul", g.cast(sums), g.floats(3e-6)))
 
 
+@case
+def attention_with_a_given_mask(g: Graph) -> str:
+    q, k, v = (
+        g("Reshape", layer(g, normal(g, n, WIDTH)), g.exactly([1, 1, n, WIDTH]))
+        for n in (ROWS, WIDTH, WIDTH)
+    )
+    return layer(g, g("Attention", q, k, v, given(g, np.where(visible(), 0, -1e9))))
+
+
 def subgraph(g: Graph, build: Callable[[], list[str]], inputs: dict[str, Any]) -> onnx.GraphProto:
     """The nodes that `build` adds. They keep their places in the count, and so their names."""
     start = len(g.nodes)
@@ -409,4 +418,4 @@ def build(names: list[str]) -> tuple[onnx.ModelProto, dict[str, Any]]:
         g.random = np.random.default_rng(0)
         y = CASES[name](g)
         g.nodes.append(models.node("Identity", y, name))
-    return models.model(g.nodes, g.inputs, names, g.weights, opset=22), g.inputs
+    return models.model(g.nodes, g.inputs, names, g.weights, opset=23), g.inputs

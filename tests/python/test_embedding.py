@@ -14,6 +14,7 @@ import out_of_tree
 from cloud_servers import AWS_KEY_ID, AWS_SECRET, HOST
 from command import ROOT, Plugbay, built
 from embedding import PROGRAMS, declared, symbols, template
+from typed_double import build_typed
 
 DIGITS = ROOT / "examples/digits"
 GROUPS = ["runtime", "files", "tensors", "models", "dlpack"]
@@ -47,7 +48,7 @@ def test_models(programs, run, tmp_path):
     models.save(model, tmp_path / "model.onnx")
     x = np.array([[1, 2], [3, 4]], "f4")
     np.savez(tmp_path / "inputs.npz", x=x)
-    run(programs["models"])
+    run.using(TYPED=str(build_typed(tmp_path)))(programs["models"])
     np.testing.assert_array_equal(np.load(tmp_path / "outputs.npz")["y"], 10 * x, strict=True)
 
 

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import onnx_models as models
+import out_of_tree
 import plugbay as pb
 import precision_cases as cases
 import small_models
@@ -120,6 +121,18 @@ def test_minilm_goes_to_a_device_with_only_float16_if_asked_and_never_otherwise(
     assert_close(asked.outputs, expected, TOLERANCES["float16"])
 
 
+def test_attention_is_fused_in_16_bits_with_a_mask_that_stays_finite(plugbay, typed, minilm):
+    double = typed("float16", only="Attention,MatMul,Copy")
+    inputs = minilm.inputs(SENTENCES[:3], length=8)
+    inputs["attention_mask"][2] = 0
+    run = plugbay.run(minilm.model, inputs, *double.arguments(), "--precision", "float16")
+    launches = double.launches()
+    assert (launches["Attention float16"], launches["MatMul float16"]) == (6, 36)
+    ((name, want),) = models.reference(minilm.model, inputs).items()
+    assert_close({name: run.outputs[name][:2]}, {name: want[:2]}, TOLERANCES["float16"])
+    assert np.isfinite(run.outputs[name]).all()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("precision", HALVES)
 @pytest.mark.parametrize("name", ["minilm", "resnet18", "distilgpt2"])
@@ -196,6 +209,36 @@ def test_a_scan_and_a_branch_pass_16_bits_in_and_out(typed):
     launches = check(typed(ALL), *built(body), strict=True)
     assert launches["MatMul float16"] == 3 + cases.ROWS
     assert launches["Cast float16"] == launches["Cast float32"] == 1
+
+
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_a_recurrent_op_and_what_follows_it_multiply_in_16_bits(typed, op, gates):
+    def body(g):
+        weights = [g.weight(1, gates * 16, 16, scale=0.25) for _ in range(2)]
+        return layer(g, g(op, normal(g, 30, 2, 16), *weights, hidden_size=16))
+
+    launches = check(typed(ALL), *built(body))
+    assert launches["MatMul float16"] > 30 and not launches["MatMul float32"]
+
+
+@falls_back
+def test_a_layer_after_a_short_sum_is_narrowed_whatever_the_other_sizes(typed):
+    g = Graph("f4", "f4")
+    y = layer(g, g("ReduceSum", g("Reshape", layer(g), g.exactly([-1, 2, 16])), g.exactly([1])))
+    model = models.model(g.nodes, dict.fromkeys(g.inputs, ("f4", ["n", 16])), [y], g.weights)
+    assert check(typed(ALL), model, g.inputs)["MatMul float16"] == 2
+
+
+@pytest.mark.slow
+def test_a_plugins_own_op_gets_float32(plugbay, typed, tmp_path):
+    g, double = Graph("f4", "f4"), typed(ALL)
+    far = g("Add", given(g, 100 + np.eye(2, 16) / 128), given(g, np.zeros(16)))
+    distances = g("Distance", far, far, domain="com.example")
+    path = models.save(g.model(cases.beside_a_layer(g, distances)), tmp_path / "model.onnx")
+    args = ("--plugin", out_of_tree.build("custom-op", tmp_path), "--precision", "float16")
+    y = plugbay.run(path, g.inputs, *double.arguments(), *args).outputs["y"]
+    np.testing.assert_allclose(y, (1 - np.eye(2)) * 2**0.5 / 128, TOLERANCES["float16"])
+    assert double.launches()["MatMul float16"] == 1
 
 
 @falls_back
@@ -277,6 +320,14 @@ def test_explain_and_inspect_say_which_nodes_are_narrowed(plugbay, typed):
     for text in (explained, inspected):
         assert "MatMul (typed) in float16\n" in text and "Exp (typed)\n" in text
     assert inspected.endswith("0 of 6 nodes fall back to the CPU.\n2 of 6 nodes run in float16.\n")
+
+
+def test_a_profile_lists_the_added_casts(plugbay, typed):
+    model, inputs = built(layers)
+    args = (*typed(ALL).arguments(), "--precision", "float16", "--profile")
+    run = plugbay.run(models.save(model, plugbay.folder / "model.onnx"), inputs, *args)
+    launches = {row["op"]: row["launches"] for row in run.report["profile"]["ops"]}
+    assert (launches["Cast"], launches["Tanh"]) == (2, 1)
 
 
 def test_verify_checks_the_16_bit_kernels_and_names_an_overflow(plugbay, typed):

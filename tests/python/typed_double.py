@@ -14,7 +14,6 @@ def build_typed(folder: Path) -> Path:
     flags = [
         "-std=gnu11",
         "-O2",
-        "-march=native",
         "-Wall",
         "-Wextra",
         "-Werror",

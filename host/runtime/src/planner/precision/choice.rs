@@ -163,7 +163,7 @@ impl Survey {
                     Numerics::Moves if variables().next().is_none() => {
                         kernels.takes_products && data().filter_map(constant).any(is_weight)
                     }
-                    _ if rounds(node) && !kernels.has_products => true,
+                    Numerics::Rounds if !kernels.has_products => true,
                     _ => variables().any(is_narrow),
                 };
             self.choice.nodes.push(chosen);
