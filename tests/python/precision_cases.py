@@ -372,7 +372,7 @@ def loop(g: Graph, turns: int, start: str, step: Callable[[str], list[str]]) -> 
     turn, more, state, end, stack = (
         f"{it}_{len(g.nodes)}" for it in ("turn", "more", "state", "end", "stack")
     )
-    inputs = {turn: (I64, []), more: (BOOL, []), state: (F32, None)}
+    inputs: dict[str, Any] = {turn: (I64, []), more: (BOOL, []), state: (F32, None)}
     body = subgraph(g, lambda: [more, *step(state)], inputs)
     g.nodes.append(
         models.node("Loop", f"{g.exactly(turns)} _ {start}", f"{end} {stack}", body=body)
