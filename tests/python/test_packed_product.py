@@ -71,7 +71,7 @@ def test_the_gradient_is_the_product_with_the_weights():
     weights = reference(graph, {"A": np.eye(48, dtype=np.float32)})["y"]
     loaded, a = plugbay.load(graph.SerializeToString()), plugbay.tensor(inputs["A"])
     with plugbay.Tape(a) as tape:
-        total = loaded.run({"A": a})["y"].sum()
+        total = loaded(a).sum()
     np.testing.assert_allclose(tape.gradient(total, a), np.tile(weights.sum(1), (2, 1)), atol=1e-6)
 
 
