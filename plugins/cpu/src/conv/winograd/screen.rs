@@ -1,8 +1,8 @@
 //! Finds the outputs for which Winograd's method may be worse than a plain sum.
 //!
 //! A plain sum of n terms is off by at most n·u·S, where u is 2⁻²⁴ and S is the sum of the terms'
-//! sizes. Winograd's is off by up to about 4·u·T, where T is the size of what its whole tile adds
-//! up. So an output stands if S is at least 4·T / n. Computing S would cost as much as the plain sum,
+//! sizes. Winograd's is off by up to about 5·u·T, where T is the size of what its whole tile adds
+//! up. So an output stands if S is at least 5·T / n. Computing S would cost as much as the plain sum,
 //! but two things that it cannot be below are cheap: the output's own size, and the part of S that
 //! comes from each pixel's *leaders*, which are its largest channels.
 
@@ -17,7 +17,7 @@ const CHANNEL_BITS: i32 = MOST_CHANNELS as i32 - 1;
 
 /// Winograd's error, in units of u·T. Its root mean square is under 1 for trained networks and for
 /// noise.
-const ERROR: f32 = 4.0;
+const ERROR: f32 = 5.0;
 /// The most that n counts for: the direct method starts a new sum after so many terms.
 const MOST_TERMS: usize = 640;
 /// How many times the largest tap times the largest input is added to T. Channels that cancel each
