@@ -289,14 +289,14 @@ impl Survey {
             {
                 size = Magnitude::of(0.0);
             }
-            let is_factor =
-                matches!(name, "Mul" | "Div") || numerics == Numerics::Multiplies && at < 2;
+            let scales = matches!(name, "Mul" | "DequantizeLinear");
+            let is_factor = scales || name == "Div" || numerics == Numerics::Multiplies && at < 2;
             if constant.is_some() && !is_factor && size.scale > 0.0 && size.scale < SMALL {
                 // An epsilon counts. A bias that is next to nothing does not.
                 let is_term = is_addend(node, at) || at > 1 && numerics != Numerics::Selects;
                 (size.has_tiny, size.scale) = (is_uniform || !is_term, 0.0);
             }
-            size.has_tiny |= constant.is_some() && name == "Mul" && size.least < SMALL / 4.0;
+            size.has_tiny |= constant.is_some() && scales && size.least < SMALL / 4.0;
             size.has_tiny &= numerics != Numerics::Multiplies;
             size.carry = match size.carry {
                 Carry::Kept if is_addend(node, at) => Carry::Total,
@@ -322,6 +322,14 @@ impl Survey {
         let scaled = |scale| Magnitude { scale, least: scale, ..all };
         let inverse = Magnitude { kind: Kind::Inverse, ..Magnitude::of(f64::INFINITY) };
         match (name, operands) {
+            // The scale is not data, so it is read last.
+            ("DequantizeLinear", &[x, .., scale]) => {
+                let size = match node.inputs[0].and_then(|x| dtype(program, x)) {
+                    Some(DType::U8 | DType::I8) => Magnitude::of(255.0),
+                    _ => count(MANY),
+                };
+                product(Operand { size, constant: None, ..x }, scale)
+            }
             _ if numerics == Numerics::Opaque => all.join(Magnitude::ORDINARY),
             _ if node.op.definition.fixed_output => Magnitude::ORDINARY,
             ("Cast", _) => match node.inputs[0].and_then(|x| dtype(program, x)) {
