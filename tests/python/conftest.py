@@ -23,6 +23,7 @@ import cuda_double  # noqa: E402
 import embedding  # noqa: E402
 import fault_proxy  # noqa: E402
 import onnx_models  # noqa: E402
+import openvino_tools  # noqa: E402
 import out_of_tree  # noqa: E402
 import released  # noqa: E402
 import staging  # noqa: E402
@@ -256,6 +257,34 @@ def opencl(tmp_path_factory, unavailable):
         if "error" in first:
             unavailable(first["error"])
         yield library
+
+
+@pytest.fixture(scope="session")
+def openvino_libraries(unavailable):
+    """The folder that has OpenVINO."""
+    try:
+        return openvino_tools.libraries()
+    except cloud_servers.Unavailable as error:
+        unavailable(str(error))
+
+
+@pytest.fixture
+def on_openvino(plugbay, openvino_libraries, tmp_path):
+    """`plugbay`, with `openvino:0` and a cache in `tmp_path`."""
+    libraries, cache = str(openvino_libraries), str(tmp_path / "cache")
+    return plugbay.using(PLUGBAY_OPENVINO_LIBRARIES=libraries, PLUGBAY_CACHE=cache)
+
+
+@pytest.fixture(scope="session")
+def openvino_device(openvino_libraries):
+    return openvino_tools.device(openvino_libraries, threads=1)
+
+
+@pytest.fixture
+def openvino(openvino_device, monkeypatch):
+    """`openvino:0` in this process, on one thread and with no cache."""
+    monkeypatch.setenv("PLUGBAY_CACHE", "off")
+    return openvino_device
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,8 @@ def generated(plugbay: Plugbay) -> str:
         for kernel in plugin["kernels"] if plugin["status"] == "loaded" else []:
             op = f"{kernel['domain']}.{kernel['op']}".lstrip(".")
             dtypes[kernel["device_kind"]][op] |= set(kernel["dtypes"])
-    devices = sorted(dtypes)
+    # Its compiler runs nearly everything, so its few kernels would mislead.
+    devices = sorted(dtypes.keys() - {"openvino"})
 
     # A test in the runtime holds that page to the host's definitions.
     forms, formless = (ROOT / "docs/forms.md").read_text().split("## Ops that have no form")

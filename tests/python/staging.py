@@ -9,7 +9,7 @@ from command import RELEASE, ROOT
 
 FOLDER = RELEASE.parent / "python"
 SOURCE = ROOT / "host/python/plugbay"
-SHIPPED = [f"libplugbay_plugin_{name}.so" for name in ("cuda", "gcs", "object_store")]
+SHIPPED = [f"libplugbay_plugin_{name}.so" for name in ("cuda", "gcs", "object_store", "openvino")]
 
 
 def stage() -> Path:

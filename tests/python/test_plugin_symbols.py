@@ -6,7 +6,7 @@ import pytest
 
 from command import ROOT, built
 
-PLUGINS = ["cpu", "cuda", "gcs", "object_store", "posix"]
+PLUGINS = ["cpu", "cuda", "gcs", "object_store", "openvino", "posix"]
 SYSTEM = ("libc.so", "libm.so", "libgcc_s.so", "ld-linux")
 
 
@@ -32,7 +32,7 @@ def surface(library):
 
 def test_every_plugin_is_listed():
     folders = {folder.name.replace("-", "_") for folder in (ROOT / "plugins").iterdir()}
-    assert folders - {"remote"} == set(PLUGINS)
+    assert folders - {"libraries", "remote"} == set(PLUGINS)
 
 
 @pytest.mark.parametrize("name", PLUGINS)

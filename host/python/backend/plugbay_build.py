@@ -29,6 +29,7 @@ CARRIED = (
     "libplugbay_plugin_cuda.so",
     "libplugbay_plugin_gcs.so",
     "libplugbay_plugin_object_store.so",
+    "libplugbay_plugin_openvino.so",
 )
 
 # It would say that pip does not use maturin.

@@ -3,10 +3,11 @@
 use std::env;
 use std::ffi::OsString;
 use std::num::NonZeroU64;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use plugbay_api::{Host, Registrar, Result};
+use plugbay_libraries::{chosen_folders, expand_home};
 
 pub fn declare(registrar: &mut Registrar) -> Result<()> {
     [
@@ -38,11 +39,7 @@ impl Settings {
         };
         let libraries = text("libraries", "PLUGBAY_CUDA_LIBRARIES")?.unwrap_or_default();
         Ok(Self {
-            // An empty entry would mean the working directory.
-            libraries: (env::split_paths(&libraries))
-                .filter(|folder| !folder.as_os_str().is_empty())
-                .map(|folder| expand_home(&folder))
-                .collect(),
+            libraries: chosen_folders(&libraries),
             cache: match text("cache", "PLUGBAY_CUDA_CACHE")? {
                 Some(folder) => (folder != "off").then(|| expand_home(folder.as_ref())),
                 None => default_cache(),
@@ -63,14 +60,6 @@ impl FromStr for Size {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let mib: NonZeroU64 = text.parse().map_err(|_| "give a number of MiB, such as 4096")?;
         Ok(Self(mib.get().saturating_mul(1 << 20)))
-    }
-}
-
-/// A shell leaves the `~` in `--option cuda.cache=~/kernels` as it is.
-fn expand_home(path: &Path) -> PathBuf {
-    match (path.strip_prefix("~"), env::home_dir()) {
-        (Ok(rest), Some(home)) => home.join(rest),
-        _ => path.into(),
     }
 }
 

@@ -75,7 +75,8 @@ pub struct Functions {
 impl Functions {
     pub(super) fn new(library: &Library) -> Result<Self> {
         // SAFETY: it names a status.
-        let describe = unsafe { library.function("cublasLtGetStatusName")? };
+        let describe =
+            unsafe { library.function("cublasLtGetStatusName").map_err(super::too_old)? };
         let table = Table::new(library)?;
         // SAFETY: it takes no argument, and needs no handle.
         let version = Version::new(unsafe { (table.cublasLtGetVersion)() });

@@ -123,8 +123,12 @@ impl fmt::Display for Card {
 impl Driver {
     pub(super) fn new(library: &Library) -> Result<Self> {
         // SAFETY: both take a status, and the place for a string.
-        let describe =
-            unsafe { [library.function("cuGetErrorName")?, library.function("cuGetErrorString")?] };
+        let describe = unsafe {
+            [
+                library.function("cuGetErrorName").map_err(super::too_old)?,
+                library.function("cuGetErrorString").map_err(super::too_old)?,
+            ]
+        };
         Ok(Self { functions: Functions::new(library)?, describe })
     }
 

@@ -32,7 +32,7 @@ macro_rules! functions {
         impl $Table {
             pub(super) fn new(library: &super::search::Library) -> plugbay_api::Result<Self> {
                 // SAFETY: each type is the function's own, as the constant above proves.
-                Ok(unsafe { Self { $($name: library.function(stringify!($name))?,)* } })
+                Ok(unsafe { Self { $($name: library.function(stringify!($name)).map_err(super::too_old)?,)* } })
             }
         }
     };
@@ -123,6 +123,10 @@ impl<'a> Libraries<'a> {
 }
 
 const CUDA_12_WHEELS: &str = "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12";
+
+fn too_old(lack: String) -> Error {
+    missing(format!("{lack}; install that of CUDA 12 or later"))
+}
 
 fn missing(message: String) -> Error {
     Error::new(Code::FailedPrecondition, message)

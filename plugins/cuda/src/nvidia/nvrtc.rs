@@ -74,7 +74,7 @@ impl Compiler {
         // SAFETY: the results have places, and the function describes a status.
         let describe = unsafe {
             (functions.nvrtcVersion)(&mut major, &mut minor);
-            library.function("nvrtcGetErrorString")?
+            library.function("nvrtcGetErrorString").map_err(super::too_old)?
         };
         let version = format!("{major}.{minor}");
         let file = library.file_of(functions.nvrtcVersion as *const _);

@@ -1,0 +1,211 @@
+//! One of OpenVINO's devices, as the host sees it. Its tensors are in ordinary memory.
+
+use std::io::Write;
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::{fs, process};
+
+use plugbay_api::compiler::{Compiler, Graph, GraphNode};
+use plugbay_api::device::{Device, DeviceInfo, Extension, HostMemory};
+use plugbay_api::kernel::Call;
+use plugbay_api::{Code, Context, DType, Error, Host, Level, Result};
+
+use crate::accept::accept;
+use crate::api::{self, Api, CompiledModel, Core};
+use crate::executable::Executable;
+use crate::repair::{repair, repair_for_empty_inputs};
+
+/// Each type that float32 may be computed in, and OpenVINO's name for it.
+const PRECISIONS: [(DType, &str); 3] =
+    [(DType::F32, "f32"), (DType::F16, "f16"), (DType::BF16, "bf16")];
+
+/// The process that has opened a device, or 0. OpenVINO's threads are the process's, not a core's.
+static OPENED_BY: AtomicU32 = AtomicU32::new(0);
+
+pub struct OpenVino {
+    api: Arc<Api>,
+    /// OpenVINO's name for it.
+    name: String,
+    threads: usize,
+    /// An NPU has not.
+    has_float32: bool,
+    fingerprint: String,
+    /// One for each precision, since an imported part takes its properties from the core.
+    cores: [OnceLock<Result<Core>>; PRECISIONS.len()],
+}
+
+/// The library, a core with no properties, and the devices' names, of which the CPU's is first.
+fn start(host: &Host) -> Result<(Arc<Api>, Core, Vec<String>)> {
+    if ![0, process::id()].contains(&OPENED_BY.load(Ordering::Relaxed)) {
+        let message = "OpenVINO does not work in a forked child whose parent has used it, so start \
+                       the child with `spawn`";
+        return Err(Error::new(Code::FailedPrecondition, message));
+    }
+    let api = Arc::new(api::find(host)?);
+    let core = Core::new(&api)?;
+    let mut names = core.devices()?;
+    names.sort_by_key(|name| name != "CPU");
+    if names.is_empty() {
+        let message = format!(
+            "OpenVINO lists no device; install its CPU plugin beside {}",
+            api.file.display()
+        );
+        return Err(Error::new(Code::FailedPrecondition, message));
+    }
+    Ok((api, core, names))
+}
+
+/// The CPU's features, by which OpenVINO chooses layouts, and the variables that hide some from it.
+fn cpu_features() -> Option<String> {
+    let described = fs::read_to_string("/proc/cpuinfo").ok()?;
+    let listed = described.lines().find(|it| it.starts_with("flags") || it.starts_with("Features"));
+    let caps = ["ONEDNN_MAX_CPU_ISA", "DNNL_MAX_CPU_ISA", "OV_CPU_MAX_ISA"].map(std::env::var_os);
+    Some(format!("{} {caps:?}", listed?))
+}
+
+impl OpenVino {
+    fn core(&self, precision: DType) -> Result<&Core> {
+        let index = PRECISIONS.iter().position(|row| row.0 == precision).unwrap_or(0);
+        let core = self.cores[index].get_or_init(|| {
+            let core = Core::new(&self.api)?;
+            let supported = core.property(&self.name, "SUPPORTED_PROPERTIES")?;
+            // By default it is bfloat16 on a CPU that has that, and float16 on a GPU.
+            core.set_property(&self.name, "INFERENCE_PRECISION_HINT", PRECISIONS[index].1)?;
+            for (key, value) in [
+                // Nothing is quantised that the model does not quantise.
+                ("DYNAMIC_QUANTIZATION_GROUP_SIZE", "0"),
+                ("KV_CACHE_PRECISION", PRECISIONS[index].1),
+                ("PERFORMANCE_HINT", "LATENCY"),
+                ("INFERENCE_NUM_THREADS", &self.threads.to_string()),
+                // Two processes would pin their threads to the same cores.
+                ("ENABLE_CPU_PINNING", "NO"),
+            ] {
+                if supported.split_whitespace().any(|it| it == key) {
+                    core.set_property(&self.name, key, value)?;
+                }
+            }
+            Ok(core)
+        });
+        core.as_ref().map_err(Error::clone)
+    }
+}
+
+impl Device for OpenVino {
+    type Memory = HostMemory;
+
+    fn list(host: &Host) -> Result<Vec<DeviceInfo>> {
+        let (api, core, names) = start(host)?;
+        let release = api.version.split('-').next().unwrap_or_default();
+        let describe = |name: &String| {
+            let product = core.property(name, "FULL_DEVICE_NAME")?;
+            let mut info =
+                DeviceInfo::new(format!("{}, as {name} of OpenVINO {release}", product.trim()));
+            info.alignment = 64;
+            Ok(info)
+        };
+        names.iter().map(describe).collect()
+    }
+
+    fn open(host: &Host, ordinal: u32) -> Result<Self> {
+        let (api, core, names) = start(host)?;
+        OPENED_BY.store(process::id(), Ordering::Relaxed);
+        let name = names.into_iter().nth(ordinal as usize);
+        let name = name.ok_or_else(|| Error::new(Code::NotFound, "OpenVINO no longer lists it"))?;
+        host.log(Level::Info, &format!("OpenVINO {} is {}", api.version, api.file.display()));
+        // Not every device has each of these.
+        let known = |key| core.property(&name, key).unwrap_or_default();
+        let capabilities = known("OPTIMIZATION_CAPABILITIES");
+        let hardware = ["FULL_DEVICE_NAME", "DEVICE_ARCHITECTURE", "NPU_DRIVER_VERSION"].map(known);
+        // A part's code is laid out for the number of threads.
+        let threads = host.thread_count();
+        let fingerprint = cpu_features().map(|features| {
+            format!("{} {name} {hardware:?} {capabilities} {threads} {features}", api.version)
+        });
+        Ok(Self {
+            has_float32: capabilities.split_whitespace().any(|it| it == "FP32"),
+            fingerprint: fingerprint.unwrap_or_default(),
+            cores: Default::default(),
+            api,
+            name,
+            threads,
+        })
+    }
+
+    fn allocate(&self, size: u64) -> Result<HostMemory> {
+        HostMemory::new(size)
+    }
+
+    fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
+        Extension::compiler(name)
+    }
+}
+
+pub struct Part {
+    usual: Executable,
+    /// Another model, if the usual one would refuse them. It is compiled when they first come.
+    for_empty_inputs: Option<(Vec<u8>, OnceLock<Result<Executable>>)>,
+    precision: DType,
+}
+
+impl Part {
+    fn new(compiled: CompiledModel, graph: &Graph<'_>) -> Result<Self> {
+        Ok(Self {
+            usual: Executable::new(compiled, graph),
+            for_empty_inputs: repair_for_empty_inputs(graph)?.map(|it| (it, OnceLock::new())),
+            precision: graph.precision(),
+        })
+    }
+}
+
+impl Compiler for OpenVino {
+    type Executable = Part;
+
+    const OPSET: u32 = 20;
+    const KEEPS_WEIGHTS: bool = true;
+
+    fn supports(&self, node: &GraphNode<'_>) -> Result<()> {
+        if !self.has_float32 && node.precision() == DType::F32 {
+            let reason = format!("{} has no float32; ask for the precision float16", self.name);
+            return Err(Error::unimplemented(reason));
+        }
+        accept(node).map_err(Error::unimplemented)
+    }
+
+    fn compile(&self, context: Context<'_>, graph: &Graph<'_>) -> Result<Part> {
+        context.check()?;
+        let (core, model) = (self.core(graph.precision())?, repair(graph)?);
+        // SAFETY: only the graph's weights are named by address, and `KEEPS_WEIGHTS` keeps them.
+        let compiled = unsafe { core.compile(context, &self.name, &model) }?;
+        context.check()?;
+        Part::new(compiled, graph)
+    }
+
+    fn run(&self, part: &Part, call: &Call<'_, Self>) -> Result<()> {
+        let is_empty = |index| call.input(index).is_ok_and(|input| input.count() == 0);
+        match &part.for_empty_inputs {
+            Some((model, slot)) if (0..call.input_count()).any(is_empty) => {
+                let executable = slot.get_or_init(|| {
+                    let core = self.core(part.precision)?;
+                    // SAFETY: as in `compile`.
+                    let compiled = unsafe { core.compile(Context::default(), &self.name, model) }?;
+                    Ok(part.usual.like(compiled))
+                });
+                executable.as_ref().map_err(Error::clone)?.run(call)
+            }
+            _ => part.usual.run(call),
+        }
+    }
+
+    fn fingerprint(&self) -> &str {
+        &self.fingerprint
+    }
+
+    fn save(&self, part: &Part, out: &mut dyn Write) -> Result<()> {
+        part.usual.save(out)
+    }
+
+    fn load(&self, context: Context<'_>, graph: &Graph<'_>, saved: &[u8]) -> Result<Part> {
+        context.check()?;
+        Part::new(self.core(graph.precision())?.import(&self.name, saved)?, graph)
+    }
+}

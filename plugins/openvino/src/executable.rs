@@ -1,0 +1,108 @@
+//! A compiled part: running it, from several threads at once, and saving it.
+
+use std::borrow::Cow;
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, BufReader, Write};
+use std::os::fd::{AsRawFd, FromRawFd};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use plugbay_api::compiler::Graph;
+use plugbay_api::{Code, DType, Error, Result};
+
+use crate::api::{CompiledModel, Request, Tensor};
+use crate::kernels::{Call, Input, bytes, bytes_mut};
+
+pub struct Executable {
+    /// The requests that no run is using.
+    idle: Mutex<Vec<Request>>,
+    compiled: CompiledModel,
+    /// The dtype and shape of each output, with -1 for an unknown size.
+    outputs: Vec<(DType, Vec<i64>)>,
+}
+
+impl Executable {
+    pub fn new(compiled: CompiledModel, graph: &Graph<'_>) -> Self {
+        let outputs = graph.outputs().map(|it| (it.dtype(), it.shape().into())).collect();
+        Self { idle: Mutex::default(), compiled, outputs }
+    }
+
+    /// Another model of the same part.
+    pub fn like(&self, compiled: CompiledModel) -> Self {
+        Self { idle: Mutex::default(), compiled, outputs: self.outputs.clone() }
+    }
+
+    fn idle(&self) -> MutexGuard<'_, Vec<Request>> {
+        self.idle.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn run(&self, call: &Call<'_>) -> Result<()> {
+        let input = |index| call.input(index).and_then(|input| Ok((input, elements(input)?)));
+        let inputs = (0..call.input_count()).map(input).collect::<Result<Vec<_>>>()?;
+        let idle = self.idle().pop();
+        // SAFETY: a request stays in `idle`, or is dropped here if it fails.
+        let mut request = idle.map_or_else(|| unsafe { self.compiled.request() }, Ok)?;
+        request.infer(inputs.iter().map(|(it, bytes)| (it.dtype(), it.shape(), &**bytes)))?;
+        for (index, (dtype, declared)) in self.outputs.iter().enumerate() {
+            let result = request.output(index)?;
+            let shape = checked_shape(&result, *dtype, declared)?;
+            let (source, target) = (result.bytes()?, call.define_output(index, *dtype, &shape)?);
+            bytes_mut(target)?.copy_from_slice(source);
+        }
+        self.idle().push(request);
+        Ok(())
+    }
+
+    /// OpenVINO exports only to a path, so it is given that of a file with no name.
+    pub fn save(&self, out: &mut dyn Write) -> Result<()> {
+        // SAFETY: the name ends in a NUL, and a new descriptor has no other owner.
+        let file = unsafe {
+            match libc::memfd_create(c"openvino-part".as_ptr(), libc::MFD_CLOEXEC) {
+                -1 => return Err(io::Error::last_os_error().into()),
+                descriptor => File::from_raw_fd(descriptor),
+            }
+        };
+        let path = CString::new(format!("/proc/self/fd/{}", file.as_raw_fd()));
+        self.compiled.export(&path.expect("it has no NUL"))?;
+        match io::copy(&mut BufReader::with_capacity(1 << 20, file), out)? {
+            0 => Err(Error::new(Code::Unknown, "OpenVINO exported nothing")),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// An input's elements as OpenVINO must have them. Only odd ones are copied.
+fn elements(input: Input<'_>) -> Result<Cow<'_, [u8]>> {
+    let (least, most) = (i64::from(i32::MIN), i64::from(i32::MAX));
+    if let Some(size) = input.shape().iter().find(|&&size| size > most) {
+        let message = format!("OpenVINO holds sizes in 32 bits, and {size} is too large; use cpu");
+        return Err(Error::new(Code::OutOfRange, message));
+    }
+    let given = bytes(input)?;
+    Ok(match input.dtype() {
+        // These are sizes and the bounds of slices, whose high bits OpenVINO would drop.
+        DType::I64 if input.values::<i64>()?.iter().any(|it| !(least..=most).contains(it)) => {
+            let values = input.values::<i64>()?.iter();
+            values.flat_map(|value| (*value).clamp(least, most).to_ne_bytes()).collect()
+        }
+        // It would cast a true that is not 1 to that number.
+        DType::BOOL if given.iter().fold(0, |bits, byte| bits | byte) > 1 => {
+            given.iter().map(|&byte| u8::from(byte != 0)).collect()
+        }
+        _ => given.into(),
+    })
+}
+
+/// The shape of a result, which must have the type that the host worked out.
+fn checked_shape(result: &Tensor<'_>, dtype: DType, declared: &[i64]) -> Result<Vec<i64>> {
+    let shape = if declared.is_empty() { vec![] } else { result.shape()? };
+    let fits = result.dtype()? == Some(dtype)
+        && shape.len() == declared.len()
+        && shape.iter().zip(declared).all(|(size, declared)| *declared < 0 || size == declared)
+        && result.bytes()?.len() as i64 == shape.iter().product::<i64>() * dtype.size() as i64;
+    if !fits {
+        let message = format!("OpenVINO gave a result of shape {shape:?} for {dtype}{declared:?}");
+        return Err(Error::new(Code::Unknown, message));
+    }
+    Ok(shape)
+}

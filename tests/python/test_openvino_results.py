@@ -1,0 +1,341 @@
+"""None of OpenVINO's own ways shows in a result on `openvino:0`."""
+
+import copy
+
+import numpy as np
+import pytest
+from onnx import TensorProto
+from onnx.reference import ReferenceEvaluator
+
+import onnx_models as models
+import plugbay as pb
+from command import built
+from onnx_models import node
+from random_graphs import Exposer, Grower
+from test_onnx_cases import PORTABLE, as_array, assert_close
+
+pytestmark = pytest.mark.filterwarnings("ignore::plugbay.FallbackWarning")
+
+NAN, INF = np.nan, np.inf
+RANDOM = np.random.default_rng(0)
+
+
+def floats(*values):
+    return np.array(values, np.float32)
+
+
+def ints(*values):
+    return np.array(values, np.int64)
+
+
+def noise(*shape):
+    return RANDOM.standard_normal(shape, np.float32)
+
+
+def sampled(items, step):
+    """One in every few, and the others under `--full`."""
+    marks = [(), *[pytest.mark.slow] * (step - 1)]
+    return [pytest.param(item, marks=marks[index % step]) for index, item in enumerate(items)]
+
+
+def load(model, device):
+    """It is strict if it can be, so that even the smallest part is compiled."""
+    try:
+        return pb.load(model.SerializeToString(), device, strict=True)
+    except NotImplementedError as error:
+        if "cannot compile" in str(error):
+            raise
+        return pb.load(model.SerializeToString(), device)
+
+
+def graph(nodes, inputs, weights=None, sizes=False):
+    declared = {k: (v.dtype, v.shape if sizes else [None] * v.ndim) for k, v in inputs.items()}
+    return models.model(nodes, declared, ["y"], weights, 20)
+
+
+@pytest.fixture
+def agrees(openvino):
+    """Holds `y` to the cpu's, with known and unknown sizes. The last node must be compiled, unless
+    `compiled` is false."""
+
+    def check(nodes, inputs, weights=None, compiled=True, tolerance=1e-5, known=(True, False)):
+        for sizes in known:
+            model = graph(nodes, inputs, weights, sizes)
+            loaded = load(model, openvino)
+            expected = pb.load(model.SerializeToString()).run(inputs)["y"]
+            got = loaded.run(inputs)["y"]
+            if got.dtype.kind == "f":
+                np.testing.assert_allclose(got, expected, tolerance, tolerance / 10, strict=True)
+            else:
+                np.testing.assert_array_equal(got, expected, strict=True)
+            assert not compiled or loaded.explain()[-1].route == "compiled"
+
+    return check
+
+
+@pytest.mark.parametrize("form", ["as written", "no sizes", "constant parameters"])
+@pytest.mark.parametrize("case", sampled(PORTABLE, 100), ids=lambda case: case.name)
+def test_a_node_case_passes(openvino, case, form):
+    for inputs, expected in case.data_sets:
+        model = copy.deepcopy(case.model)
+        given = {it.name: as_array(x) for it, x in zip(model.graph.input, inputs, strict=True)}
+        if form == "no sizes":
+            for declared in model.graph.input:
+                for dim in declared.type.tensor_type.shape.dim:
+                    dim.Clear()
+        elif form == "constant parameters":
+            for declared in list(model.graph.input)[1:]:
+                array = given.pop(declared.name)
+                model.graph.initializer.append(models.numpy_helper.from_array(array, declared.name))
+                model.graph.input.remove(declared)
+        try:
+            outputs = load(model, openvino).run(given)
+        except NotImplementedError:
+            # With no sizes, only a run shows that some nodes must fall back.
+            outputs = pb.load(model.SerializeToString(), openvino).run(given)
+        assert_close(case, zip(outputs.values(), map(as_array, expected), strict=True))
+
+
+@pytest.mark.parametrize("seed", sampled(range(400), 130))
+def test_a_random_graph_gives_what_the_reference_evaluator_does(openvino, seed):
+    grown = Grower(seed)
+    for declare in (np.shape, lambda array: [None] * array.ndim):
+        outputs = load(grown.model(declare, fold=True), openvino).run(grown.inputs)
+        for name, got in outputs.items():
+            np.testing.assert_allclose(got, grown.values[name], 1e-4, 1e-4, strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("kind", Exposer.KINDS)
+@pytest.mark.parametrize("seed", sampled(range(60), 60))
+def test_a_part_is_right_wherever_the_plain_nodes_are(openvino, seed, kind):
+    grown = Exposer(seed, kind)
+    exact, feeds = grown.typed(np.float64, fold=True)
+    truths = dict(zip(grown.outputs, ReferenceEvaluator(exact).run(None, feeds), strict=True))
+    tolerance = 2e-3 if kind == "float16" else 1e-4
+    model, feeds = grown.typed(grown.dtype, True)
+    for name, got in load(model, openvino).run(feeds).items():
+        truth = truths[name]
+        is_fair = np.isclose(grown.values[name], truth, 1e-6, 1e-6, equal_nan=True)
+        if kind == "inf":
+            is_fair &= ~np.isnan(truth)
+        wanted = truth.astype(grown.dtype)[is_fair]
+        np.testing.assert_allclose(got[is_fair], wanted, tolerance, tolerance, err_msg=name)
+
+
+EDGES = floats(NAN, INF, -INF, 0, 1, -1, 0.5, -2.5, 20, -20, 100, -100, 1e-30, 3e38, -3e38)
+PAIRS = dict(zip("ab", map(np.ascontiguousarray, np.meshgrid(EDGES[:8], EDGES[:8])), strict=True))
+ROWS = np.stack([PAIRS["a"].ravel(), *[PAIRS["b"].ravel()] * 2], 1)
+UNARY = """Relu Exp HardSigmoid Abs Acos Acosh Asin Asinh Atan Atanh Ceil Celu Cos Cosh Elu Erf
+    Floor IsInf IsNaN LeakyRelu Log Neg Reciprocal Round Selu Sigmoid Sin Sinh Softplus Softsign
+    Sqrt Tan Tanh ThresholdedRelu"""
+BINARY = "Max Min Add Div Equal Greater GreaterOrEqual Less LessOrEqual Mul Pow PRelu Sub"
+
+
+@pytest.mark.parametrize("op", [*UNARY.split()[:3], *sampled(UNARY.split()[3:], 8)])
+def test_a_function_has_its_edge_values(agrees, op):
+    agrees([node(op, "x", "y")], {"x": EDGES}, known=[False])
+
+
+@pytest.mark.parametrize("op", sampled(["IsNaN", *UNARY.split(), "Gelu", "HardSwish", "Sign"], 50))
+def test_a_fused_function_leaves_its_input_for_the_next(agrees, op):
+    nodes = [
+        node("Sub", "x z", "d"),
+        node(op, "d", "f"),
+        node("Cast", "f", "g", to=TensorProto.FLOAT),
+        node("Sub", "g d", "y"),
+    ]
+    agrees(nodes, {"x": noise(3, 40), "z": noise(3, 40)}, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("op", sampled(BINARY.split(), 4))
+def test_an_operator_has_its_edge_values(agrees, op):
+    agrees([node(op, "a b", "y")], PAIRS, known=[False])
+
+
+@pytest.mark.parametrize("op", ["ReduceMax", "ReduceMin", "ReduceSum", "Softmax", "LogSoftmax"])
+def test_a_row_has_its_edge_values(agrees, op):
+    agrees([node(op, "x axes" if "Reduce" in op else "x", "y")], {"x": ROWS}, {"axes": ints(1)})
+
+
+def test_a_nan_passes_a_clip_and_is_true(agrees):
+    bounds = {"low": np.float32(0), "high": np.float32(6)}
+    agrees([node("Clip", "x low high", "y")], {"x": EDGES}, bounds)
+    agrees([node("Cast", "x", "y", to=TensorProto.BOOL)], {"x": EDGES})
+
+
+def test_relu_gives_a_positive_zero(agrees):
+    agrees([node("Relu", "x", "r"), node("Reciprocal", "r", "y")], {"x": floats(-1, 0, -INF, 2)})
+
+
+@pytest.mark.parametrize("value", [NAN, INF])
+def test_a_bad_pixel_passes_a_fused_relu(agrees, value):
+    x = noise(1, 16, 8, 8)
+    x[0, 0, 3, 3] = value
+    nodes = [node("Conv", "x w", "c"), node("Relu", "c", "y")]
+    agrees(nodes, {"x": x}, {"w": noise(16, 16, 3, 3)}, tolerance=1e-3)
+
+
+def test_a_max_pool_keeps_nan_and_minus_infinity(openvino):
+    x = floats(1, NAN, NAN, 1, -INF, -INF, -INF, 2, np.finfo("f4").min, -INF).reshape(1, 1, -1)
+    model = graph([node("MaxPool", "x", "y", kernel_shape=[2], strides=[2])], {"x": x})
+    got = pb.load(model.SerializeToString(), openvino, strict=True).run(x=x)["y"]
+    np.testing.assert_array_equal(got, x.reshape(1, 1, -1, 2).max(-1))
+
+
+def test_a_bad_score_spoils_its_row_of_attention(agrees):
+    q, k, v = noise(1, 2, 16, 16), noise(1, 2, 16, 16), noise(1, 2, 16, 16)
+    mask = np.zeros((1, 1, 16, 16), np.float32)
+    mask[..., 1, 2], mask[..., 3, :], mask[..., 5, :4], mask[..., 7, 7] = NAN, -INF, -INF, INF
+    nodes = [node("MatMul", "q k", "s"), node("Add", "s mask", "m"), node("Softmax", "m", "p")]
+    inputs = {"q": q, "k": k, "v": v, "mask": mask}
+    agrees([*nodes, node("MatMul", "p v", "y")], inputs, tolerance=1e-3)
+
+
+def test_a_subnormal_constant_is_not_zero(agrees):
+    nodes = [node("Add", "x tiny", "a"), node("Greater", "a x", "y")]
+    agrees(nodes, {"x": floats(0, 0)}, {"tiny": floats(1e-40, 1e-41)}, compiled=False)
+
+
+def test_a_cast_to_float16_rounds_and_overflows(agrees):
+    there = node("Cast", "x", "h", to=TensorProto.FLOAT16)
+    back = [node("Cast", "h", "f", to=TensorProto.FLOAT), node("Neg", "f", "y")]
+    agrees([there, *back], {"x": floats(1.0004, 1e6, NAN)})
+    agrees([node("Mul", "x x", "y")], {"x": np.array([300, 0.1, NAN], np.float16)}, tolerance=1e-3)
+    agrees(
+        [node("Mul", "x x", "m"), node("IsInf", "m", "y")], {"x": np.array([300, 9], np.float16)}
+    )
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32", "uint64", "float64"])
+def test_a_wide_number_keeps_every_digit(openvino, dtype):
+    large = 2**30 + 1 if "32" in dtype else 2**50 + 1
+    x = np.array([[large, large + 1], [3, 2**24 + 1]], dtype)
+    nodes = [node("Transpose", "x", "t"), node("Add", "t one", "a"), node("Max", "a x", "y")]
+    model = graph(nodes, {"x": x}, {"one": np.ones(1, dtype)})
+    got = load(model, openvino).run(x=x)["y"]
+    np.testing.assert_array_equal(got, np.maximum(x.T + 1, x), strict=True)
+
+
+def test_arithmetic_on_shapes_has_64_bits(agrees):
+    nodes = [
+        node("MatMul", "x w", "p"),
+        node("Shape", "p", "s"),
+        node("Mul", "s factor", "large"),
+        node("Concat", "large s", "both", axis=0),
+        node("Cast", "both", "f", to=TensorProto.FLOAT),
+        node("Add", "p f", "y"),
+    ]
+    agrees(nodes, {"x": noise(5, 3)}, {"w": noise(3, 4), "factor": ints(2**30, 2**40)})
+
+
+def test_a_slice_may_end_beyond_32_bits(agrees):
+    nodes = [
+        node("Shape", "x", "s"),
+        node("Mul", "s factor", "ends"),
+        node("Slice", "x starts ends", "part"),
+        node("MatMul", "part w", "y"),
+    ]
+    weights = {"factor": ints(2**32, 2**40), "starts": ints(1, 0), "w": noise(3, 4)}
+    agrees(nodes, {"x": noise(5, 3)}, weights)
+
+
+def test_a_true_that_is_not_1_is_cast_to_1(openvino):
+    x = np.array([0, 1, 2, 255], np.uint8).view(bool)
+    model = graph([node("Cast", "x", "f", to=TensorProto.FLOAT), node("Neg", "f", "y")], {"x": x})
+    np.testing.assert_array_equal(load(model, openvino).run(x=x)["y"], [0, -1, -1, -1])
+
+
+BAD_INDICES = {
+    "Gather": ([node("Gather", "p i", "y")], ints(0, 5)),
+    "Gather, in the high bits": ([node("Gather", "p i", "y")], ints(2**32)),
+    "Gather, constant": ([node("Gather", "p five", "y")], ints(0)),
+    "Gather, from shapes": ([node("Shape", "p", "s"), node("Gather", "p s", "y")], ints(0)),
+    "GatherElements": ([node("GatherElements", "p i", "y")], ints(0, 0, -6, 0).reshape(1, 4)),
+    "GatherND": ([node("GatherND", "p i", "y")], ints(0, 4)),
+    "ScatterElements": ([node("ScatterElements", "p i p", "y")], np.full((5, 4), 5)),
+    "ScatterND": ([node("ScatterND", "p i p", "y")], ints(0, 1, 2, 3, 5).reshape(5, 1)),
+}
+
+
+@pytest.mark.parametrize(("nodes", "i"), BAD_INDICES.values(), ids=BAD_INDICES)
+def test_an_index_out_of_range_is_an_error(openvino, nodes, i):
+    inputs, weights = {"x": noise(5, 3), "i": i}, {"w": noise(3, 4), "five": ints(5)}
+    declared = {"x": (np.float32, [None, 3]), "i": i}
+    model = models.model([node("MatMul", "x w", "p"), *nodes], declared, ["y"], weights, 20)
+    with pytest.raises(Exception, match="out of range"):
+        load(model, openvino).run(inputs)
+
+
+@pytest.mark.parametrize("op", ["Div", "Mod"])
+def test_an_integer_divided_by_zero_is_an_error(openvino, op):
+    inputs = {"a": ints(4, 5), "b": ints(2, 0)}
+    with pytest.raises(Exception, match="zero"):
+        load(graph([node(op, "a b", "y")], inputs), openvino).run(inputs)
+
+
+MISMATCHES = {
+    "MatMul": ([node("MatMul", "x w", "y")], noise(2, 5), noise(3, 4)),
+    "Gemm": ([node("Gemm", "x w", "y", transB=1)], noise(2, 2), noise(4, 3)),
+    "Conv": ([node("Conv", "x w", "y")], noise(1, 2, 5, 5), noise(4, 3, 3, 3)),
+    "ConvTranspose": ([node("ConvTranspose", "x w", "y")], noise(1, 2, 5, 5), noise(4, 3, 3, 3)),
+    "Add": ([node("Add", "x w", "a"), node("Tanh", "a", "y")], noise(2, 5), noise(3)),
+    "Concat": (
+        [node("Concat", "x w", "c", axis=0), node("Neg", "c", "y")],
+        noise(2, 5),
+        noise(1, 3),
+    ),
+    "LayerNormalization": ([node("LayerNormalization", "x w", "y")], noise(2, 5), noise(3)),
+    "Reshape": ([node("Reshape", "x w", "r"), node("Neg", "r", "y")], noise(2, 5), ints(3, 3)),
+    "Split": ([node("Split", "x w", "a b"), node("Add", "a b", "y")], noise(3, 5), ints(1, 1)),
+    "Squeeze": ([node("Squeeze", "x w", "s"), node("Neg", "s", "y")], noise(2, 5), ints(0)),
+}
+
+
+@pytest.mark.parametrize(("nodes", "x", "w"), MISMATCHES.values(), ids=MISMATCHES)
+def test_a_size_that_does_not_fit_is_an_error(openvino, nodes, x, w):
+    loaded = load(graph(nodes, {"x": x}, {"w": w}), openvino)
+    with pytest.raises(Exception, match=r"OpenVINO|Squeeze"):
+        loaded.run(x=x)
+
+
+EMPTY_OR_SCALAR = {
+    "no rows": ([node("MatMul", "x w", "y")], noise(0, 3), noise(3, 4)),
+    "no images": ([node("Conv", "x w", "y")], noise(0, 3, 5, 5), noise(4, 3, 3, 3)),
+    "only padding": (
+        [node("Conv", "x w", "y", pads=[2] * 4)],
+        noise(1, 3, 0, 5),
+        noise(4, 3, 3, 3),
+    ),
+    "no past": (
+        [node("Concat", "x w", "c", axis=0), node("Exp", "c", "y")],
+        noise(0, 3),
+        noise(2, 3),
+    ),
+    "no pooling": ([node("MaxPool", "x", "y", kernel_shape=[2])], noise(0, 3, 5), ints(1)),
+    "no terms": ([node("ReduceSum", "x w", "y")], noise(3, 0), ints(1)),
+    "no greatest": ([node("ReduceMax", "x w", "y")], noise(3, 0), ints(1)),
+    "no scores": ([node("Softmax", "x", "y")], noise(3, 0), ints(1)),
+    "no depth": ([node("Transpose", "x", "t"), node("MatMul", "t x", "y")], noise(0, 3), ints(1)),
+    "a scalar input": ([node("Mul", "x w", "y")], noise(), noise()),
+    "a scalar output": ([node("MatMul", "x w", "y")], noise(3), noise(3)),
+}
+
+
+@pytest.mark.parametrize(("nodes", "x", "w"), EMPTY_OR_SCALAR.values(), ids=EMPTY_OR_SCALAR)
+def test_an_empty_tensor_or_a_scalar_is_like_any_other(agrees, nodes, x, w):
+    agrees(nodes, {"x": x}, {"w": w}, compiled=False)
+
+
+@pytest.mark.parametrize(
+    "cases",
+    [
+        pytest.param(["float32-precision", "int64-range", "borrowed-memory", "save-and-load"]),
+        pytest.param([], marks=pytest.mark.slow),
+    ],
+    ids=["its traps", "all"],
+)
+def test_the_plugin_conforms(on_openvino, cases):
+    chosen = [f"--case=compiler/openvino/{case}" for case in cases]
+    done = on_openvino.attempt("check", built("libplugbay_plugin_openvino.so"), *chosen)
+    assert done.returncode == 0, done.stdout + done.stderr
