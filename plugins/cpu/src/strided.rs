@@ -47,10 +47,18 @@ impl<'a, T: Copy> Strided<'a, T> {
         self.span[self.position(index)]
     }
 
-    /// Where an element is, or would be if the tensor went on.
+    /// Asks for the memory of a dense row, which need not exist.
     #[inline(always)]
-    pub fn address(&self, index: [usize; 4]) -> *const T {
-        self.span.as_ptr().wrapping_add(self.position(index))
+    pub fn prefetch(&self, [a, b, c]: [usize; 3]) {
+        let start = self.span.as_ptr().wrapping_add(self.position([a, b, c, 0])).cast::<i8>();
+        #[cfg(target_arch = "x86_64")]
+        for at in (0..self.shape[3] * size_of::<T>()).step_by(64) {
+            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+            // SAFETY: a prefetch cannot fault.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(at)) }
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = start;
     }
 
     /// Whether the elements of a row lie next to each other.

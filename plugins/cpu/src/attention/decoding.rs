@@ -119,7 +119,7 @@ impl<'a> Span<'a> {
         let mut rows = [&[][..]; 4];
         for (row, key) in rows.iter_mut().zip(self.keys.start + at..) {
             *row = source.row([self.batch, key.min(self.keys.end - 1), self.kv_head]);
-            prefetch(source.address([self.batch, key + AHEAD, self.kv_head, 0]), row.len());
+            source.prefetch([self.batch, key + AHEAD, self.kv_head]);
         }
         rows
     }
@@ -203,16 +203,4 @@ fn add_weighted<V: Lanes>(zero: V, weights: &[f32], values: [&[f32]; 4], sums: &
     for at in whole..sums.len() {
         weights.iter().zip(values).for_each(|(weight, value)| sums[at] += weight * value[at]);
     }
-}
-
-#[inline(always)]
-fn prefetch(start: *const f32, count: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for at in (0..count).step_by(16) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch cannot fault.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(start.wrapping_add(at).cast()) }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, count);
 }

@@ -161,7 +161,9 @@ fn masked_rows_and_nans_follow_the_guard_even_in_tiles_that_could_be_skipped() {
                 2 => *data.q.last_mut().unwrap() = f32::NAN,
                 _ => {}
             }
-            let is_seen = |at: usize| at % keys <= at / keys && (spoilt != 3 || at / keys % 40 > 0);
+            let is_seen = |at: usize| {
+                at % keys <= at / keys && (spoilt != 3 || !(at / keys).is_multiple_of(40))
+            };
             let bias: Vec<_> =
                 (0..queries * keys).map(|at| if is_seen(at) { 0.0 } else { hidden }).collect();
             let bias = Some(dense(&bias, [1, 1, queries, keys]));

@@ -149,6 +149,7 @@ impl Band<'_> {
             }
             let mut peak = None;
             for first in (0..count).step_by(tile) {
+                self.look_ahead(first, tile, (block.end < seen.end).then_some(block.end));
                 let part = within(&self.seen(first, tile), &block);
                 let keys = block.start + part.start..block.start + part.end;
                 if keys.is_empty() {
@@ -172,6 +173,21 @@ impl Band<'_> {
                 let y = unsafe { self.y.slice(problem.place(row), v_width) };
                 problem.finish(row, [memory.tops[at], memory.totals[at]], sums, y);
             }
+        }
+    }
+
+    /// Asks for a tile's share of what is read next: the block at this key, or else the start of the
+    /// next head. Rows with gaps between them are more than the CPU foresees.
+    #[inline(always)]
+    fn look_ahead(&self, first: usize, tile: usize, next: Option<usize>) {
+        let (problem, count) = (self.problem, self.rows.len().next_multiple_of(tile));
+        let (start, kv_head) = next.map_or((0, self.kv_head + 1), |start| (start, self.kv_head));
+        for key in start + first * KEYS / count..start + (first + tile) * KEYS / count {
+            problem.k.prefetch([self.batch, key, kv_head]);
+            problem.v.prefetch([self.batch, key, kv_head]);
+        }
+        for row in (first..first + tile).filter(|_| next.is_none()).map(|at| self.row(at)) {
+            problem.q.prefetch([row.batch, row.query, row.head + problem.group()]);
         }
     }
 
