@@ -17,7 +17,7 @@ FAULTS = [
     ("broadcasts-by-repeating", SYNCHRONOUS, "Add/values", "x0 float32[5, 1]"),
     ("keeps-the-first-shape", SYNCHRONOUS, "Relu/values", "(declared [-1])"),
     ("scalars-become-vectors", SYNCHRONOUS, "Relu/values", "must be float32[], not float32[1]"),
-    ("refuses-empty-inputs", SYNCHRONOUS, "Relu/values", "a tensor has no data"),
+    ("refuses-empty-inputs", SYNCHRONOUS, "MatMul/values", "a tensor has no data"),
     ("leaves-out-empty-outputs", SYNCHRONOUS, "Relu/values", "define_output for output 0"),
     ("assumes-aligned-inputs", SYNCHRONOUS, "Relu/values", "aligned only to an element"),
     ("overwrites-its-input", STREAMS, "Relu/values", "input 0 to be left as it was"),

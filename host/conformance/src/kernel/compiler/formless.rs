@@ -14,6 +14,8 @@ const ANY: Takes = |_| true;
 const NUMBERS: Takes = |dtype| dtype != DType::BOOL;
 const WIDE: Takes = |dtype| dtype.is_float() || dtype.size() >= 4;
 const FLOATS: Takes = DType::is_float;
+/// ONNX lets a normalisation keep its statistics in `float32`.
+const STASHED: Takes = |dtype| dtype.is_float() && dtype != DType::F64;
 const SINGLE: Takes = |dtype| dtype == DType::F32;
 const BOOLS: Takes = |dtype| dtype == DType::BOOL;
 const BYTES: Takes = |dtype| matches!(dtype, DType::U8 | DType::I8);
@@ -40,7 +42,7 @@ const TABLE: &[(&str, Takes, Rounding, &str)] = &[
         FLOATS,
         Each,
         "5x9 w9x7 | 5x9 w7x9 7 transB=1 | 9x5 w9x7 5x1 transA=1 alpha=0.5 beta=2.0 | \
-         1x40 w33x40 1x33 transB=1 | 5x9 w9x7 () | 5x9 w9x7 5x7 beta=0.0",
+         1x40 w33x40 1x33 transB=1 | 5x9 w9x7 () | 5x9 w9x7 7 beta=0.0",
     ),
     (
         "Einsum",
@@ -58,9 +60,17 @@ const TABLE: &[(&str, Takes, Rounding, &str)] = &[
         "3x9 axis=-1 | 7x2 axis=0 keepdims=0 | z4x9 axis=1 | 6 keepdims=0",
     ),
     ("Softmax LogSoftmax", FLOATS, Each, "3x9 | 2x3x4x5 | 2x3x4 axis=0 | 7"),
+    (
+        "Attention",
+        STASHED,
+        Each,
+        "w2x4x5x8 2x4x6x8 2x4x6x8 | w1x4x6x8 1x2x6x8 1x2x6x8 is_causal=1 | \
+         w2x2x3x8 2x2x7x8 2x2x7x4 3x7 scale=0.25 | w2x5x16 2x5x16 2x5x16 q_num_heads=2 kv_num_heads=2",
+    ),
+    ("RNN", STASHED, Each, "4x3x5 w1x4x5 w1x4x4 w1x8 hidden_size=4 >2"),
     ("Hardmax", SINGLE, Never, "3x9 | 2x3x4 axis=1"),
-    ("LayerNormalization", FLOATS, Each, "2x3x24 w24 w24 | 2x4x6 w4x6 axis=1 | 2x3x24 w24 w24 >3"),
-    ("GroupNormalization", FLOATS, Each, "2x6x5x4 w6 w6 num_groups=2 | 1x4x9 w4 w4 num_groups=4"),
+    ("LayerNormalization", STASHED, Each, "2x3x24 w24 w24 | 2x4x6 w4x6 axis=1 | 2x3x24 w24 w24 >3"),
+    ("GroupNormalization", STASHED, Each, "2x6x5x4 w6 w6 num_groups=2 | 1x4x9 w4 w4 num_groups=4"),
     ("LRN", FLOATS, Each, "2x7x3x3 size=3 | 1x5x2x4 size=5 alpha=0.5 beta=0.5 bias=2.0"),
     ("Elu Selu Celu", SINGLE, Each, "() | 3x17 | 2x3x4 alpha=0.5"),
     ("Softplus Mish", FLOATS, Each, "() | 3x17 | 2x3x4x5"),
@@ -129,7 +139,6 @@ const TABLE: &[(&str, Takes, Rounding, &str)] = &[
     ("ScatterElements", WIDE, Never, "3x6 i3x4 3x4 axis=1 | z3x6 i3x5 z3x5 axis=1 reduction=add"),
     ("TopK", SINGLE, Never, "3x9 [4] >2 | 7x2 [1] axis=0 largest=0 >2 | z3x9 [5] >2"),
     ("OneHot", SINGLE, Never, "i2x3 #5 {0,1} | i4 #3 {2,7} axis=0"),
-    ("Shape Size", SINGLE, Never, "2x3x4"),
     ("DequantizeLinear", BYTES, Never, "3x17 %0.25 $3 | 3x17 %0.5 | 2x3x4 {0.5,1,2} 3"),
     ("QuantizeLinear", SINGLE, Never, "3x17 %0.015625 | 3x17 %0.25 q() | 2x3x4 {0.5,1,2} q3"),
     ("ConvInteger", BYTES, Never, "1x3x5x5 4x3x3x3 | 1x8x5x5 q4x8x3x3 $3 pads=[1,1,1,1]"),

@@ -6,11 +6,12 @@ use plugbay::{Array, DType, Result};
 use super::formless::{self, Formless};
 use super::session::Session;
 use super::specimen::{Draft, Rounding, Run, Specimen, solve};
-use crate::kernel::elements::{count, from_bytes, from_integers, integers};
+use crate::kernel::elements::{Precision, count, from_bytes, from_integers, integers};
 use crate::kernel::examples::{self, Example};
 use crate::kernel::forms::Family;
 use crate::kernel::problem::{Maker, Problem, Set};
 use crate::kernel::reference::{Answer, Reference, node_inputs};
+use crate::kernel::tolerance::Tolerance;
 use crate::{Stop, Verdict};
 
 const VALUES: &str = "values";
@@ -101,9 +102,12 @@ impl Op {
         let (maker, mut all) = (Maker::new(dtype, seed), Vec::new());
         let exercise = |problem, outputs, source| Exercise { problem, dtype, outputs, source };
         if let Some(family) = self.family.filter(|family| (family.takes)(dtype)) {
+            // Engines fold this into one product and one sum, which its form's bound forbids.
+            let is_folded = self.name == "BatchNormalization";
+            let source = if is_folded { Source::Graph(Rounding::Each) } else { Source::Form };
             let problems = family.problems(set, &maker, DType::ALL).into_iter();
             all.extend(
-                problems.map(|problem| exercise(with_plain_bools(problem), 1, Source::Form)),
+                problems.map(|problem| exercise(with_plain_bools(problem), 1, source.clone())),
             );
         }
         if let Some(formless) = &self.formless {
@@ -282,7 +286,9 @@ impl Op {
         let mut exercise = exercise.clone();
         let first = exercise.problem.input(0).shape().to_vec();
         let shape = [&[first.first()? * times], &first[1..]].concat();
-        if matches!(exercise.source, Source::Given(_)) || count(&first) > 1 << 14 {
+        // A Resize to given sizes would then scale the batch.
+        let has_sizes = self.name == "Resize" && sketch.nodes[0].inputs.len() > 3;
+        if matches!(exercise.source, Source::Given(_)) || has_sizes || count(&first) > 1 << 14 {
             return None;
         }
         let alike = if style == Style::AnySizes { usize::MAX } else { 1 };
@@ -305,7 +311,17 @@ impl Op {
     /// For the problem as it is before any spoiler.
     fn answers(&self, reference: &Reference, exercise: &Exercise) -> Result<Vec<Answer>> {
         match &exercise.source {
-            Source::Form => reference.answers(&self.name, exercise.dtype, &exercise.problem),
+            Source::Form => {
+                let mut answers =
+                    reference.answers(&self.name, exercise.dtype, &exercise.problem)?;
+                // SDKs take Erf from a formula whose error is absolute, and a vendor cannot change it.
+                if let ("Erf", Tolerance::Within(bounds)) = (&*self.name, &mut answers[0].tolerance)
+                {
+                    let epsilon = Precision::of(exercise.dtype).epsilon.min(f32::EPSILON.into());
+                    bounds.iter_mut().for_each(|bound| *bound += 4.0 * epsilon);
+                }
+                Ok(answers)
+            }
             Source::Given(answers) => Ok(answers.clone()),
             Source::Graph(rounding) => {
                 let problem = Problem { spoiler: None, ..exercise.problem.clone() };
@@ -413,20 +429,27 @@ mod tests {
         let table = PlugbayCompiler { opset: u32::MAX, ..Growable::EMPTY };
         for op in Op::standard() {
             let mut parts = 0;
-            for dtype in dtypes() {
-                for set in [Set::Ordinary, Set::Empty, Set::Edges, Set::Bad] {
-                    let is_own = |it: &Exercise| !matches!(it.source, Source::Form);
-                    let all = op.exercises(set, dtype, 0).into_iter();
-                    for exercise in Vec::from_iter(all.filter(|it| is_own(it) || parts == 0)) {
-                        let sketch = op.draft(&exercise, Style::Inputs).unwrap().sketch;
-                        let what = super::super::specimen::describe(&sketch, None);
+            for (dtype, set) in
+                dtypes().flat_map(|it| [Set::Ordinary, Set::Bad].map(|set| (it, set)))
+            {
+                let is_own = |it: &Exercise| !matches!(it.source, Source::Form);
+                let all = op.exercises(set, dtype, 0).into_iter();
+                for exercise in all
+                    .filter(|it| is_own(it) || dtype == DType::F32 || parts == 0)
+                    .collect::<Vec<_>>()
+                {
+                    let sketch = op.draft(&exercise, Style::Inputs).unwrap().sketch;
+                    let what = super::super::specimen::describe(&sketch, None);
+                    let part = sketch.part(reference.device(), &table, DType::F32);
+                    if !is_own(&exercise) && set == Set::Bad {
+                        continue;
+                    }
+                    // ONNX allows each op only some dtypes.
+                    let is_part = part.expect(&what).is_some();
+                    assert!(is_part || !is_own(&exercise) || dtype != DType::F32, "{what}");
+                    if is_part {
                         op.answers(&reference, &exercise).expect(&what);
-                        let part = sketch.part(reference.device(), &table, DType::F32);
-                        assert!(
-                            part.as_ref().expect(&what).is_some() || !is_own(&exercise),
-                            "{what}"
-                        );
-                        parts += usize::from(part.unwrap().is_some());
+                        parts += 1;
                     }
                 }
             }

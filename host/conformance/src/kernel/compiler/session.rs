@@ -1,7 +1,7 @@
 //! Puts specimens through one instance's compiler, and judges the results.
 
 use plugbay::probe::Sketch;
-use plugbay::{Code, DType, Error};
+use plugbay::{Array, Code, DType, Error};
 use plugbay_api::raw::PLUGBAY_COMPILER_FIXED_SHAPES;
 
 use super::driver::{Driver, Executable, How, Ran};
@@ -162,12 +162,17 @@ pub(super) fn verdict(specimen: &Specimen, run: &Run, ran: Ran) -> Result<bool, 
     if let Some(spoiler) = &run.spoiler {
         return judge::report("run", spoiler, returned, fault).map(|()| true);
     }
+    // Having accepted unknown sizes, it may still refuse one, and many an SDK refuses 0.
+    let is_unforeseen =
+        |(x, input): (&Array, &(_, _, Vec<i64>))| x.shape().contains(&0) && !input.2.contains(&0);
+    let may_refuse =
+        specimen.is_extreme || run.inputs.iter().zip(&specimen.sketch.inputs).any(is_unforeseen);
     match (returned, fault) {
         (Ok(()), 0) => {}
-        (Err(error), _) if error.is_device_lost() || !specimen.is_extreme => {
+        (Err(error), _) if error.is_device_lost() || !may_refuse => {
             return Err(Stop::fail("run to succeed", shown(&error)));
         }
-        _ if specimen.is_extreme => return Ok(false),
+        _ if may_refuse => return Ok(false),
         _ => {
             let expected = "the fault word to stay 0 on sound data";
             return Err(Stop::fail(expected, format_args!("it is {fault}")));
