@@ -183,3 +183,14 @@ def test_the_entries_used_longest_ago_go_and_no_other_file(loads, folder, monkey
 
     assert not loads(wide(20_000))
     assert "larger than PLUGBAY_CACHE_MIB allows" in caplog.text and loads(first)
+
+
+def test_code_that_was_replaced_after_it_loaded_is_not_taken_for_the_new_build(loads, tmp_path):
+    for name in "abc":
+        (tmp_path / name).mkdir()
+    old, new = (compiler_double.build(tmp_path / it, f'-DBUILD="{it}"') for it in "ab")
+    assert not loads(library=old)
+    os.replace(shutil.copy(new, tmp_path / "c"), old)
+    # The loader knows that name, and so gives the old code again.
+    assert loads(library=old)
+    assert not loads(library=new)

@@ -380,3 +380,117 @@ def test_a_traced_function_is_compiled_and_still_has_its_gradient(compiler):
 def test_a_device_with_an_unusable_compiler_does_not_open(compiler, settings, message):
     with pytest.raises(ValueError, match=f"plugin double: {message}"):
         compiler(**settings)
+
+
+BODIES = {
+    "a weight that folds late": """g (float[n] x) => (float[2, 2] y)
+        <int8[2, 2] w = {1, 2, 3, 4}, float s = {0.5}, float[2, 2] k = {1, 0, 0, 1}, int64 two = {2}> {
+        fw = DequantizeLinear(w, s)
+        size = Size(x)
+        c = Greater(size, two)
+        y = If(c) <then_branch = a () => (float[2, 2] p) { p = MatMul(fw, k) },
+                   else_branch = b () => (float[2, 2] q) { q = MatMul(k, fw) }>
+    }""",
+    "a body that becomes pure": """g (float[n] x) => (float[2, 2] y)
+        <float[2, 2] w = {1, 2, 3, 4}, int64 n = {2}, bool go = {1}> {
+        y = Loop(n, go, w) <body = b (int64 i, bool c, float[2, 2] s) => (bool d, float[2, 2] t) {
+            d = Identity(c)
+            p = MatMul(s, w)
+            t = Dropout(p)
+        }>
+    }""",
+}
+
+
+@pytest.mark.parametrize("flags", [0, abi.FIXED_SHAPES])
+@pytest.mark.parametrize("accepts", [without(), only("MatMul")])
+@pytest.mark.parametrize("text", BODIES.values(), ids=BODIES)
+def test_a_body_that_reads_only_constants_gives_its_result(compiler, text, accepts, flags):
+    model = parse(text)
+    assert_right(compiler(accepts=accepts, flags=flags).load(model), model, x=floats(3))
+
+
+def test_a_quantised_weight_stays_so_in_a_body_and_beside_an_output(compiler):
+    model = parse("""g (uint8[2, 2] q, bool c) => (float[2, 2] x, float[2, 2] y, float[2, 2] z)
+        <int8[2, 2] w = {1, 2, 3, 4}, float s = {0.5}> {
+        fw = DequantizeLinear(w, s)
+        x = DequantizeLinear(q, s)
+        a = MatMul(x, x)
+        y = If(c) <then_branch = t () => (float[2, 2] p) { p = MatMul(a, fw) },
+                   else_branch = e () => (float[2, 2] r) { r = Neg(a) }>
+        z = MatMul(y, x)
+    }""")
+    double = compiler(accepts=without("Neg"))
+    assert_right(double.load(model), model, q=np.eye(2, dtype=np.uint8), c=np.array(True))
+    assert [part.ops for part in double.parts[1:]] == [["DequantizeLinear", "MatMul"]] * 2
+
+
+@pytest.mark.parametrize("flags", [0, abi.FIXED_SHAPES])
+@pytest.mark.parametrize(
+    ("op", "shapes"),
+    [("PRelu", [(1, 4), (3, 4)]), ("Attention", [(1, 2, 3, 4), (2, 2, 3, 4), (2, 2, 3, 4)])],
+)
+def test_an_op_that_is_written_as_others_still_checks_its_inputs(compiler, op, shapes, flags):
+    inputs = {f"x{index}": floats(*shape) for index, shape in enumerate(shapes)}
+    declared = {name: (np.float32, (None, *it.shape[1:])) for name, it in inputs.items()}
+    model = models.model([node(op, " ".join(inputs), "y")], declared, ["y"], opset=23)
+    with pytest.raises(ValueError, match=r"shape|broadcast|batch"):
+        compiler(accepts=without(op), flags=flags).load(model).run(inputs)
+
+
+def test_a_pool_that_drops_its_last_window_is_not_given_to_an_opset_that_kept_it(compiler):
+    model = parse(
+        """g (float[1, 1, 2, 2] x) => (float[1, 1, 1, 1] y) {
+            y = MaxPool<kernel_shape = [1, 1], strides = [2, 2], ceil_mode = 1>(x)
+        }""",
+        opset=22,
+    )
+    for opset, is_offered in [(21, False), (22, True)]:
+        double = compiler(opset=opset)
+        assert_right(double.load(model), model, x=floats(1, 1, 2, 2))
+        assert ("MaxPool" in double.asked) == is_offered
+
+
+def test_a_state_that_grows_is_not_compiled_at_every_turn(compiler):
+    model = parse("""g (float[n, 2] x) => (float[m, 2] y)
+        <float[2, 2] w = {1, 0, 0, -1}, int64 n = {12}, bool go = {1}> {
+        y = Loop(n, go, x) <body = b (int64 i, bool c, float[k, 2] s) => (bool d, float[l, 2] t) {
+            d = Identity(c)
+            p = MatMul(s, w)
+            r = MatMul(x, w)
+            t = Concat<axis = 0>(p, r)
+        }>
+    }""")
+    double = compiler(flags=abi.FIXED_SHAPES)
+    assert_right(double.load(model), model, x=floats(1, 2))
+    assert [(part.ops, part.runs) for part in double.parts] == [(["MatMul"], 12)]
+
+
+def test_a_seed_does_not_keep_later_work_from_a_compiler_that_needs_sizes(compiler):
+    model = parse("""g (float[n, 2] x) => (float[n, 2] y) <float[2, 2] w = {1, 0, 0, 1}> {
+        r = RandomUniformLike<seed = 1.0>(x)
+        y = MatMul(r, w)
+    }""")
+    loaded, x = compiler(flags=abi.FIXED_SHAPES).load(model), floats(3, 2)
+    on_cpu = plugbay.load(model.SerializeToString())
+    for _ in range(2):
+        np.testing.assert_allclose(loaded.run(x)["y"], on_cpu.run(x)["y"], 1e-6)
+    assert routes(loaded)[1] == "compiled"
+
+
+@pytest.mark.parametrize("flags", [0, abi.FIXED_SHAPES])
+def test_the_copies_of_arithmetic_on_shapes_grow_as_the_graph_does(compiler, flags):
+    nodes = [node("Shape", "v0", "s0")]
+    for i in range(60):
+        nodes += [
+            node("Mul", f"s{i} one", f"s{i + 1}"),
+            node("Reshape", f"v{i} s{i + 1}", f"r{i}"),
+            node("MatMul", f"r{i} w", f"p{i}"),
+            node("Sin", f"p{i}", f"v{i + 1}"),
+        ]
+    weights = {"one": np.array(1), "w": np.eye(2, dtype=np.float32)}
+    model = models.model(nodes, {"v0": (np.float32, (None, 2))}, ["v60"], weights)
+    double = compiler(accepts=without("Sin"), flags=flags)
+    assert_right(double.load(model), model, v0=floats(3, 2))
+    assert len(double.parts) == 60
+    assert sum(len(part.ops) for part in double.parts) < 5 * len(nodes)

@@ -33,6 +33,7 @@ impl HostDevice {
 /// An allocation of a device that computes on ordinary memory.
 pub struct HostMemory {
     address: *mut u8,
+    size: u64,
     /// What to free. Adopted memory has nothing.
     owned: Option<(NonNull<u8>, Layout)>,
 }
@@ -53,7 +54,7 @@ impl HostMemory {
         // SAFETY: the layout is not empty.
         let start = NonNull::new(unsafe { alloc::alloc_zeroed(layout) }).ok_or_else(exhausted)?;
         let address = start.as_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT));
-        Ok(Self { address, owned: Some((start, layout)) })
+        Ok(Self { address, size, owned: Some((start, layout)) })
     }
 }
 
@@ -139,11 +140,48 @@ impl Registrar<'_> {
         let table = PlugbayDeviceKind {
             write: Some(write),
             read: Some(read),
+            list: Some(list_aligned::<D>),
+            allocate: Some(allocate_checked::<D>),
             extension: Some(with_host_v1::<D>),
             ..base_table::<D>(kind)
         };
         self.register_kind(kind, &table)
     }
+}
+
+unsafe extern "C" fn list_aligned<D: Device>(
+    _: *mut c_void,
+    host: *const PlugbayHost,
+    sink: *const PlugbayDeviceSink,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract.
+    guard(|| unsafe { D::list(&Host::lent(host)).map(|devices| send_aligned(devices, sink)) })
+}
+
+/// # Safety
+/// `sink` is the one that `list` was given.
+unsafe fn send_aligned(mut devices: Vec<DeviceInfo>, sink: *const PlugbayDeviceSink) {
+    devices.iter_mut().for_each(|device| device.alignment = ALIGNMENT as u64);
+    // SAFETY: the caller's promise.
+    unsafe { send_list(&devices, sink) }
+}
+
+/// The host and kernels use the memory directly, so safe code must not be able to give too little.
+unsafe extern "C" fn allocate_checked<D: Device<Memory = HostMemory>>(
+    device: *mut c_void,
+    size: u64,
+    handle: *mut *mut c_void,
+) -> *mut PlugbayError {
+    // SAFETY: the slot's contract.
+    guard(|| unsafe {
+        let memory = borrow::<D>(device).allocate(size)?;
+        if memory.size < size {
+            let message = format!("bug in the device: it gave {} bytes for {size}", memory.size);
+            return Err(Error::new(Code::Internal, message));
+        }
+        handle.write(into_handle(memory));
+        Ok(())
+    })
 }
 
 unsafe extern "C" fn with_host_v1<D: Device>(
@@ -166,10 +204,7 @@ unsafe extern "C" fn list_with<L: Fn(&Host) -> Result<Vec<DeviceInfo>>>(
 ) -> *mut PlugbayError {
     // SAFETY: the slot's contract.
     guard(|| unsafe {
-        let mut devices = borrow::<L>(state)(&Host::lent(host))?;
-        devices.iter_mut().for_each(|device| device.alignment = ALIGNMENT as u64);
-        send_list(&devices, sink);
-        Ok(())
+        borrow::<L>(state)(&Host::lent(host)).map(|devices| send_aligned(devices, sink))
     })
 }
 
@@ -181,12 +216,16 @@ unsafe extern "C" fn address(_: *mut c_void, handle: *mut c_void) -> *mut c_void
 unsafe extern "C" fn adopt(
     _: *mut c_void,
     address: *const c_void,
-    _: u64,
+    size: u64,
     handle: *mut *mut c_void,
 ) -> *mut PlugbayError {
     // SAFETY: the slot's contract.
     unsafe {
-        handle.write(into_handle(HostMemory { address: address.cast_mut().cast(), owned: None }))
+        handle.write(into_handle(HostMemory {
+            address: address.cast_mut().cast(),
+            size,
+            owned: None,
+        }))
     };
     ptr::null_mut()
 }

@@ -16,7 +16,7 @@ use tracing::span::EnteredSpan;
 use super::arrange::arrange;
 use super::datum::Data;
 use super::launch::{Argument, Arguments, Callee, MOST_DENSE_INPUTS, Made, Request, fits};
-use super::{Datum, OpContext, Source};
+use super::{Datum, OpContext, Source, Target};
 use crate::device::{Fault, Faults, Instance, Queue, Storage};
 use crate::ops::{Action, Arrange, Op, Site, Type, Types};
 use crate::plugin::{Generation, Kernel};
@@ -322,6 +322,10 @@ impl Binding {
     pub(crate) fn name(&self) -> String {
         let part = self.callee.op.definition.part.as_ref().and(self.label.rsplit_once(" on "));
         part.map_or_else(|| self.callee.op.to_string(), |(name, _)| name.into())
+    }
+
+    pub(crate) fn is_for(&self, device: &Target) -> bool {
+        Arc::ptr_eq(&self.callee.queue.instance, &device.queue().instance)
     }
 
     /// Whether it must be held for work on `queue`, which dropping it would not wait for.

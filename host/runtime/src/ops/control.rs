@@ -105,12 +105,20 @@ impl Control {
     }
 }
 
+fn holds_part(op: &Op) -> bool {
+    let mut bodies = op.definition.control.iter().flat_map(|control| control.flow.bodies());
+    op.definition.part.is_some()
+        || bodies.any(|body| body.nodes.iter().any(|node| holds_part(&node.op)))
+}
+
 /// Never folds, since a loop may not end.
 fn emit(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     let mut outputs = op.definition.control.as_ref().map_or(vec![], |own| own.outputs.clone());
     let from_shapes = op.definition.pure
         && inputs.iter().flatten().all(|&input| b.program.facts(input).from_shapes)
-        && outputs.iter().all(|facts| facts.container.is_none());
+        && outputs.iter().all(|facts| facts.container.is_none())
+        // It would then run on the CPU, where a compiled part cannot.
+        && !holds_part(op);
     outputs.iter_mut().for_each(|facts| facts.from_shapes = from_shapes);
     Ok(Some(b.emit(op.clone(), inputs, outputs)))
 }
@@ -162,7 +170,8 @@ impl Builder<'_> {
         let captures: Vec<_> = captures.iter().map(|&v| self.program.facts(v).clone()).collect();
         self.nest(|inner| {
             let inputs: Vec<_> = inputs.into_iter().map(|facts| inner.input(facts)).collect();
-            let captured: Vec<_> = captures.into_iter().map(|facts| inner.capture(facts)).collect();
+            let captured = captures.into_iter().map(|facts| inner.capture(facts));
+            let captured = captured.collect::<Result<Vec<_>>>()?;
             build(inner, &inputs, &captured)
         })
     }
@@ -175,7 +184,7 @@ impl Builder<'_> {
         captures: &[Value],
     ) -> Result<Values> {
         let facts = |value| self.program.facts(value);
-        let passed = captures.iter().copied().filter(|&value| facts(value).constant.is_none());
+        let passed = captures.iter().copied().filter(|&value| !self.is_copied(facts(value)));
         let on_host = (0..own.len()).map(|index| index < hosted);
         let op = control.op(on_host.chain(passed.clone().map(|value| facts(value).from_shapes)))?;
         let inputs: Vec<_> = own.into_iter().chain(passed.map(Some)).collect();

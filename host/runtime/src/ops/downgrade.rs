@@ -98,6 +98,16 @@ fn attribute_since(op: &Op, name: &str) -> i64 {
     listed.map(|row| row.0).chain(own.map(|spec| spec.since)).max().unwrap_or(0)
 }
 
+/// Whether, for some size, a pool's last window would start in the padding. Before opset 22 it counted.
+fn may_drop_a_window(op: &Op) -> bool {
+    let taps = op.ints("kernel_shape").unwrap_or_default();
+    let at = |name, index: usize| op.ints(name).and_then(|list| list.get(index).copied());
+    let overshoots = |(axis, &size): (usize, &i64)| {
+        at("strides", axis).unwrap_or(1) + at("pads", taps.len() + axis).unwrap_or(0) > size
+    };
+    op.int("ceil_mode") != 0 && taps.iter().enumerate().any(overshoots)
+}
+
 impl Standard {
     /// A node whose inputs and outputs have types; or why the opset does not have it.
     pub(crate) fn of(program: &Program, node: &Node, opset: i64) -> Result<Result<Self, String>> {
@@ -118,6 +128,12 @@ impl Standard {
             && definition.traced != Traced::Lowered;
         if !is_onnx {
             return Ok(Err(format!("ONNX has no {}", standard.op)));
+        }
+        let is_removed = |(name, value): &(String, Attribute)| {
+            name == "spatial" || *value == Attribute::from("tf_half_pixel_for_nn")
+        };
+        if let Some((name, _)) = standard.stated.iter().find(|it| is_removed(it)) {
+            return Ok(Err(format!("ONNX has dropped this {name} of {}", standard.op)));
         }
         let first = node.inputs.first().and_then(|&x| program.facts(x?).ty.as_ref());
         if let Some(Type { dtype, .. }) = first
@@ -209,6 +225,7 @@ impl Standard {
         needs.extend(match name {
             "GridSample" if is_planar => None,
             "BatchNormalization" if is_mixed(5) || node.outputs.len() > 1 => Some(15),
+            "AveragePool" | "LpPool" | "MaxPool" if may_drop_a_window(op) => Some(22),
             "QuantizeLinear" if is_mixed(2) => Some(TRACED_OPSET),
             _ => op.definition.upgrade.map(|(before, _)| before),
         });

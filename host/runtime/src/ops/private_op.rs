@@ -160,21 +160,22 @@ impl Op {
     }
 }
 
-/// Writes a private reshape in ONNX's ops, if they can say its sizes.
+/// Writes a private reshape in ONNX's ops, unless its rule has yet to check some size.
 pub(crate) fn as_reshape(
     b: &mut Builder<'_>,
     op: &Op,
     inputs: &[Option<Value>],
 ) -> Result<Option<Values>> {
-    let (x, types) = (
-        required::<1>(inputs)[0],
-        b.inspect(op, inputs, |site| (op.definition.infer)(site).map(Some))?,
-    );
+    let only_reshapes = op.definition.name == "Identity/regroup";
+    let infer = |site: &Site<'_>| {
+        (only_reshapes || site.is_settled()).then(|| (op.definition.infer)(site)).transpose()
+    };
+    let (x, types) = (required::<1>(inputs)[0], b.inspect(op, inputs, infer)?);
     let Some([ty]) = types.as_deref() else { return Ok(None) };
     let unknown = ty.shape.iter().filter(|&&size| size == shape::UNKNOWN).count();
     let sizes = if unknown == 0 || unknown == 1 && !ty.shape.contains(&0) {
         b.ints(ty.shape.to_vec())
-    } else if op.definition.name == "Identity/regroup" {
+    } else if only_reshapes {
         let (mut sizes, mut rest) = (Vec::new(), op.ints("numbers").unwrap_or_default());
         while let Some((&count, after)) = rest.split_first() {
             let (group, mut size);

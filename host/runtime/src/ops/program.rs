@@ -39,7 +39,12 @@ pub(crate) struct Facts {
     /// It is a step in changing another value's precision, which the CPU may take if the device
     /// cannot. That is no fallback.
     pub is_conversion: bool,
+    /// Set for a weight that has been left quantised.
+    pub dequantized: Option<Arc<Dequantized>>,
 }
+
+/// A DequantizeLinear of constants, with its inputs and its origins.
+pub(crate) struct Dequantized(Op, Vec<Option<Array>>, SmallVec<[usize; 1]>);
 
 #[derive(Clone)]
 pub(crate) struct Node {
@@ -64,6 +69,12 @@ pub(crate) struct Program {
 impl Program {
     pub(crate) fn facts(&self, value: Value) -> &Facts {
         &self.values[value.0]
+    }
+
+    /// The bytes that folding its constants may take.
+    pub(crate) fn allowance(&self) -> usize {
+        let sizes = self.values.iter().filter_map(|facts| Some(facts.constant.as_ref()?.size()));
+        ALLOWANCE + GROWTH * sizes.sum::<usize>()
     }
 
     /// The operands of a site, if all their types are known.
@@ -163,7 +174,7 @@ pub(crate) struct Builder<'a> {
     pub keeps_quantized: bool,
     fold: Folder<'a>,
     /// The bytes that folding may still take.
-    budget: usize,
+    pub budget: usize,
     /// The folded constants that no node reads, and their sizes.
     unread: HashMap<Value, usize>,
     /// What some of those were before they were rounded to 16 bits.
@@ -202,14 +213,24 @@ impl<'a> Builder<'a> {
         Ok(program)
     }
 
-    /// Builds a program's nodes afresh, for inputs of which `inputs` is known.
-    pub(crate) fn rebuild(mut self, program: &Program, inputs: Vec<Facts>) -> Result<Program> {
+    /// Builds a program's nodes afresh, for inputs of which `inputs` is known. Folding draws on
+    /// `budget`.
+    pub(crate) fn rebuild(
+        mut self,
+        program: &Program,
+        inputs: Vec<Facts>,
+        budget: &mut usize,
+    ) -> Result<Program> {
         let (mut values, mut reads) = (vec![None; program.values.len()], program.uses());
         for (input, facts) in program.inputs.iter().zip(inputs) {
             values[input.0] = Some(self.input(facts));
         }
+        self.budget = *budget;
         let own = |b: &mut Self, values: &mut [Option<Value>], old: Value| {
-            *values[old.0].get_or_insert_with(|| b.value(program.facts(old).clone()))
+            *values[old.0].get_or_insert_with(|| {
+                b.program.values.push(program.facts(old).clone());
+                Value(b.program.values.len() - 1)
+            })
         };
         // Several old values may become one, which is done with only when they all are.
         let mut awaited = HashMap::<Value, usize>::new();
@@ -233,14 +254,30 @@ impl<'a> Builder<'a> {
             }
         }
         let outputs = program.outputs.iter().map(|&it| own(&mut self, &mut values, it)).collect();
+        *budget = self.budget.min(*budget);
         let mut program = Program { outputs, ..self.program };
         program.prune();
         Ok(program)
     }
 
-    /// A value of the program around this one: a constant, or else the next input.
-    pub(super) fn capture(&mut self, facts: Facts) -> Value {
-        if facts.constant.is_some() { self.value(facts) } else { self.input(facts) }
+    /// Whether a body has its own copy of such a value: a constant, or a quantised weight.
+    pub(super) fn is_copied(&self, facts: &Facts) -> bool {
+        facts.constant.is_some() || self.keeps_quantized && facts.dequantized.is_some()
+    }
+
+    /// A value of the program around this one: a copy, or else the next input.
+    pub(super) fn capture(&mut self, facts: Facts) -> Result<Value> {
+        if !self.is_copied(&facts) {
+            return Ok(self.input(facts));
+        }
+        let Some(Dequantized(op, arrays, origins)) = facts.dequantized.as_deref() else {
+            return Ok(self.value(facts));
+        };
+        let inputs: Vec<_> = arrays.iter().map(|it| Some(self.constant(it.clone()?))).collect();
+        let around = std::mem::replace(&mut self.origins, origins.clone());
+        let outputs = self.apply(op.clone(), &inputs);
+        self.origins = around;
+        Ok(outputs?[0])
     }
 
     pub(super) fn elements(&self, sequence: Value) -> Option<&[Value]> {
@@ -295,7 +332,12 @@ impl<'a> Builder<'a> {
             let facts = |input: &Option<_>| input.map(|it| self.program.facts(it).clone());
             let mut facts: Vec<_> = inputs.iter().map(facts).collect();
             facts[0] = facts[0].take().map(|x| Facts { ty: x.ty, ..Facts::default() });
-            let outputs = Self::predict(self.fold, &op, facts)?;
+            let mut outputs = Self::predict(self.fold, &op, facts)?;
+            let array =
+                |it: &Option<Operand<'_>>| it.map_or(Some(None), |it| it.value.cloned().map(Some));
+            let arrays = operands.iter().map(array).collect::<Option<_>>();
+            outputs[0].dequantized =
+                arrays.map(|it| Arc::new(Dequantized(op.clone(), it, self.origins.clone())));
             return Ok(self.emit(op, inputs, outputs));
         }
         if let Some(y) = self.fold_in_single(&op, inputs)? {
@@ -304,7 +346,7 @@ impl<'a> Builder<'a> {
         if self.keeps_whole && self.can_stay_whole(&op, inputs) {
             let facts =
                 inputs.iter().map(|input| input.map(|value| self.program.facts(value).clone()));
-            let mut outputs = Self::predict(self.fold, &op, facts.collect())?;
+            let mut outputs = Self::predict_within(self.fold, &op, facts.collect(), self.budget)?;
             let constants =
                 outputs.iter_mut().map(|facts| facts.constant.take()).collect::<Vec<_>>();
             return Ok(match constants.into_iter().collect::<Option<Vec<_>>>() {
@@ -369,8 +411,20 @@ impl<'a> Builder<'a> {
         op: &Op,
         inputs: Vec<Option<Facts>>,
     ) -> Result<Vec<Facts>> {
+        let sizes = inputs.iter().flatten().filter_map(|it| Some(it.constant.as_ref()?.size()));
+        let budget = ALLOWANCE + GROWTH * sizes.sum::<usize>();
+        Self::predict_within(fold, op, inputs, budget)
+    }
+
+    fn predict_within(
+        fold: Folder<'_>,
+        op: &Op,
+        inputs: Vec<Option<Facts>>,
+        budget: usize,
+    ) -> Result<Vec<Facts>> {
         let mut builder = Builder::new(fold);
         let inputs: Vec<_> = inputs.into_iter().map(|facts| Some(builder.input(facts?))).collect();
+        builder.budget = budget;
         let outputs = builder.apply(op.clone(), &inputs)?;
         Ok(outputs
             .iter()

@@ -2,6 +2,7 @@
 
 mod cancellation;
 pub(crate) mod cancellation_scope;
+mod code;
 mod discovery;
 mod foreign;
 mod fork;

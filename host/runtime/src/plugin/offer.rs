@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use plugbay_api::kernel::Attribute;
 use plugbay_api::raw::{
@@ -91,6 +91,14 @@ pub(crate) struct DeviceKind {
     pub plugin: Arc<Plugin>,
     pub name: String,
     pub table: PlugbayDeviceKind,
+    pub(super) build: OnceLock<Option<u128>>,
+}
+
+impl DeviceKind {
+    /// Differs between builds of the library or program that has its code.
+    pub(crate) fn build(&self) -> Option<u128> {
+        *self.build.get_or_init(|| super::code::digest(self.table.open? as usize))
+    }
 }
 
 /// A registered URI scheme.

@@ -149,7 +149,12 @@ impl Transaction {
             require!(table: "PlugbayDeviceKind", "pinned_allocate requires it", pinned_deallocate);
         }
         let offer = self.offer()?;
-        offer.kinds.push(Arc::new(DeviceKind { plugin: Arc::clone(&offer.plugin), name, table }));
+        offer.kinds.push(Arc::new(DeviceKind {
+            plugin: Arc::clone(&offer.plugin),
+            name,
+            table,
+            build: Default::default(),
+        }));
         Ok(())
     }
 

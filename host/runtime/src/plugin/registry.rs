@@ -91,22 +91,6 @@ impl Registry {
         self.services.files.get_or_init(|| files);
     }
 
-    /// Bytes that differ between builds of a plugin: the hash of its file, or if it is linked in, the
-    /// size and the time of the program.
-    pub(crate) fn binary(&self, plugin: &Arc<Plugin>) -> Option<Vec<u8>> {
-        self.records.load().iter().find_map(|record| match &record.outcome {
-            Outcome::Loaded(offer, _) if !Arc::ptr_eq(&offer.plugin, plugin) => None,
-            Outcome::Loaded(_, Some(image)) => {
-                Some(twox_hash::XxHash3_128::oneshot(image).to_le_bytes().into())
-            }
-            Outcome::Loaded(_, None) => {
-                let program = std::fs::metadata("/proc/self/exe").ok()?;
-                Some(format!("{} {:?}", program.len(), program.modified().ok()?).into())
-            }
-            _ => None,
-        })
-    }
-
     /// Changes whenever a plugin is added.
     #[inline]
     pub(crate) fn revision(&self) -> u64 {

@@ -112,15 +112,15 @@ impl Entry {
         });
         let (plugin, mut hasher) = (compiler.plugin(), blake3::Hasher::new());
         let Some((folder, limit)) = settings else { return Ok(None) };
-        let Some(binary) = compiler.device.registry().binary(plugin) else { return Ok(None) };
+        let kind = &compiler.device.queue().instance.kind;
+        let Some(build) = kind.build() else { return Ok(None) };
         let mut add = |bytes: &[u8]| _ = hasher.update(&bytes.len().to_le_bytes()).update(bytes);
-        let kind = &compiler.device.queue().instance.kind.name;
         let options = plugin.host.options().into_iter().flatten();
         let options: Vec<_> = options.flat_map(|(key, value)| [key, value]).collect();
         add(&options.len().to_le_bytes());
-        let texts = [&plugin.name, kind, &precision.to_string()].map(String::clone);
+        let texts = [&plugin.name, &kind.name, &precision.to_string()].map(String::clone);
         texts.iter().chain(options).for_each(|text| add(text.as_bytes()));
-        [&binary[..], &fingerprint, &export.encode(Weights::Omitted)?]
+        [&build.to_le_bytes()[..], &fingerprint, &export.encode(Weights::Omitted)?]
             .into_iter()
             .for_each(&mut add);
         for (_, array) in export.weights() {

@@ -17,7 +17,7 @@ fn is_inline(array: &Array) -> bool {
     array.size() < LEAST_EXTERNAL
 }
 
-/// What `supports` is shown of a value. `is_fixed` says that the compiler needs every size.
+/// What `supports` is shown of a value. If `is_fixed`, arithmetic on shapes will have been folded.
 pub(crate) fn describe(program: &Program, value: Value, is_fixed: bool) -> Option<Description<'_>> {
     let Facts { ty, constant, from_shapes, .. } = program.facts(value);
     let is_constant = constant.is_some() || *from_shapes && is_fixed;

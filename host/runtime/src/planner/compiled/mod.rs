@@ -173,6 +173,9 @@ impl Part for Executable {
     }
 
     fn run(&self, context: &OpContext<'_>, inputs: &[Option<Source<'_>>]) -> Result<Data> {
+        if self.binding.as_ref().is_some_and(|binding| !binding.is_for(context.device)) {
+            return Err(Error::new(Code::Internal, "it was compiled for another device"));
+        }
         let read: Vec<_> = self.inputs.iter().map(|&index| inputs[index]).collect();
         let results = self.binding.as_ref().map(|binding| binding.run(context, &read, 0));
         let results = results.transpose()?.unwrap_or_default();

@@ -13,7 +13,7 @@ use crate::planner::partition::{Offerer, lower};
 use crate::planner::plan::fuse_with_bodies;
 use crate::plugin::{PerProcess, check_cancellation};
 use crate::tensor::shape::Dims;
-use crate::{Array, Error, Result};
+use crate::{Array, Code, Error, Result};
 
 /// Each holds the part's weights on the device, so only the most recently used stay.
 const MOST_SHAPES: usize = 8;
@@ -58,11 +58,11 @@ fn fold(program: &Program, inputs: Vec<Facts>, compiler: Compiler<'_>) -> Result
     let fold = |op: &Op, inputs: &[Option<&Array>]| compiler.device.fold(op, inputs);
     let mut builder = Builder::new(&fold);
     (builder.keeps_whole, builder.keeps_quantized) = (true, true);
-    builder.rebuild(program, inputs)
+    builder.rebuild(program, inputs, &mut program.allowance())
 }
 
 fn accepted(program: Program, compiler: Compiler<'_>, settings: Settings) -> Result<Program> {
-    let offered = Offerer::new(compiler, settings).offer_whole(program)?;
+    let offered = Offerer::new(compiler, settings, &program).offer_whole(program)?;
     offered.map_err(|reason| Error::unimplemented(&*reason))
 }
 
@@ -157,7 +157,9 @@ impl Part for PerShape {
             Ok((input.operand().shape.into(), value))
         };
         let key = inputs.iter().flatten().zip(&self.is_size).map(entry).collect::<Result<_>>()?;
-        let compiler = Compiler::of(context.device).expect("a plan runs on its own device");
+        let compiler = Compiler::of(context.device);
+        let compiler = compiler
+            .ok_or_else(|| Error::new(Code::Internal, "it was planned for another device"))?;
         match self.variant(compiler, key)? {
             Ok(executable) => executable.run(context, inputs),
             Err(reason) => {

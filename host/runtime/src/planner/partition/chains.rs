@@ -1,15 +1,34 @@
 //! Quantise chains: an op between DequantizeLinear and QuantizeLinear, which a compiler runs on
 //! integers only if it sees them all. So a chain is in one part, or in none.
 
+use std::collections::{HashMap, HashSet};
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::Verdict;
-use crate::ops::{Node, Program};
+use crate::ops::{Node, Program, Value};
 
 /// A node as the model has it, and the nodes that now do its work.
 pub(super) struct Written {
     pub node: Node,
     pub pieces: Range<usize>,
+}
+
+/// Gives each output that is dequantised, and that is also read, a DequantizeLinear of its own. Only
+/// the one for the readers is then shared.
+pub(super) fn separate_outputs(program: &mut Program) {
+    let (uses, outputs) = (program.uses(), HashSet::<_>::from_iter(program.outputs.clone()));
+    let mut renamed = HashMap::new();
+    for index in 0..program.nodes.len() {
+        let (node, own) = (&program.nodes[index], Value(program.values.len()));
+        let y = node.outputs[0];
+        if node.op.is("DequantizeLinear") && outputs.contains(&y) && uses[y.0] > 1 {
+            program.nodes.push(Node { outputs: [own].into(), ..node.clone() });
+            program.values.push(program.facts(y).clone());
+            renamed.insert(y, own);
+        }
+    }
+    program.outputs.iter_mut().for_each(|it| *it = renamed.get(it).copied().unwrap_or(*it));
 }
 
 /// Declines each chain that is not accepted whole, and gives every part its own dequantising. A
@@ -56,7 +75,7 @@ pub(super) fn keep_whole(program: &Program, written: &[Written], verdicts: &mut 
             _ => None,
         });
         let Some(reason) = reason else { continue };
-        let reason: std::sync::Arc<str> = match reason.starts_with(IN_A_CHAIN) {
+        let reason: Arc<str> = match reason.starts_with(IN_A_CHAIN) {
             true => reason,
             false => format!("{IN_A_CHAIN}{reason}").into(),
         };

@@ -8,12 +8,15 @@ use crate::Result;
 use crate::kernels::Part;
 use crate::ops::{Action, Node, Op, Program, Value};
 
+/// How many copies of shared nodes the parts may have in all, for each node of the program.
+const COPIES_PER_NODE: usize = 4;
+
 /// A part that runs; or why its nodes must stay in the program.
 type Compiled = Result<Arc<dyn Part>, Arc<str>>;
 
 /// `compile` gets each part as a program, and which of its inputs are sizes that the host has read.
 pub(super) fn cut(
-    Offered { mut program, verdicts }: Offered,
+    Offered { mut program, verdicts, .. }: Offered,
     stages: &[usize],
     mut compile: impl FnMut(Program, &[bool]) -> Result<Compiled>,
 ) -> Result<Program> {
@@ -27,13 +30,24 @@ pub(super) fn cut(
     let is_member = |index: &usize| matches!(verdicts[*index], Verdict::Accepted);
     let reads = |index: usize| nodes[index].inputs.iter().flatten().copied();
     // Some nodes and the shared ones that they read, in order; and what those read from elsewhere.
-    let close = |own: Vec<usize>, mut wanted: Vec<Value>| {
+    // Once the parts have copied too much, the one of a `stage` reads earlier arithmetic as an input.
+    let mut copies_left = COPIES_PER_NODE * nodes.len();
+    let mut close = |own: Vec<usize>, mut wanted: Vec<Value>, stage: Option<usize>| {
+        let may_copy = copies_left > 0;
+        let is_copied = |maker: usize| {
+            let is_needed = || {
+                stage.is_none_or(|stage| stages[maker] == stage)
+                    || !program.facts(nodes[maker].outputs[0]).from_shapes
+            };
+            matches!(verdicts[maker], Verdict::Shared) && (may_copy || is_needed())
+        };
         wanted.extend(own.iter().flat_map(|&index| reads(index)));
         let (mut all, mut inputs) = (BTreeSet::from_iter(own), BTreeSet::new());
         while let Some(value) = wanted.pop() {
             match makers[value.0] {
                 Some(maker) if all.contains(&maker) => {}
-                Some(maker) if matches!(verdicts[maker], Verdict::Shared) => {
+                Some(maker) if is_copied(maker) => {
+                    copies_left = copies_left.saturating_sub(1);
                     all.insert(maker);
                     wanted.extend(reads(maker));
                 }
@@ -44,10 +58,11 @@ pub(super) fn cut(
         (all, inputs.into_iter().map(Value).collect::<Vec<_>>())
     };
     let members = |all: &Vec<usize>| all.iter().copied().filter(is_member).collect();
-    let parts: Vec<_> = by_stage.values().map(|all| close(members(all), vec![])).collect();
+    let parts: Vec<_> =
+        by_stage.iter().map(|(&stage, all)| close(members(all), vec![], Some(stage))).collect();
     let declined = (0..nodes.len()).filter(|&it| matches!(verdicts[it], Verdict::Declined(..)));
-    let (_, mut crossing) = close(declined.collect(), program.outputs.clone());
-    crossing.extend(parts.iter().flat_map(|(_, inputs)| inputs));
+    let read = parts.iter().flat_map(|(_, inputs)| inputs).chain(&program.outputs);
+    let (_, crossing) = close(declined.collect(), read.copied().collect(), None);
     let mut crosses = vec![false; program.values.len()];
     crossing.into_iter().for_each(|value| crosses[value.0] = true);
 
@@ -59,8 +74,10 @@ pub(super) fn cut(
         let mut outcome: Option<Compiled> = None;
         if !inputs.is_empty() && !outputs.is_empty() {
             let is_size = |input: &Value| {
-                let action = makers[input.0].map(|maker| nodes[maker].op.definition.action);
-                matches!(action, Some(Action::Describe(_)))
+                makers[input.0].is_some_and(|maker| {
+                    matches!(nodes[maker].op.definition.action, Action::Describe(_))
+                        || matches!(verdicts[maker], Verdict::Shared)
+                })
             };
             let on_host: Vec<_> = inputs.iter().map(is_size).collect();
             outcome = Some(compile(extract(&program, &part, &inputs, &outputs), &on_host)?);

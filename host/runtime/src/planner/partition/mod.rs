@@ -13,6 +13,7 @@ mod stages;
 use std::sync::Arc;
 
 pub(super) use self::offer::Offerer;
+use self::stability::Stability;
 use super::compiled::{self, Settings};
 use crate::kernels::{Compiler, Target};
 use crate::ops::{Builder, Op, Program};
@@ -24,8 +25,8 @@ pub(super) fn partition(
     compiler: Compiler<'_>,
     settings: Settings,
 ) -> Result<Program> {
-    let offerer = Offerer::new(compiler, settings);
-    Partitioner { compiler, settings, offerer, parts: 0 }.partition(program)
+    let offerer = Offerer::new(compiler, settings, &program);
+    Partitioner { compiler, settings, offerer, parts: 0 }.partition(program, Stability::default())
 }
 
 struct Partitioner<'a> {
@@ -37,9 +38,10 @@ struct Partitioner<'a> {
 }
 
 impl Partitioner<'_> {
-    fn partition(&mut self, program: Program) -> Result<Program> {
+    fn partition(&mut self, program: Program, stability: Stability) -> Result<Program> {
         let device = self.compiler.device;
-        let mut offered = self.offerer.offer(program)?;
+        let mut offered = self.offerer.offer(program, stability)?;
+        let stability = std::mem::take(&mut offered.stability);
         let stages = stages::assign(&mut offered, self.compiler, self.settings.strict)?;
         let mut program = cut::cut(offered, &stages, |part, on_host| {
             self.parts += 1;
@@ -55,31 +57,44 @@ impl Partitioner<'_> {
             }
         })?;
         for index in 0..program.nodes.len() {
+            let node = &program.nodes[index];
             // Such a node runs on the CPU, bodies and all.
-            let is_hosts = program.facts(program.nodes[index].outputs[0]).from_shapes;
-            program.nodes[index].op.edit_bodies(|body| {
-                let taken = std::mem::take(body);
-                *body = if is_hosts { lower(taken, device)? } else { self.partition(taken)? };
+            let is_hosts = program.facts(node.outputs[0]).from_shapes;
+            let mut op = node.op.clone();
+            op.edit_bodies(|body| {
+                let (inner, taken) = (stability.inside(&program, node, body), std::mem::take(body));
+                *body = match is_hosts {
+                    true => lower_within(taken, device, &mut self.offerer.budget)?,
+                    false => self.partition(taken, inner)?,
+                };
                 Ok(())
             })?;
+            program.nodes[index].op = op;
         }
-        lower_nodes(program, device)
+        lower_nodes(program, device, &mut self.offerer.budget)
     }
 }
 
 /// Lowers the ops of a program that has them as they were written.
-pub(super) fn lower(mut program: Program, device: &Target) -> Result<Program> {
-    for node in &mut program.nodes {
-        node.op.edit_bodies(|body| lower(std::mem::take(body), device).map(|it| *body = it))?;
-    }
-    lower_nodes(program, device)
+pub(super) fn lower(program: Program, device: &Target) -> Result<Program> {
+    let mut budget = program.allowance();
+    lower_within(program, device, &mut budget)
 }
 
-fn lower_nodes(mut program: Program, device: &Target) -> Result<Program> {
+fn lower_within(mut program: Program, device: &Target, budget: &mut usize) -> Result<Program> {
+    for node in &mut program.nodes {
+        node.op.edit_bodies(|body| {
+            lower_within(std::mem::take(body), device, budget).map(|lowered| *body = lowered)
+        })?;
+    }
+    lower_nodes(program, device, budget)
+}
+
+fn lower_nodes(mut program: Program, device: &Target, budget: &mut usize) -> Result<Program> {
     let fold = |op: &Op, inputs: &[Option<&Array>]| device.fold(op, inputs);
     let inputs = program.inputs.iter().map(|&input| program.facts(input).clone()).collect();
     let declined = std::mem::take(&mut program.declined);
-    Ok(Program { declined, ..Builder::new(&fold).rebuild(&program, inputs)? })
+    Ok(Program { declined, ..Builder::new(&fold).rebuild(&program, inputs, budget)? })
 }
 
 /// Whether the compiler takes a node; or else why not.
@@ -97,6 +112,7 @@ enum Verdict {
 struct Offered {
     program: Program,
     verdicts: Vec<Verdict>,
+    stability: Stability,
 }
 
 /// Whether an error is a plugin's way of saying no.

@@ -4,13 +4,12 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::chains::{self, Written};
-use super::stability::{Decided, Stability};
+use super::stability::{Decided, Stability, has_known_shape};
 use super::{Offered, Verdict, is_refusal};
 use crate::kernels::{Compiler, has_kernel, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Program, Rewrite, Standard, Type, Value};
 use crate::planner::compiled::{Settings, export};
 use crate::plugin::check_cancellation;
-use crate::tensor::shape;
 use crate::{Array, DType, Result};
 
 /// No rewrite leads back to its own op, so this only stops a mistake in one.
@@ -24,15 +23,22 @@ pub(in crate::planner) struct Offerer<'a> {
     settings: Settings,
     /// By a node's model and flags. Layers repeat, and an SDK may take milliseconds to answer.
     answers: HashMap<(Vec<u8>, Vec<u32>), Answer>,
+    /// The bytes that folding may still take.
+    pub(super) budget: usize,
 }
 
 impl<'a> Offerer<'a> {
-    pub(in crate::planner) fn new(compiler: Compiler<'a>, settings: Settings) -> Self {
-        Self { compiler, settings, answers: HashMap::new() }
+    pub(in crate::planner) fn new(
+        compiler: Compiler<'a>,
+        settings: Settings,
+        program: &Program,
+    ) -> Self {
+        Self { compiler, settings, answers: HashMap::new(), budget: program.allowance() }
     }
 
-    pub(super) fn offer(&mut self, program: Program) -> Result<Offered> {
-        self.offer_at(program, Stability::default(), 0)
+    pub(super) fn offer(&mut self, mut program: Program, stability: Stability) -> Result<Offered> {
+        chains::separate_outputs(&mut program);
+        self.offer_at(program, stability, 0)
     }
 
     /// A part whose sizes have become known, in ops that the compiler takes; or why it does not.
@@ -40,7 +46,7 @@ impl<'a> Offerer<'a> {
         &mut self,
         program: Program,
     ) -> Result<Result<Program, Arc<str>>> {
-        let Offered { program, verdicts } = self.offer(program)?;
+        let Offered { program, verdicts, .. } = self.offer(program, Stability::default())?;
         let objection = |(node, verdict): (&Node, Verdict)| match verdict {
             Verdict::Declined(reason, _) => Some(reason),
             _ if program.facts(node.outputs[0]).from_shapes => {
@@ -96,7 +102,7 @@ impl<'a> Offerer<'a> {
         let mut is_needed = program.needed().into_iter();
         verdicts.retain(|_| is_needed.next() == Some(true));
         program.prune();
-        Ok(Offered { program, verdicts })
+        Ok(Offered { program, verdicts, stability })
     }
 
     /// A declined node as other ops. It is lowered as on any device. As for kernels, it is then
@@ -124,7 +130,9 @@ impl<'a> Offerer<'a> {
                 input
             };
             let inputs: Vec<_> = node.inputs.iter().map(|it| it.map(&mut input)).collect();
+            b.budget = self.budget;
             let outputs = rewrite.map(|rewrite| rewrite(&mut b, &node.op, &inputs)).transpose()?;
+            self.budget = b.budget.min(self.budget);
             let Some(outputs) = outputs.flatten() else { return Ok(None) };
             let mut pieces = Program { outputs: outputs.into_vec(), ..b.program };
             pieces.outputs.truncate(node.outputs.len());
@@ -163,20 +171,23 @@ impl<'a> Offerer<'a> {
         }
         if self.compiler.needs_fixed_shapes() {
             let is_arithmetic = program.facts(node.outputs[0]).from_shapes;
-            let is_settled =
-                |y| program.facts(y).ty.as_ref().is_some_and(|ty| shape::is_known(&ty.shape));
+            let is_settled = node.inputs.iter().flatten().all(|&input| {
+                let is_folded_later = stability.of(program, input) == Decided::Value
+                    && program.facts(input).constant.is_none();
+                has_known_shape(program, input) && !is_folded_later
+            });
             match stability.through(program, node) {
                 // It will have been folded before the compiler sees the part.
                 Decided::Value if is_arithmetic => return Ok(Ok(())),
                 _ if is_arithmetic => return no("it is arithmetic on shapes"),
                 Decided::Nothing => return no("a size depends on the data"),
-                _ if op.is_private_reshape() && !is_settled(node.outputs[0]) => {
+                _ if op.is_private_reshape() && !is_settled => {
                     return self.ask_as_reshape(program, node);
                 }
                 _ => {}
             }
         }
-        self.ask_compiler(program, node)
+        self.ask_compiler(program, stability, node)
     }
 
     /// Asks about the Reshape that a private op will be, once its sizes are known.
@@ -192,11 +203,18 @@ impl<'a> Offerer<'a> {
             outputs: [Value(2)].into(),
             origins: node.origins.clone(),
         };
-        self.ask_compiler(&Program { values, ..Program::default() }, &node)
+        let mut stability = Stability::default();
+        stability.set(Value(1), Decided::Value);
+        self.ask_compiler(&Program { values, ..Program::default() }, &stability, &node)
     }
 
-    fn ask_compiler(&mut self, program: &Program, node: &Node) -> Result<Answer> {
-        let Self { compiler, settings, answers } = self;
+    fn ask_compiler(
+        &mut self,
+        program: &Program,
+        stability: &Stability,
+        node: &Node,
+    ) -> Result<Answer> {
+        let Self { compiler, settings, answers, .. } = self;
         let subject = || format!("the compiler for {}", compiler.device.name());
         let standard = match Standard::of(program, node, compiler.opset())? {
             Ok(standard) => standard,
@@ -204,7 +222,10 @@ impl<'a> Offerer<'a> {
                 return Ok(Err(format!("{} cannot be given it: {reason}", subject()).into()));
             }
         };
-        let describe = |value| export::describe(program, value, compiler.needs_fixed_shapes());
+        let describe = |value| {
+            let is_decided = stability.of(program, value) == Decided::Value;
+            export::describe(program, value, is_decided && compiler.needs_fixed_shapes())
+        };
         let inputs: Vec<_> = standard.inputs.iter().map(|it| it.and_then(describe)).collect();
         let outputs: Vec<_> = node.outputs.iter().map(|&it| describe(it)).collect();
         let flags = inputs.iter().chain(&outputs).flatten().map(|it| it.flags).collect();

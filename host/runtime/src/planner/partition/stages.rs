@@ -76,7 +76,8 @@ pub(super) fn assign(
     strict: bool,
 ) -> Result<Vec<usize>> {
     let (edges, mut stages) = (Edges::of(offered), Vec::<usize>::new());
-    let mut waiting = BTreeMap::<_, Vec<_>>::new();
+    // Ops with effects keep their order.
+    let (mut waiting, mut last_effect) = (BTreeMap::<_, Vec<_>>::new(), 0);
     for (index, node) in offered.program.nodes.iter().enumerate() {
         let earliest = edges.before(node).map(|maker| stages[maker]).max().unwrap_or(0);
         let verdict = &mut offered.verdicts[index];
@@ -95,6 +96,10 @@ pub(super) fn assign(
         stages.push(match verdict {
             Verdict::Accepted => earliest | 1,
             Verdict::Shared => earliest,
+            Verdict::Declined(..) if !node.op.definition.pure => {
+                last_effect = last_effect.max(earliest.next_multiple_of(2));
+                last_effect
+            }
             Verdict::Declined(..) => earliest.next_multiple_of(2),
         });
         if is_compiled(stages[index]) {
@@ -148,7 +153,7 @@ fn is_heavy(node: &Node) -> bool {
 
 /// Whether a group with no heavy op is better compiled than left to kernels and the CPU.
 fn is_worthwhile(
-    Offered { program, verdicts }: &Offered,
+    Offered { program, verdicts, .. }: &Offered,
     edges: &Edges,
     group: &[usize],
     compiler: Compiler<'_>,
