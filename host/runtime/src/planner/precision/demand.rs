@@ -81,6 +81,7 @@ impl Survey {
         let to = dtype(program, node.outputs[0]);
         match (definition.name.as_str(), node.op.numerics()) {
             _ if is_constant => Demand::default(),
+            ("QuantizeLinear", _) => Demand::EXACT,
             (_, Numerics::Opaque) => Demand::loose(Need::Accuracy),
             ("Floor" | "Ceil" | "Round" | "Mod" | "Sin" | "Cos" | "Tan", _) => Demand::EXACT,
             ("Cast", _) if to.is_some_and(DType::is_integer) => Demand::EXACT,
