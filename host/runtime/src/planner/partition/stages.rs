@@ -166,8 +166,8 @@ fn is_worthwhile(
         let definition = &node.op.definition;
         let is_view = matches!(definition.action, Action::Reshape | Action::View(_));
         work += isize::from(node.op.numerics() != Numerics::Moves);
-        needs_compiler = needs_compiler
-            || !node.op.is("Identity") && !(is_view && runs_on(compiler.device, program, node)?);
+        let is_free = node.op.is("Identity") || is_view && runs_on(compiler.device, program, node)?;
+        needs_compiler |= !is_free;
     }
     if !needs_compiler || strict {
         return Ok(needs_compiler);
