@@ -83,7 +83,7 @@ fn requantized(
 ) -> Vec<Option<Array>> {
     let singles = maker.of(DType::F32);
     let [scales, zeros] =
-        [turn % 3 != 0, turn % 3 == 1].map(|each| [if each { filters } else { 1 }]);
+        [!turn.is_multiple_of(3), turn % 3 == 1].map(|each| [if each { filters } else { 1 }]);
     let inputs = [
         bytes(set, maker, x),
         singles.between(&[], 0.01, 0.02),

@@ -74,7 +74,7 @@ pub(super) fn resize(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
             // The edge values need every tap to have a weight.
             let turn = if set == Set::Edges { 0 } else { first + nth / 3 };
             // With aligned corners the last output's position is whole, and only exact sums find it.
-            let rounding = (first + nth) % 4 & if turn % 4 == 3 { 2 } else { 3 };
+            let rounding = ((first + nth) % 4) & if turn % 4 == 3 { 2 } else { 3 };
             let problem = Problem::new([image(set, maker, x), Array::vector(scales.clone())])
                 .host_valued(2)
                 .attribute("mode", mode)
