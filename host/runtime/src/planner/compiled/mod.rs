@@ -143,7 +143,7 @@ fn compile(
                 "{device} cannot load {name} from the cache ({error}), so it is compiled again"
             ),
             loaded => {
-                tracing::debug!(
+                tracing::info!(
                     target: "plugbay::compiler",
                     "loaded {name}, of {nodes} nodes, from the cache for {device}"
                 );
@@ -152,7 +152,7 @@ fn compile(
         }
     }
     let binding = compiler.prepare(&graph, None, name)?;
-    tracing::debug!(target: "plugbay::compiler", "compiled {name}, of {nodes} nodes, for {device}");
+    tracing::info!(target: "plugbay::compiler", "compiled {name}, of {nodes} nodes, for {device}");
     match entry.map(|entry| entry.write(|out| compiler.save(&binding, out))) {
         Some(Err(error)) if is_fatal(&error) => return Err(error),
         Some(Err(error)) if error.code() != Code::Unimplemented => {
