@@ -18,7 +18,7 @@ import openvino_tools
 import staging
 from command import Plugbay, built
 
-ROUNDS = 5
+ROUNDS = 9
 LOADS = 3
 
 
@@ -43,7 +43,7 @@ def compare_runs(work: Work, threads: int) -> None:
     properties = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
     peer = openvino_tools.Session(work.model, properties)
     sides = (lambda: model(**tensors), lambda: peer.run(work.inputs))
-    rounds = [[median_ms(side, work.repeat) for side in sides] for _ in range(ROUNDS)]
+    rounds = [[median_ms(side, max(work.repeat // 5, 2)) for side in sides] for _ in range(ROUNDS)]
     peer.close()
     row(work.name, threads, [(ours, theirs) for ours, theirs in rounds])
 

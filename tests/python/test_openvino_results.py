@@ -176,11 +176,14 @@ def test_a_bad_pixel_passes_a_fused_relu(agrees, value):
     agrees(nodes, {"x": x}, {"w": noise(16, 16, 3, 3)}, tolerance=1e-3)
 
 
-def test_a_max_pool_keeps_nan_and_minus_infinity(openvino):
-    x = floats(1, NAN, NAN, 1, -INF, -INF, -INF, 2, np.finfo("f4").min, -INF).reshape(1, 1, -1)
-    model = graph([node("MaxPool", "x", "y", kernel_shape=[2], strides=[2])], {"x": x})
+@pytest.mark.parametrize(("op", "least"), [("Identity", -INF), ("Relu", 0)])
+def test_a_max_pool_keeps_nan_and_infinities(openvino, op, least):
+    x = floats(1, NAN, NAN, 1, -INF, -INF, -INF, INF, np.finfo("f4").min, -INF).reshape(1, 1, -1)
+    model = graph(
+        [node(op, "x", "r"), node("MaxPool", "r", "y", kernel_shape=[2], strides=[2])], {"x": x}
+    )
     got = pb.load(model.SerializeToString(), openvino, strict=True).run(x=x)["y"]
-    np.testing.assert_array_equal(got, x.reshape(1, 1, -1, 2).max(-1))
+    np.testing.assert_array_equal(got, np.maximum(x, least).reshape(1, 1, -1, 2).max(-1))
 
 
 def test_a_bad_score_spoils_its_row_of_attention(agrees):
@@ -190,6 +193,11 @@ def test_a_bad_score_spoils_its_row_of_attention(agrees):
     nodes = [node("MatMul", "q k", "s"), node("Add", "s mask", "m"), node("Softmax", "m", "p")]
     inputs = {"q": q, "k": k, "v": v, "mask": mask}
     agrees([*nodes, node("MatMul", "p v", "y")], inputs, tolerance=1e-3)
+
+
+def test_a_whole_quotient_is_not_just_missed(agrees):
+    x = np.arange(0, 4100, 41, dtype=np.float32)
+    agrees([node("Div", "x c", "q"), node("Floor", "q", "y")], {"x": x}, {"c": np.float32(41)})
 
 
 def test_a_subnormal_constant_is_not_zero(agrees):

@@ -229,7 +229,17 @@ impl<'a> Node<'a, '_> {
         require(self.0.outputs().count() == 1, "it gives its statistics")?;
         let (dtype, mut parameters) = (self.input(0).dtype(), self.0.inputs().skip(1));
         let is_plain = parameters.all(|it| it.dtype() == dtype && is_known(it.shape()));
-        require(is_plain, "its parameters have another dtype, or unknown sizes")
+        require(is_plain, "its parameters have another dtype, or unknown sizes")?;
+        if self.0.op() != "LayerNormalization" {
+            return Ok(());
+        }
+        let shape = self.input(0).shape();
+        let row = &shape[self.int("axis").rem_euclid(shape.len() as i64) as usize..];
+        let is_whole = |it: Value<'_>| {
+            let agrees = |(&own, &size): (&i64, &i64)| own == size || size < 0 && own > 1;
+            it.shape().len() == row.len() && it.shape().iter().zip(row).all(agrees)
+        };
+        require(self.0.inputs().skip(1).all(is_whole), "its parameters are broadcast")
     }
 
     /// Convolution and pooling.

@@ -21,6 +21,10 @@ pub struct Facts {
     pub exposed: HashSet<String>,
     /// The outputs, and the values that are read other than to add 1 to them.
     pub not_added_to_one: HashSet<String>,
+    /// Whether any node rounds to a whole number.
+    pub rounds: bool,
+    /// The results of Relu.
+    pub rectified: HashSet<String>,
     /// The least and the greatest size of each float constant that is added or multiplied by. A NaN
     /// counts as infinite.
     pub ranges: HashMap<String, (f32, f32)>,
@@ -46,6 +50,8 @@ impl Facts {
         for node in &graph.node {
             let read = node.input.iter().skip(usize::from(node.op_type == "MatMul"));
             facts.exposed.extend(read.cloned());
+            facts.rounds |= matches!(node.op_type.as_str(), "Ceil" | "Floor" | "Round");
+            facts.rectified.extend((node.op_type == "Relu").then(|| node.output[0].clone()));
             if matches!(node.op_type.as_str(), "Add" | "Div" | "Mul" | "Sub") {
                 operands.extend(&node.input);
             }

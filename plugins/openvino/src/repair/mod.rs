@@ -99,7 +99,12 @@ impl Writer<'_> {
                 self.add("Not", &[&is_zero]);
             }
             "Cast" => _ = self.add_with("Cast", &[x], vec![Attribute::int("to", onnx::FLOAT)]),
-            "Add" | "Div" | "Mul" | "Sub" if self.has_extreme_constant(node) => self.fence(node),
+            "Div" if self.facts.rounds || self.facts.outputs.contains(&node.output[0]) => {
+                self.quotient(node);
+            }
+            "Add" | "Div" | "Mul" | "Sub" if self.has_extreme_constant(node) => {
+                _ = self.fence(node)
+            }
             // Its own kernel, once fused with others, overwrites its input.
             "IsNaN" => {
                 let is_number = self.add("Equal", &[x, x]);
@@ -112,11 +117,51 @@ impl Writer<'_> {
                 self.add("Reshape", &[x, &sizes]);
             }
             "IsInf" => self.is_infinite(node),
+            // With nothing below 0, a window's mean is NaN only if it has one. That costs less.
+            "MaxPool" if self.facts.rectified.contains(x) => {
+                let y = self.again(node, x);
+                let mean = self.again(&Node { op_type: "AveragePool".into(), ..node.clone() }, x);
+                let is_number = self.add("Equal", &[&mean, &mean]);
+                self.add("Where", &[&is_number, &y, &mean]);
+            }
             "MaxPool" | "ReduceMax" => self.maximum(node),
             "Softmax" => self.softmax(node),
             "Gemm" | "MatMul" => self.product(node),
             _ => _ = self.again(node, x),
         }
+    }
+
+    /// OpenVINO multiplies by the reciprocal, so 41 / 41 is just under 1, which matters if it is then
+    /// rounded. The remainder is found from exact products, and corrects that.
+    fn quotient(&mut self, node: &Node) {
+        let (x, divisor) = (&node.input[0], &node.input[1]);
+        let rough = match self.has_extreme_constant(node) {
+            true => self.fence(node),
+            false => self.again(node, x),
+        };
+        let (factors, mut remainder) = (self.split(divisor), x.clone());
+        for part in self.split(&rough) {
+            for factor in &factors {
+                let product = self.add("Mul", &[&part, factor]);
+                remainder = self.add("Sub", &[&remainder, &product]);
+            }
+        }
+        let correction = self.add("Div", &[&remainder, divisor]);
+        let exact = self.add("Add", &[&rough, &correction]);
+        // It is not, if anything on the way was infinite.
+        let [small, large] = [&correction, &rough].map(|it| self.add("Abs", &[it]));
+        let is_sound = self.add("Less", &[&small, &large]);
+        self.add("Where", &[&is_sound, &exact, &rough]);
+    }
+
+    /// Veltkamp's split into two numbers of 12 bits, the larger first.
+    fn split(&mut self, x: &str) -> [String; 2] {
+        let factor = self.number(4097.0);
+        let scaled = self.add("Mul", &[x, &factor]);
+        let excess = self.add("Sub", &[&scaled, x]);
+        let high = self.add("Sub", &[&scaled, &excess]);
+        let low = self.add("Sub", &[x, &high]);
+        [high, low]
     }
 
     fn has_extreme_constant(&self, node: &Node) -> bool {
@@ -129,14 +174,14 @@ impl Writer<'_> {
 
     /// Puts an identity that OpenVINO does not see through on either side of a node, which is then
     /// computed as it is written.
-    fn fence(&mut self, node: &Node) {
+    fn fence(&mut self, node: &Node) -> String {
         let slope = || vec![Attribute::float("alpha", 1.0)];
         let [a, b] = [&node.input[0], &node.input[1]].map(|it| match self.facts.ranges.get(it) {
             Some(_) => it.clone(),
             None => self.add_with("LeakyRelu", &[it], slope()),
         });
         let y = self.add(&node.op_type, &[&a, &b]);
-        self.add_with("LeakyRelu", &[&y], slope());
+        self.add_with("LeakyRelu", &[&y], slope())
     }
 
     /// OpenVINO's error is absolute, which is enough for a GELU. Near 0, Taylor's series is used.
