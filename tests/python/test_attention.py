@@ -5,7 +5,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import plugbay as pb
-from onnx_models import model, node, reference, save
+from onnx_models import model, node, parse, reference, save
 
 
 def floats(*shape):
@@ -112,3 +112,44 @@ def test_a_wrong_use_is_refused_with_its_cause(plugbay, op, inputs, attributes, 
     np.savez(plugbay.folder / "in.npz", **given)
     message = plugbay.fails("run", save(graph, plugbay.folder / "model.onnx"), "--input", "in.npz")
     assert op in message and words in message
+
+
+@pytest.mark.parametrize("device", ["cpu", "toy"])
+@pytest.mark.parametrize("length", [-3, 8, 2**62])
+def test_a_length_out_of_range_is_an_error(plugbay, devices, device, length):
+    rest = {"m": None, "old_k": None, "old_v": None, "lengths": np.array([5, length])}
+    graph, given = one_node("Attention", qkv(2, 7) | rest, is_causal=1)
+    np.savez(plugbay.folder / "inputs.npz", **given)
+    path = save(graph, plugbay.folder / "model.onnx")
+    assert "out of range" in plugbay.fails("run", path, "--input", "inputs.npz", *devices[device])
+
+
+@pytest.mark.parametrize("keys", [5, 6, 7, 8])
+def test_an_infinite_value_of_the_last_key_stays_infinite(keys):
+    inputs = qkv(1, keys)
+    inputs["v"][:, :, -1, 0] = np.inf
+    graph, given = one_node("Attention", inputs)
+    got = pb.load(graph.SerializeToString()).run(given)["y"]
+    np.testing.assert_allclose(got, ReferenceEvaluator(graph).run(None, given)[0], 1e-5, 1e-6)
+    assert np.isposinf(got[..., 0]).all()
+
+
+SPELLED = """g (float[1, 1, 40, 4] q, float[1, 1, 4, 40] k, float[1, 1, 40, 4] v, bool[40, 40] m)
+    => (float[1, 1, 40, 4] y) <float scale = {%s}, double fill = {-1.7e308}> {
+    products = MatMul(q, k)
+    scores = Mul(products, scale)
+    wide = Cast<to = 11>(scores)
+    masked = Where(m, wide, fill)
+    weights = Softmax(masked)
+    narrow = Cast<to = 1>(weights)
+    y = MatMul(narrow, v)
+}"""
+
+
+@pytest.mark.parametrize(("size", "scale"), [(1.0, "0.5"), (1e30, "1e10")])
+def test_a_wide_fill_or_a_large_scale_makes_no_nan(size, scale):
+    graph, mask = parse(SPELLED % scale), np.tri(40, k=-1, dtype=bool)
+    q, k = floats(1, 1, 40, 4) * np.float32(size), floats(1, 1, 4, 40) / np.float32(size)
+    given = {"q": q, "k": k, "v": floats(1, 1, 40, 4), "m": mask}
+    got = pb.load(graph.SerializeToString()).run(given)["y"]
+    np.testing.assert_allclose(got, reference(graph, given)["y"], 1e-4, 1e-5, equal_nan=False)

@@ -384,7 +384,8 @@ def test_a_device_with_an_unusable_compiler_does_not_open(compiler, settings, me
 
 BODIES = {
     "a weight that folds late": """g (float[n] x) => (float[2, 2] y)
-        <int8[2, 2] w = {1, 2, 3, 4}, float s = {0.5}, float[2, 2] k = {1, 0, 0, 1}, int64 two = {2}> {
+        <int8[2, 2] w = {1, 2, 3, 4}, float s = {0.5}, float[2, 2] k = {1, 0, 0, 1},
+         int64 two = {2}> {
         fw = DequantizeLinear(w, s)
         size = Size(x)
         c = Greater(size, two)

@@ -91,6 +91,10 @@ impl Registry {
         self.services.files.get_or_init(|| files);
     }
 
+    pub(crate) fn pool(&self) -> &Pool {
+        &self.services.pool
+    }
+
     /// Changes whenever a plugin is added.
     #[inline]
     pub(crate) fn revision(&self) -> u64 {

@@ -102,7 +102,11 @@ impl<'a> Span<'a> {
         for (index, (scores, partial)) in lines.enumerate() {
             let row = problem.row(self.batch, self.kv_head, index);
             partial[..2].copy_from_slice(&self.weigh(fma, row, &mut scores[..count]));
-            scores[count..count.next_multiple_of(4)].fill(0.0);
+            // The repeats of the last key share its weight, since 0 would make NaN of an infinity.
+            for at in count..count.next_multiple_of(4) {
+                scores[at - 1] /= 2.0;
+                scores[at] = scores[at - 1];
+            }
         }
         for at in (0..count).step_by(4) {
             let values = self.four(&problem.v, at);

@@ -12,7 +12,7 @@ mod tiled;
 
 use std::ops::Range;
 
-use plugbay_api::{DType, Error, Result};
+use plugbay_api::{Code, DType, Error, Result};
 
 use crate::kernels::{Call, Kernels, Spec, output};
 use crate::machine::Machine;
@@ -23,7 +23,13 @@ use crate::strided::Strided;
 const NO_SCORE: f32 = f32::MIN;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    let spec = Spec::new("Attention", &[DType::F32]).domain("plugbay").strided();
+    let spec = Spec::new("Attention", &[DType::F32]).domain("plugbay").strided().supports(|node| {
+        // The scale goes into Q before the product, where a larger one could overflow.
+        match node.attribute("scale").float()? {
+            ..=1.0 => Ok(()),
+            _ => Err(Error::unimplemented("it takes no scale over 1")),
+        }
+    });
     kernels.add(spec, |machine, call| Attention::of(call)?.run(machine, output(call)?))
 }
 
@@ -74,6 +80,16 @@ impl<'a> Attention<'a> {
         let [q, k, v] = [0, 1, 2].map(|index| call.input(index).and_then(Strided::<f32>::of));
         let (q, k, v) = (q?, k?, v?);
         let past = call.optional_input(6).map(Strided::<i64>::of).transpose()?;
+        let lengths = call.optional_input(5).map(Strided::<i64>::of).transpose()?;
+        let keys = k.shape[1];
+        let mut given = (0..q.shape[0]).filter_map(|batch| Some(lengths?.at([0, 0, 0, batch])));
+        if let Some(length) = given.find(|length| !(0..=keys as i64).contains(length)) {
+            let message = format!("a sequence's length is {length}, out of range for {keys} keys");
+            return Err(Error::new(Code::OutOfRange, message));
+        }
+        // A finite value of a wider type must not hide a key as an infinity does.
+        let mask_value = call.attribute("mask_value").float()?;
+        let most = if mask_value.is_finite() { f32::MAX } else { f32::INFINITY };
         let scale = match call.attribute("scale").float()? {
             0.0 => (q.shape[3] as f64).sqrt().recip(),
             scale => scale,
@@ -92,12 +108,12 @@ impl<'a> Attention<'a> {
             v,
             bias: call.optional_input(3).map(Strided::of).transpose()?,
             mask: call.optional_input(4).map(Strided::of).transpose()?,
-            lengths: call.optional_input(5).map(Strided::of).transpose()?,
+            lengths,
             past: past.map(|past| past.at([0; 4])),
             sinks: call.optional_input(7).map(Strided::of).transpose()?,
             scale: scale as f32,
             softcap: call.attribute("softcap").float()? as f32,
-            mask_value: call.attribute("mask_value").float()? as f32,
+            mask_value: (mask_value as f32).clamp(-most, most),
             window: [left?, right?],
             guard,
         })

@@ -12,19 +12,14 @@ use crate::room::ensure_room;
 use crate::simd::{Fma, Simd};
 use crate::window::{Axis, product, within};
 
-/// A line that a tap takes outside the plane.
-const OUTSIDE: usize = usize::MAX;
-
 pub struct Landings {
     /// The elements in an input plane, in a filter and in an output plane.
     pub pixels: usize,
     pub taps: usize,
     pub outputs: usize,
-    /// The first axis, if there is more than one, and the last.
-    first: Option<Axis>,
+    /// The axes before the last, each with what [`reached`] gives for its taps.
+    outer: Vec<(Axis, Vec<(Range<usize>, usize)>)>,
     last: Axis,
-    /// For each tap of the other axes, and each line of the input, where its row of the output starts.
-    rows: Vec<usize>,
     /// For each tap of the last axis, the pixels of a line that land in the row, and where the first does.
     runs: Vec<(Range<usize>, usize)>,
 }
@@ -65,25 +60,8 @@ impl Landings {
     /// For at least one axis, none of which is empty.
     pub fn new(axes: &[Axis]) -> Result<Self> {
         let (&last, outer) = axes.split_last().expect("there is a spatial axis");
-        let count = product(outer, |axis| axis.taps.saturating_mul(axis.input));
-        ensure_room(count.saturating_add(2 * last.taps), 2 * size_of::<usize>())?;
-        let (mut rows, mut lines) = (vec![0], 1);
-        for axis in outer {
-            let mut longer = Vec::with_capacity(rows.len() * axis.taps * axis.input);
-            for (rows, tap) in
-                rows.chunks(lines).flat_map(|it| (0..axis.taps).map(move |t| (it, t)))
-            {
-                let (inputs, first) = reached(axis, tap);
-                let row = |outer: usize, at: usize| match outer != OUTSIDE && inputs.contains(&at) {
-                    true => outer * axis.output + first + (at - inputs.start) * axis.stride,
-                    false => OUTSIDE,
-                };
-                rows.iter()
-                    .for_each(|&outer| longer.extend((0..axis.input).map(|at| row(outer, at))));
-            }
-            (rows, lines) = (longer, lines * axis.input);
-        }
-        rows.iter_mut().filter(|row| **row != OUTSIDE).for_each(|row| *row *= last.output);
+        ensure_room(axes.iter().map(|axis| axis.taps).sum(), 3 * size_of::<usize>())?;
+        let reaches = |axis: &Axis| (*axis, (0..axis.taps).map(|tap| reached(axis, tap)).collect());
         let run = |tap: usize| {
             let (inputs, first) = reached(&last, tap);
             (inputs, phase_start(&last, first % last.stride) + first / last.stride)
@@ -92,9 +70,8 @@ impl Landings {
             pixels: product(axes, |axis| axis.input),
             taps: product(axes, |axis| axis.taps),
             outputs: product(axes, |axis| axis.output),
-            first: outer.first().copied(),
+            outer: outer.iter().map(reaches).collect(),
             last,
-            rows,
             runs: (0..last.taps).map(run).collect(),
         })
     }
@@ -102,7 +79,7 @@ impl Landings {
     /// Once this many pixels have been added, which is at least one: how much of a plane, in whole
     /// rows, no other will land in, and how much they may have landed in.
     pub fn progress(&self, done: usize) -> [usize; 2] {
-        let Some(axis) = self.first.filter(|_| done < self.pixels) else {
+        let Some((axis, _)) = self.outer.first().filter(|_| done < self.pixels) else {
             return [if done < self.pixels { 0 } else { self.outputs }, self.outputs];
         };
         let next = done / (self.pixels / axis.input) * axis.stride;
@@ -126,12 +103,29 @@ impl Landings {
         }
     }
 
+    /// Where the row starts that a line lands in, by a tap of the axes before the last.
+    #[inline(always)]
+    fn row(&self, mut tap: usize, mut line: usize) -> Option<usize> {
+        let (mut start, mut step) = (0, self.last.output);
+        for (index, (axis, reaches)) in self.outer.iter().enumerate().rev() {
+            let mut own = (tap, line);
+            if index > 0 {
+                own = (tap % axis.taps, line % axis.input);
+                (tap, line) = (tap / axis.taps, line / axis.input);
+            }
+            let (inputs, first) = Some(&reaches[own.0]).filter(|it| it.0.contains(&own.1))?;
+            start += (first + (own.1 - inputs.start) * axis.stride) * step;
+            step *= axis.output;
+        }
+        Some(start)
+    }
+
     /// Adds the terms of some lines to a plane.
     pub fn add(&self, simd: Simd, lines: &[Line], terms: Terms<'_>, y: &mut [f32]) {
         simd.run(
             #[inline(always)]
             |fma| {
-                for (outer, rows) in self.rows.chunks(self.pixels / self.last.input).enumerate() {
+                for outer in 0..self.taps / self.last.taps {
                     for (inner, (pixels, first)) in self.runs.iter().enumerate() {
                         let tap = outer * self.runs.len() + inner;
                         let (values, factor) = match terms {
@@ -140,8 +134,9 @@ impl Landings {
                         };
                         for line in lines {
                             let start = line.pixels.start.max(pixels.start);
-                            let (end, row) = (line.pixels.end.min(pixels.end), rows[line.number]);
-                            if row != OUTSIDE && start < end {
+                            let end = line.pixels.end.min(pixels.end);
+                            if let Some(row) = self.row(outer, line.number).filter(|_| start < end)
+                            {
                                 let x = &values[line.column + start - line.pixels.start..];
                                 let y = &mut y[row + first + start - pixels.start..];
                                 add_run(fma, factor, &x[..end - start], &mut y[..end - start]);

@@ -40,7 +40,41 @@ macro_rules! bytes {
 }
 bytes!(u8, i8);
 
+/// One pass is used unless it would read this many elements for each that the input and output have.
+const MOST_READS: usize = 32;
+
+/// Where some axes shrink and others grow, one pass blends the same input again for each new row. If
+/// that is much work, they shrink first.
 pub fn resize<T: Pixel>(
+    machine: &Machine,
+    axes: &[Axis],
+    filter: Filter,
+    x: &[T],
+    y: &mut [T],
+) -> Result<()> {
+    let rows = Rows::new(axes.iter().copied());
+    let changing = rows.outer.iter().filter(|axis| !axis.is_idle());
+    let taps = changing.map(|axis| filter.taps(axis).min(axis.from));
+    let reads = taps.chain([rows.counts()[1], rows.last.from, rows.inner]);
+    let (shrinks, grows) = (|it: &Axis| it.to < it.from, |it: &Axis| it.to > it.from);
+    if reads.fold(1, usize::saturating_mul) <= MOST_READS * (x.len() + y.len())
+        || !(axes.iter().any(shrinks) && axes.iter().any(grows))
+    {
+        return pass(machine, &rows, filter, x, y);
+    }
+    let first = axes.iter().map(|it| if shrinks(it) { *it } else { Axis::idle(it.from) });
+    let second = axes.iter().map(|it| if shrinks(it) { Axis::idle(it.to) } else { *it });
+    ensure_room(2 * x.len() + y.len(), size_of::<f32>())?;
+    let wide: Vec<f32> = x.iter().map(|&x| x.into()).collect();
+    let mut small = vec![0.0; first.clone().map(|axis| axis.to).product()];
+    pass(machine, &Rows::new(first), filter, &wide, &mut small)?;
+    let mut wide = vec![0.0; y.len()];
+    pass(machine, &Rows::new(second), filter, &small, &mut wide)?;
+    y.iter_mut().zip(wide).for_each(|(y, sum)| *y = T::rounded(sum));
+    Ok(())
+}
+
+fn pass<T: Pixel>(
     machine: &Machine,
     rows: &Rows,
     filter: Filter,

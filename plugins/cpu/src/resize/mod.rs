@@ -54,15 +54,15 @@ fn resize(machine: &Machine, call: &Call) -> Result<()> {
         scale: [p[at], q[at]],
         transform,
     });
-    let rows = &Rows::new(axes);
     if is_nearest(call)? {
-        let rounding = nearest::Rounding::of(call)?;
+        let (rows, rounding) = (&Rows::new(axes), nearest::Rounding::of(call)?);
         return with_type!(x.dtype(), width, T => {
             nearest::resize::<T>(machine, rows, rounding, input(call, 0)?, output(call)?)
         });
     }
+    let axes = &axes.collect::<Vec<_>>();
     with_type!(x.dtype(), [f32, u8, i8], T => {
-        filtering::resize::<T>(machine, rows, Filter::of(call)?, input(call, 0)?, output(call)?)
+        filtering::resize::<T>(machine, axes, Filter::of(call)?, input(call, 0)?, output(call)?)
     })
 }
 

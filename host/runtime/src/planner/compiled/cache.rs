@@ -23,6 +23,8 @@ use crate::kernels::Compiler;
 use crate::{Code, Error, Precision, Result};
 
 const DEFAULT_MIB: u64 = 8192;
+/// Threads share the weights in pieces of this many bytes.
+const HASHED_AT_ONCE: usize = 1 << 20;
 const ENTRY: &str = "part";
 const UNFINISHED: &str = "unfinished";
 /// An unfinished entry that has not been written to for this long has lost its process.
@@ -123,10 +125,15 @@ impl Entry {
         [&build.to_le_bytes()[..], &fingerprint, &export.encode(Weights::Omitted)?]
             .into_iter()
             .for_each(&mut add);
-        for (_, array) in export.weights() {
-            crate::plugin::check_cancellation()?;
-            add(array.bytes());
-        }
+        let pieces = export.weights().flat_map(|(_, array)| array.bytes().chunks(HASHED_AT_ONCE));
+        let pieces: Vec<_> = pieces.map(|piece| (piece, OnceLock::new())).collect();
+        let hash = |index: u64| {
+            let (piece, digest) = &pieces[index as usize];
+            digest.get_or_init(|| blake3::hash(piece));
+        };
+        // SAFETY: the index is in range, and hashing does not panic.
+        unsafe { compiler.device.registry().pool().run(pieces.len() as u64, &hash) };
+        pieces.iter().filter_map(|(_, digest)| digest.get()).for_each(|it| add(it.as_bytes()));
         Ok(Some(Self { folder, key: hasher.finalize(), limit }))
     }
 

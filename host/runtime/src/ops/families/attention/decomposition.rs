@@ -110,7 +110,12 @@ fn softmax_with_sinks(
 /// What is added to the scores: the bias, the mask's value, and −∞ where a query may not see a key.
 fn offsets(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Value>> {
     let [q, k] = required(inputs);
-    let lengths = optional(inputs, LENGTHS).map(|it| b.with_axes(it, 1, 3)).transpose()?;
+    let checked = |lengths| {
+        let inputs = [b.with_axes(lengths, 1, 1)?, formula!(b, Add({ b.extent(k, 2)? }, 1.0))?];
+        let lengths = b.call_with("plugbay.Ravel", &inputs, &[("negative", 0.into())])?;
+        b.with_axes(lengths, 1, 3)
+    };
+    let lengths = optional(inputs, LENGTHS).map(checked).transpose()?;
     let (left, right) = (op.int("left_window_size"), op.int("right_window_size"));
     let mut hidden = Vec::new();
     if left >= 0 || right >= 0 || lengths.is_some() {

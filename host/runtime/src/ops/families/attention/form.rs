@@ -23,7 +23,8 @@ pub(crate) const SWAP: [usize; 4] = [0, 2, 1, 3];
 const TEXT: &str = "\
     Q [batch, queries, heads, width], K [batch, keys, kv_heads, width], V [batch, keys, kv_heads, v_width]; optional \
     bias, and optional mask fixed as bool, each [batch or 1, heads or 1, queries or 1, keys]; optional lengths [batch], \
-    fixed as int64, from 0 to keys; optional past [1], host-valued int64, not negative; optional sinks [heads] → \
+    fixed as int64, where one that is not from 0 to keys is an error or a fault; \
+    optional past [1], host-valued int64, not negative; optional sinks [heads] → \
     Y [batch, queries, heads, v_width]. Head h reads head h / (heads / kv_heads) of K and V. A score is q·k × `scale`, \
     where 0 stands for 1/√width; then `softcap` × tanh(score / `softcap`), unless that is 0; then `mask_value` instead, \
     if the mask is false; then plus the bias, in at least float32. A key from its sequence's length on scores −∞ and \
