@@ -4,7 +4,7 @@ import ctypes
 from ctypes import POINTER, Structure, c_int64, c_uint8, c_uint16, c_uint32, c_uint64, c_void_p
 from typing import Any
 
-import ml_dtypes
+import ml_dtypes  # noqa: F401  It teaches NumPy the name bfloat16.
 import numpy as np
 from numpy.typing import NDArray
 
@@ -30,8 +30,9 @@ class DType(Structure):
 
     def read(self) -> np.dtype[Any]:
         if self.code == 4:
-            return np.dtype(ml_dtypes.bfloat16)
-        return np.dtype(f"{ {0: 'i', 1: 'u', 2: 'f', 6: 'b'}[self.code] }{self.bits // 8}")
+            return np.dtype("bfloat16")
+        name: str = f"{ {0: 'i', 1: 'u', 2: 'f', 6: 'b'}[self.code] }{self.bits // 8}"
+        return np.dtype(name)
 
 
 class Tensor(Structure):
@@ -55,8 +56,9 @@ class Tensor(Structure):
         empty = np.empty(self.sizes(), self.dtype.read())
         if not empty.size:
             return empty
-        memory = (c_uint8 * empty.nbytes).from_address(address)
-        return np.frombuffer(memory, empty.dtype).reshape(empty.shape)
+        memory = np.ctypeslib.as_array(ctypes.cast(address, POINTER(c_uint8)), [empty.nbytes])
+        array: NDArray[Any] = memory.view(empty.dtype).reshape(empty.shape)
+        return array
 
     def on_device(self) -> NDArray[Any]:
         return self.at((self.handle or 0) + self.offset)

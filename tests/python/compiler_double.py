@@ -210,7 +210,8 @@ class Double:
         self.prepare(graph.contents, saved.read(), out)
 
     def on_fingerprint(self, _: int, out: Any) -> None:
-        out[0] = abi.Str(ctypes.cast(self.fingerprint, ctypes.c_void_p), len(self.fingerprint))
+        text = ctypes.cast(ctypes.c_char_p(self.fingerprint), ctypes.c_void_p)
+        out[0] = abi.Str(text, len(self.fingerprint))
 
     def on_save(self, _: int, index: int | None, sink: Any) -> Any:
         whole = self.parts[index or 0].model.SerializeToString()
@@ -232,7 +233,7 @@ class Double:
         for position, result in enumerate(map(np.asarray, results)):
             shape, output = (ctypes.c_int64 * result.ndim)(*result.shape), abi.Tensors._type_()
             dtype = call.outputs[position].contents.dtype
-            if error := call.define_output(pointer, position, dtype, result.ndim, shape, output):
-                return error
+            if failed := call.define_output(pointer, position, dtype, result.ndim, shape, output):
+                return failed
             output.contents.on_device()[...] = result
         return None

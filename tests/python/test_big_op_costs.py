@@ -10,7 +10,7 @@ from onnx_models import model, node, reference, save
 @pytest.mark.parametrize("dtype", [np.float32, np.uint8])
 @pytest.mark.parametrize("antialias", [0, 1])
 @pytest.mark.parametrize(
-    ("given", "sizes"), [((1, 300, 1, 2), (1, 1, 300, 3)), ((1, 4, 4, 500), (1, 40, 40, 2))]
+    ("given", "sizes"), [((1, 300, 1, 2), (1, 1, 300, 3)), ((1, 4, 4, 512), (1, 40, 40, 2))]
 )
 def test_a_resize_that_shrinks_and_grows_is_that_of_each_in_turn(given, sizes, antialias, dtype):
     x = np.random.default_rng(0).integers(256, size=given).astype(dtype)
