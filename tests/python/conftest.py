@@ -56,7 +56,21 @@ def pytest_configure():
             signal.signal(number, lambda *_: None)
 
 
+# A file runs on one worker. These take minutes, so they start first and nothing waits for them.
+LONG_FILES = {
+    "test_check_devices",
+    "test_check_object_store",
+    "test_cuda_check",
+    "test_mutated_files",
+    "test_onnx_cases",
+    "test_tensorflow_export",
+    "test_tensorflow_import",
+    "test_wheel",
+}
+
+
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.stem not in LONG_FILES)
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[i for i in items if i.get_closest_marker("slow")])
         items[:] = [item for item in items if not item.get_closest_marker("slow")]

@@ -105,12 +105,13 @@ def test_inspect_shows_the_interface_and_where_each_op_would_run(plugbay, queue)
 
 
 def test_devices_lists_each_one_with_its_plugin(plugbay, queue):
-    # What the cuda plugin lists depends on the machine.
-    devices = [device for device in plugbay.json("devices", *queue) if device["kind"] != "cuda"]
+    # What these plugins list depends on the machine.
+    optional = ("cuda", "openvino")
+    devices = [it for it in plugbay.json("devices", *queue) if it["kind"] not in optional]
     listed = [(device["name"], device["plugin"]) for device in devices]
     assert listed == [("cpu:0", "cpu"), ("queue:0", "queue"), ("queue:1", "queue")]
     lines = plugbay("devices", *queue).stdout.splitlines()
-    lines = [line for line in lines if not line.startswith("cuda")]
+    lines = [line for line in lines if not line.startswith(optional)]
     assert [line.split()[0] for line in lines] == ["cpu:0", "queue:0", "queue:1"]
 
 
