@@ -25,8 +25,9 @@ def top_level(nodes, plans):
         assert plan.op == node.op_type
         read = reads(node) & {"x", "z", *makers}
         sources = {vertex for name in read for vertex in makers.get(name, ())}
-        parts = {kernel for kernel in plan.kernels if kernel.startswith("part ")}
-        vertex = parts.pop() if len(parts) == 1 and plan.route == "compiled" else index
+        # A node that is written as others may be in several parts. The last makes its result.
+        parts = [kernel for kernel in plan.kernels if kernel.startswith("part ")]
+        vertex = parts[-1] if parts and plan.route == "compiled" else index
         is_arithmetic = node.op_type == "Shape" or read <= sizes
         if plan.route == "folded":
             sources = sources if node.op_type == "Identity" else set()

@@ -12,13 +12,16 @@ use crate::room::ensure_room;
 use crate::simd::{Fma, Simd};
 use crate::window::{Axis, product, within};
 
+/// The inputs for which a tap lands in the output, and where the first does.
+type Reach = (Range<usize>, usize);
+
 pub struct Landings {
     /// The elements in an input plane, in a filter and in an output plane.
     pub pixels: usize,
     pub taps: usize,
     pub outputs: usize,
-    /// The axes before the last, each with what [`reached`] gives for its taps.
-    outer: Vec<(Axis, Vec<(Range<usize>, usize)>)>,
+    /// The axes before the last, each with the reach of each tap.
+    outer: Vec<(Axis, Vec<Reach>)>,
     last: Axis,
     /// For each tap of the last axis, the pixels of a line that land in the row, and where the first does.
     runs: Vec<(Range<usize>, usize)>,
@@ -42,8 +45,7 @@ pub enum Terms<'a> {
     Scaled(&'a [f32], &'a [f32]),
 }
 
-/// The inputs for which a tap lands in the output, and where the first does.
-fn reached(axis: &Axis, tap: usize) -> (Range<usize>, usize) {
+fn reached(axis: &Axis, tap: usize) -> Reach {
     let (pad, shift) = (axis.pads[0], tap * axis.dilation);
     match within(pad..pad + axis.output, shift, axis.stride, axis.input) {
         inputs if inputs.is_empty() => (inputs, 0),
