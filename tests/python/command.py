@@ -45,6 +45,12 @@ class Plugbay:
     executable: Path
     folder: Path
     variables: Mapping[str, str | None] = field(default_factory=dict)
+    # A program and its arguments, which then runs the executable.
+    launcher: tuple[str, ...] = ()
+
+    def within(self, memory: int) -> "Plugbay":
+        """The same, with this many bytes of data. A `preexec_fn` would fork all of pytest."""
+        return replace(self, launcher=("prlimit", f"--data={memory}"))
 
     def using(self, *sets: Mapping[str, str | None], **more: str | None) -> "Plugbay":
         """The same, with more environment variables. `None` unsets one."""
@@ -62,7 +68,7 @@ class Plugbay:
     def attempt(self, *args: object, **options: Any) -> subprocess.CompletedProcess[str]:
         """Runs a command, whatever its status. `options` go to `subprocess.run`."""
         return subprocess.run(
-            [self.executable, *map(str, args)],
+            [*self.launcher, self.executable, *map(str, args)],
             cwd=self.folder,
             env=self.environment(),
             stdin=subprocess.DEVNULL,

@@ -1,7 +1,6 @@
 """Whatever is done to a file, the command succeeds or explains: it never crashes or hangs."""
 
 import random
-import resource
 
 import numpy as np
 import onnx
@@ -72,10 +71,6 @@ def mutate(content, chance):
     return bytes(content)
 
 
-def limit_memory():
-    resource.setrlimit(resource.RLIMIT_DATA, (2 << 30, 2 << 30))
-
-
 @pytest.mark.parametrize("count", [100, pytest.param(3000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", SEEDS)
 def test_a_mutated_file_never_crashes_or_hangs(plugbay, tmp_path, kind, count):
@@ -89,7 +84,7 @@ def test_a_mutated_file_never_crashes_or_hangs(plugbay, tmp_path, kind, count):
     chance, refused = random.Random(f"{kind} {count}"), 0
     for attempt in range(count * (5 if kind == "model" else 1)):
         (tmp_path / name).write_bytes(mutate(content, chance))
-        done = plugbay.attempt(*command, timeout=60, preexec_fn=limit_memory)
+        done = plugbay.within(2 << 30).attempt(*command, timeout=60)
         where = f"mutation {attempt}, kept in {tmp_path / name}: {done.stderr}"
         assert done.returncode in (0, 1), where
         assert "panicked" not in done.stderr, where

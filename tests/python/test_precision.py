@@ -69,7 +69,7 @@ def test_what_16_bits_would_spoil_is_right(typed, name, precision):
         assert check(double, model, inputs, precision)[f"MatMul {precision}"]
 
 
-@pytest.mark.parametrize("precision", HALVES)
+@pytest.mark.parametrize("precision", ["float16", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_so_it_is_on_cuda(on_doubles, precision):
     model, inputs = cases.build(list(cases.CASES))
     path = models.save(model, on_doubles.folder / "model.onnx")

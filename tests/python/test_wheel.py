@@ -155,7 +155,11 @@ def test_the_command_checks_and_installs_a_plugin(environment, tmp_path):
     assert "mine" in python("-c", "import plugbay; print(plugbay.plugins()[0].name)").stdout
 
 
-@pytest.mark.parametrize(("kind", "lang", "name"), TEMPLATES)
+# The kinds share their packaging, so one in each language serves by default.
+@pytest.mark.parametrize(
+    ("kind", "lang", "name"),
+    [pytest.param(*it, marks=[] if it[0] == "device" else pytest.mark.slow) for it in TEMPLATES],
+)
 def test_a_new_project_becomes_a_package_that_both_find(environment, tmp_path, kind, lang, name):
     python, plugbay = runners(environment, tmp_path)
     plugbay("new", kind, name, "--lang", lang)

@@ -2,7 +2,6 @@
 
 import gzip
 import io
-import resource
 import struct
 import zipfile
 
@@ -31,10 +30,6 @@ ROLES = {"model": "model.onnx", "weights": "weights.bin", "input": "x.npy"}
 RUN = ("run", "model.onnx", "--input", "x.npy", "--output", "out.npz")
 
 
-def limit_memory():
-    resource.setrlimit(resource.RLIMIT_DATA, (256 << 20, 256 << 20))
-
-
 @pytest.fixture
 def refusal(plugbay, tmp_path):
     """Replaces one file of a run that works, and gives the error. `None` leaves a folder."""
@@ -47,14 +42,15 @@ def refusal(plugbay, tmp_path):
         size_threshold=0,
     )
     np.save(tmp_path / "x.npy", WEIGHT)
-    plugbay(*RUN, "--threads", 1, preexec_fn=limit_memory)
+    plugbay = plugbay.within(256 << 20)
+    plugbay(*RUN, "--threads", 1)
     result = (tmp_path / "out.npz").read_bytes()
 
     def refuse(role, content):
         path = tmp_path / ROLES[role]
         path.unlink()
         path.mkdir() if content is None else path.write_bytes(content)
-        message = plugbay.fails(*RUN, "--threads", 1, preexec_fn=limit_memory)
+        message = plugbay.fails(*RUN, "--threads", 1)
         assert path.name in message
         assert (tmp_path / "out.npz").read_bytes() == result
         return message
