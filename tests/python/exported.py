@@ -1,8 +1,11 @@
 """Models that PyTorch exports to ONNX, each made once under `.tools/models/exported`."""
 
+import hashlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -58,18 +61,37 @@ def export(name: str, exporter: str = "dynamo") -> Exported:
     return Exported(folder)
 
 
+def run_beside_torch(packages: Sequence[str], script: str, *args: object) -> None:
+    """Runs a script of this folder with PyTorch, and with `packages` in place of its own."""
+    python = torch_python()
+    folder = TOOLS / "packages" / hashlib.sha256(" ".join(packages).encode()).hexdigest()[:12]
+    with whole(folder) as partial:
+        if partial:
+            install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(partial)]
+            subprocess.run([python, "-m", "pip", *install, *packages], check=True)
+    offline = {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
+    variables = {**os.environ, **offline, "PYTHONPATH": str(folder)}
+    command = [python, Path(__file__).with_name(script), *args]
+    subprocess.run(list(map(str, command)), env=variables, check=True)
+
+
+@contextmanager
+def whole(folder: Path) -> Iterator[Path | None]:
+    """An empty folder that becomes `folder` once it is filled, or None if that exists."""
+    if folder.exists():
+        yield None
+        return
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        (partial := Path(scratch, "partial")).mkdir()
+        yield partial
+        partial.rename(folder)
+
+
 def export_by_optimum(attention: str) -> Exported:
     """The model of `optimum_export.py`, with `sdpa` or `eager` attention."""
     folder = FOLDER / f"llama_{attention}-optimum"
-    if not folder.exists():
-        python, script = torch_python(), Path(__file__).with_name("optimum_export.py")
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
-            packages, partial = Path(scratch, "packages"), Path(scratch, "model")
-            install = ["install", "--quiet", "--no-deps", "--no-compile", "--target", str(packages)]
-            subprocess.run([python, "-m", "pip", *install, *OPTIMUM], check=True)
-            offline = {"HF_HUB_OFFLINE": "1", "ORT_DISABLE_TELEMETRY": "1"}
-            variables = {**os.environ, **offline, "PYTHONPATH": str(packages)}
-            subprocess.run([python, script, partial, attention], env=variables, check=True)
-            partial.rename(folder)
+    with whole(folder) as partial:
+        if partial:
+            run_beside_torch(OPTIMUM, "optimum_export.py", partial, attention)
     return Exported(folder)

@@ -10,10 +10,11 @@ from pathlib import Path
 import torch
 
 from pytorch_architectures import ARCHITECTURES
-from pytorch_models import distilgpt2, resnet18
+from pytorch_models import distilgpt2, mobilenetv2, resnet18, tagger
 from pytorch_onnx import write
 
-MODELS = {function.__name__: function for function in (resnet18, distilgpt2, *ARCHITECTURES)}
+FULL_SIZE = resnet18, mobilenetv2, tagger, distilgpt2
+MODELS = {function.__name__: function for function in (*FULL_SIZE, *ARCHITECTURES)}
 
 
 def main() -> None:

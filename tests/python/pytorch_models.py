@@ -1,4 +1,4 @@
-"""What an exported model is made from, and two with their published weights. Needs torch."""
+"""What an exported model is made from, and those of full size. Needs torch."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -43,6 +43,25 @@ def tokens(batch: int, length: int, vocabulary: int) -> Sample:
 def resnet18() -> Example:
     model = timm.create_model("hf_hub:timm/resnet18.a1_in1k", pretrained=True)
     return images(model, (2, 3, 224, 224), (1, 3, 224, 224))
+
+
+def mobilenetv2() -> Example:
+    """With random weights, and the statistics that they give, so that no layer fades or grows."""
+    model = timm.create_model("mobilenetv2_100", bn_momentum=1.0)
+    model(torch.randn(8, 3, 224, 224))
+    return images(model, (2, 3, 224, 224), (1, 3, 224, 224))
+
+
+def tagger() -> Example:
+    """Two layers of LSTM in both directions, with random weights."""
+
+    def forward(layers: torch.nn.ModuleList, ids: torch.Tensor) -> Any:
+        return layers[2](layers[1](layers[0](ids))[0])
+
+    lstm = torch.nn.LSTM(256, 256, 2, batch_first=True, bidirectional=True)
+    layers = torch.nn.ModuleList([torch.nn.Embedding(5000, 256), lstm, torch.nn.Linear(512, 17)])
+    samples = [{"input_ids": tokens(*size, 5000)["input_ids"]} for size in [(2, 9), (1, 100)]]
+    return Example(Call(layers, forward), samples, ["tags"])
 
 
 def distilgpt2() -> Example:
