@@ -1,6 +1,16 @@
 """The cases of ops.py, in sizes that vision, speech and language models use."""
 
-from op_cases import elementwise, graphs, indexing, layers, layouts, reductions, signals, vision
+from op_cases import (
+    elementwise,
+    graphs,
+    indexing,
+    layers,
+    layouts,
+    microsoft,
+    reductions,
+    signals,
+    vision,
+)
 
-MODULES = [elementwise, reductions, layouts, indexing, layers, vision, signals, graphs]
+MODULES = [elementwise, reductions, layouts, indexing, layers, vision, signals, graphs, microsoft]
 CASES = [each for module in MODULES for each in module.CASES]

@@ -113,7 +113,9 @@ pub(super) fn find_appends(steps: &mut [Step], slots: usize, inputs: usize, outp
             (Some(Action::Reshape | Action::View(_)), _) => {
                 step.outputs.iter().for_each(|&slot| is_input[slot] = true);
             }
-            (Some(Action::Concat), Callable::Builtin(op)) if is_output[step.outputs[0]] => {
+            (Some(Action::Concat | Action::Splice(_)), Callable::Builtin(op))
+                if is_output[step.outputs[0]] =>
+            {
                 step.callable = Callable::Append(op.clone());
             }
             _ => {}

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::{Data, Datum, OpContext, Source};
 use crate::device::{Queue, Storage};
-use crate::ops::{Op, Type};
+use crate::ops::{Action, Op, Type};
 use crate::tensor::shape;
 use crate::tensor::{Layout, View};
 use crate::{Code, Result};
@@ -18,11 +18,24 @@ use crate::{Code, Result};
 const SPARE_DIVISOR: usize = 4;
 
 impl OpContext<'_> {
-    /// Runs a Concat whose first input may be its own earlier result.
+    /// Runs a Concat or a splice whose first input may be its own earlier result.
     pub(crate) fn append(&self, op: &Op, inputs: &[Option<Source<'_>>]) -> Result<Data> {
+        if let Action::Splice(place) = op.definition.action {
+            return self.splice(op, place, inputs, true);
+        }
         let (ty, axis) = self.with_site(op, inputs, |site| {
             Ok(((op.definition.infer)(site)?.swap_remove(0), site.axis()?))
         })?;
+        self.append_along(ty, axis, inputs)
+    }
+
+    /// Joins `inputs` into a result of type `ty`, in the first one's own buffer if that has room.
+    pub(super) fn append_along(
+        &self,
+        ty: Type,
+        axis: usize,
+        inputs: &[Option<Source<'_>>],
+    ) -> Result<Data> {
         let (queue, size) = (self.device.queue(), shape::byte_size(ty.dtype, &ty.shape)?);
         // The first time, nothing shows that it will grow again.
         if let Some(Source::View(cache)) = inputs[0]

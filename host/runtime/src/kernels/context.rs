@@ -250,6 +250,9 @@ impl<'a> OpContext<'a> {
         if let Action::Container(holding) = op.definition.action {
             return Ok(smallvec![self.container(op, holding, inputs)?]);
         }
+        if let Action::Splice(place) = op.definition.action {
+            return self.splice(op, place, inputs, false);
+        }
         self.with_site(op, inputs, |site| {
             let types = (op.definition.infer)(site)?;
             let unresolved = || Error::invalid("the inputs do not determine the output's shape");

@@ -20,6 +20,7 @@ mod profiler;
 mod retype;
 mod route;
 mod sequence;
+mod splice;
 mod synchronous;
 mod target;
 mod widening;

@@ -167,7 +167,7 @@ fn search_device(
     let site = Site { op: &node.op, inputs: &inputs };
     let outputs = match (definition.action, program.types(&node.outputs)) {
         (_, None) => return Ok(Ok(Selection::Deferred)),
-        (Action::View(_) | Action::Concat, Some(outputs)) => {
+        (Action::View(_) | Action::Concat | Action::Splice(_), Some(outputs)) => {
             let Type { dtype, shape } = &outputs[0];
             let copies = device.copy_kernel(*dtype, shape.len())?.is_some();
             return Ok(copies

@@ -87,6 +87,9 @@ pub(crate) enum Action {
     View(fn(&Site<'_>, &Layout, &[Type]) -> Result<Layouts>),
     /// The inputs are copied end to end along the attribute `axis`.
     Concat,
+    /// Along one axis, each batch entry is the start of input 0, then input 1, whose layout this
+    /// gets, and then zeros. It is a Concat where the whole of input 0 is kept.
+    Splice(fn(&Site<'_>, &Layout) -> Result<Splice>),
     /// The result depends only on shapes and host-valued inputs. `None` if those are not known yet.
     Describe(fn(&Site<'_>) -> Result<Option<Array>>),
     /// `lower` always rewrites it.
@@ -95,6 +98,15 @@ pub(crate) enum Action {
     Control,
     /// The host keeps track of which tensors a sequence or an optional holds.
     Container(Holding),
+}
+
+/// Where new elements go in a cache whose first axis is the batch.
+pub(crate) struct Splice {
+    pub axis: usize,
+    /// For each batch entry, how much of the cache comes before them.
+    pub kept: Dims,
+    /// Input 1, with the cache's axes.
+    pub added: Layout,
 }
 
 /// What an op does with a sequence or an optional.

@@ -29,7 +29,7 @@ fn generated() -> String {
                 continue;
             }
             Action::Reshape | Action::Describe(_) => "No kernel",
-            Action::View(_) | Action::Concat => "Only `Copy`",
+            Action::View(_) | Action::Concat | Action::Splice(_) => "Only `Copy`",
             Action::Container(Holding::Concat) => "Only `Copy`",
             Action::Container(_) => "No kernel",
             Action::Composite | Action::Control => "The ops that they are written in",

@@ -29,7 +29,7 @@ pub(crate) use control::{
 };
 pub(crate) use custom::stated_type;
 pub(crate) use definition::{
-    Action, Arrange, Arrangement, Definition, Feed, Holding, Meaning, Rewrite, Role,
+    Action, Arrange, Arrangement, Definition, Feed, Holding, Meaning, Rewrite, Role, Splice,
 };
 pub(crate) use downgrade::Standard;
 pub(crate) use families::angle::atan2;

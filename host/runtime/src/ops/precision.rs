@@ -45,7 +45,9 @@ impl Op {
             _ if definition.custom.is_some() || !definition.pure => Numerics::Opaque,
             (Some(stated), _) => stated(self),
             _ if definition.fixed_output => Numerics::Opaque,
-            (_, Action::Reshape | Action::View(_) | Action::Concat) => Numerics::Moves,
+            (_, Action::Reshape | Action::View(_) | Action::Concat | Action::Splice(_)) => {
+                Numerics::Moves
+            }
             (_, Action::Kernel(Arrange::Broadcast, _)) => Numerics::Rounds,
             (_, Action::Kernel(..)) => Numerics::Computes,
             _ => Numerics::Opaque,

@@ -1,12 +1,12 @@
 //! The parts of a rewrite that follow from sizes, which may not be known until the op runs.
 //!
-//! Each is a private op that needs no kernel: a reshape, a view, or a table that the host
-//! computes. Its rule is ordinary code over a [`Site`], so it checks the inputs as soon as their
-//! sizes are known, and keeps whichever sizes are known before that.
+//! Each is a private op that needs no kernel: a reshape, a view, a splice, or a table that the
+//! host computes. Its rule is ordinary code over a [`Site`], so it checks the inputs as soon as
+//! their sizes are known, and keeps whichever sizes are known before that.
 
 use std::sync::Arc;
 
-use super::definition::{Infer, Layouts, Parameter, Presence, data};
+use super::definition::{Infer, Layouts, Parameter, Presence, Splice, data};
 use super::program::{gives, required};
 use super::{Action, Builder, Definition, Op, Role, Site, Type, Types, Value, Values, builtin};
 use crate::ir::is_private;
@@ -136,6 +136,16 @@ impl PrivateOp<'_, '_> {
         layout: fn(&Site<'_>, &Layout, &[Type]) -> Result<Layouts>,
     ) -> Result<Value> {
         let op = self.op(infer, Action::View(layout));
+        self.add(op)
+    }
+
+    /// Input 0, a cache, with input 1 written into it where `place` says.
+    pub(super) fn splice(
+        self,
+        infer: Infer,
+        place: fn(&Site<'_>, &Layout) -> Result<Splice>,
+    ) -> Result<Value> {
+        let op = self.op(infer, Action::Splice(place));
         self.add(op)
     }
 

@@ -48,6 +48,7 @@ pub(super) fn find_by_action(op: &Op) -> Option<Rule> {
             )
         }
         Action::View(_) if op.outputs == 1 => rule(Inputs, by_positions),
+        Action::Splice(_) => rule(Inputs, splice),
         Action::Describe(_) => rule(Nothing, |s, index| s.zeros(index)),
         _ => match op.to_string().as_str() {
             "plugbay.Copy" => rule(Nothing, |s, _| Ok(s.g().clone())),
@@ -75,6 +76,22 @@ fn by_positions(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
         indexing::scatter_along(&s.g().reshape(&[-1])?, 0, &picked.reshape(&[-1])?, &count)?,
         0,
     )
+}
+
+/// As [`by_positions`], for either input of a splice. Positions count from 1, and 0 collects the
+/// gradients of the other input and of the zeros.
+fn splice(s: &TapedOp<'_>, index: usize) -> Result<Tensor> {
+    let count = (s.sizes(index)?.apply("ReduceProd", &[], &[])? + 1.0)?;
+    let own = s.reshaped(counted(s, &count)?.slice(0, 1..)?, index)?.to(s.device)?;
+    let other =
+        s.device.full(DType::I64, &[], 0.0)?.apply("Expand", &[&s.sizes(1 - index)?], &[])?;
+    let pair = if index == 0 { [&own, &other] } else { [&other, &own] };
+    let inputs: Vec<_> =
+        pair.map(Some).into_iter().chain((2..s.inputs.len()).map(|at| s.optional(at))).collect();
+    let picked =
+        Scope::current().apply(s.device, s.op, &inputs, Default::default())?.swap_remove(0);
+    let sums = indexing::scatter_along(&s.g().reshape(&[-1])?, 0, &picked.reshape(&[-1])?, &count)?;
+    s.reshaped(sums.slice(0, 1..)?, index)
 }
 
 /// The integers from 0 to below the one in `count`.

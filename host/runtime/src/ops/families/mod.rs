@@ -25,6 +25,7 @@ mod losses;
 mod masks;
 mod matmul;
 mod matrices;
+mod microsoft;
 mod normalization;
 mod norms;
 mod overlapping;
@@ -91,6 +92,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         masks::ops,
         matmul::ops,
         matrices::ops,
+        microsoft::ops,
         normalization::ops,
         norms::ops,
         overlapping::ops,
