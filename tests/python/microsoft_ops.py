@@ -56,7 +56,7 @@ def grouped_query(
     seed: int = 0,
     **attributes: Any,
 ) -> Use:
-    """Four heads of 32 share two. The sequences end with these `lengths`, and the past has `room`."""
+    """Four heads of 32 share two. The sequences end with `lengths`, and the past has `room`."""
     noise, batch, total = Noise(seed), len(lengths), total or max(tokens, *lengths)
     qkv: list[Array | None] = [noise(batch, tokens, 32 * heads) for heads in (4, 2, 2)]
     if packed:

@@ -57,7 +57,7 @@ def test_each_call_with_each_pair_of_features(check, call):
     both = [one | other for one, other in itertools.combinations([{}, *FEATURES], 2)]
     allowed = [it for it in both if not {"causal", "local_window_size"} <= it.keys()]
     uses = [grouped_query(*CALLS[call], **features) for features in allowed]
-    # Under a window, ONNX Runtime's two kernels give rows of padding different values.
+    # Under a window, ONNX Runtime's two kernels disagree on padding, so only real rows count.
     tokens, lengths, _ = CALLS[call]
     for each in [
         it for it in uses if "local_window_size" in it.attributes and min(lengths) < tokens

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
 
+use super::definition::Traced;
 use super::kind::Kind;
 use super::partial::{self, Partial};
 use super::precision::Unrounded;
@@ -399,8 +400,12 @@ impl<'a> Builder<'a> {
 
     fn can_stay_whole(&self, op: &Op, inputs: &[Option<Value>]) -> bool {
         let definition = &op.definition;
+        // A trace can save ONNX Runtime's own ops as they came. A compiler takes only ONNX's.
+        let is_saved = definition.domain == "com.microsoft"
+            && definition.traced == Traced::AsItIs
+            && !self.keeps_quantized;
         definition.lower.is_some()
-            && definition.domain.is_empty()
+            && (definition.domain.is_empty() || is_saved)
             && !matches!(definition.action, Action::Control | Action::Container(_))
             && inputs.iter().flatten().all(|&input| self.program.facts(input).container.is_none())
     }
