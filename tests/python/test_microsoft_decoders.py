@@ -89,9 +89,9 @@ def test_later_prompts_in_a_batch_give_what_each_gives_alone(reruns):
             np.testing.assert_allclose(found, np.concatenate(wanted), 1e-5, 1e-5, err_msg=where)
 
 
-def decoder():
+def decoder(**attributes):
     """One attention, declared as the builder does."""
-    each = grouped_query(1, [1], 0, packed=True, pairs=16, total=60)
+    each = grouped_query(1, [1], 0, packed=True, pairs=16, total=60, **attributes)
     cache = (np.float32, ["batch", 2, "past", 32])
     inputs = {"x": (np.float32, ["batch", "tokens", 256]), "k": cache, "v": cache}
     inputs |= {"last": (np.int32, ["batch"]), "total": (np.int32, [])}
@@ -112,6 +112,35 @@ def test_a_cache_that_is_fed_back_gives_each_step_its_answer(reruns, device):
         wanted, *theirs = reference(graph, feeds).values()
         for found, want in zip([y, *ours], [wanted, *theirs], strict=True):
             np.testing.assert_allclose(found.numpy(), want, 1e-5, 1e-5)
+
+
+@pytest.mark.parametrize("capacity", [4, 7])
+@pytest.mark.parametrize(
+    ("lengths", "later"), [([2], [1, 1, 1, 9, 1, 3, 1, 1]), ([13, 3, 9], [1] * 6)], ids=str
+)
+def test_a_sliding_cache_holds_the_latest_tokens(reruns, capacity, lengths, later):
+    """ONNX Runtime takes no padding with such a cache, so it is given each sequence alone."""
+    graph, lengths = decoder(sliding_window_cache=1, local_window_size=4), int32(*lengths)
+    loaded = reruns.load(graph, "queue")
+    ours = dict.fromkeys(["keys", "values"], noise(len(lengths), 2, capacity, 32))
+    theirs = [dict.fromkeys(ours, noise(1, 2, capacity, 32)) for _ in lengths]
+
+    def feeds(x, caches, lengths):
+        counts = {"last": lengths - 1, "total": np.array(lengths.max())}
+        return {"x": x, "k": caches["keys"], "v": caches["values"], **counts}
+
+    for step, tokens in enumerate([int(lengths.max()), *later]):
+        lengths, x = lengths + tokens * (step > 0), noise(len(lengths), tokens, 256)
+        ours = loaded.run(feeds(x, ours, lengths))
+        for at, length in enumerate(lengths):
+            one = slice(at, at + 1)
+            wanted = theirs[at] = reference(graph, feeds(x[one, :length], theirs[at], lengths[one]))
+            np.testing.assert_allclose(ours["y"][one, :length], wanted["y"], 1e-5, 1e-5)
+            # The schema says how many rows are resident, and leaves the rest open.
+            gap = capacity - 4 + 1
+            held = np.s_[:, : length + min(capacity - length, 0) // gap * gap]
+            for name in ["keys", "values"]:
+                np.testing.assert_allclose(ours[name][at][held], wanted[name][0][held], 1e-5, 1e-5)
 
 
 def test_a_token_copies_nothing_of_the_cache(reruns):
@@ -151,7 +180,9 @@ def token(**attributes):
 @pytest.mark.parametrize(
     ("each", "words"),
     [
-        (token(sliding_window_cache=1), "sliding_window_cache is not supported"),
+        (token(sliding_window_cache=1), "needs a positive local_window_size"),
+        (token(sliding_window_cache=1, local_window_size=4), "room for a window of 4 tokens"),
+        (token(sliding_window_cache=1, local_window_size=2, bias=(1, 1)), "attention_bias is not"),
         (token(k_quant_type="PER_TENSOR"), "k_quant_type is not supported"),
         (token(outputs=4), "output_qk is not supported"),
         (changed(token(), 14, noise(32)), "q_norm_weight is not supported"),

@@ -1,5 +1,6 @@
 //! The definition of an op.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
@@ -87,8 +88,8 @@ pub(crate) enum Action {
     View(fn(&Site<'_>, &Layout, &[Type]) -> Result<Layouts>),
     /// The inputs are copied end to end along the attribute `axis`.
     Concat,
-    /// Along one axis, each batch entry is the start of input 0, then input 1, whose layout this
-    /// gets, and then zeros. It is a Concat where the whole of input 0 is kept.
+    /// Along one axis, each batch entry is a run of input 0, a run of input 1, whose layout this
+    /// gets, and then zeros. It is a Concat where both are whole.
     Splice(fn(&Site<'_>, &Layout) -> Result<Splice>),
     /// The result depends only on shapes and host-valued inputs. `None` if those are not known yet.
     Describe(fn(&Site<'_>) -> Result<Option<Array>>),
@@ -103,8 +104,8 @@ pub(crate) enum Action {
 /// Where new elements go in a cache whose first axis is the batch.
 pub(crate) struct Splice {
     pub axis: usize,
-    /// For each batch entry, how much of the cache comes before them.
-    pub kept: Dims,
+    /// For each batch entry, what is taken of the cache and of the new elements.
+    pub runs: SmallVec<[[Range<i64>; 2]; 1]>,
     /// Input 1, with the cache's axes.
     pub added: Layout,
 }

@@ -3,18 +3,20 @@
 //! The host reads the sequences' lengths. They decide where new keys go in the cache, which rows of
 //! the angles are taken and which keys are hidden, so a device does no arithmetic on integers.
 
-use std::ops::Range;
+mod sequences;
 
 use smallvec::smallvec;
 
+use self::sequences::{
+    cut_to_keys, infer_cache, infer_mask, infer_staged, key_count, mask, place, place_in_window,
+    positions,
+};
 use super::super::attention::form::{self, SWAP};
 use super::super::heads::{REST, count, expect_rank, per_head, unpack};
 use super::refusals::{flags, no_inputs_from, no_last_output, only_defaults, together};
 use super::rotary::rotate_leading;
 use super::*;
-use crate::Code;
-use crate::ops::{Splice, builtin};
-use crate::tensor::Layout;
+use crate::ops::builtin;
 
 const PAST_KEY: usize = 3;
 const PAST_VALUE: usize = 4;
@@ -62,11 +64,18 @@ pub(super) fn ops() -> Vec<Definition> {
     ]
 }
 
+/// Whether the cache holds only the latest tokens.
+fn slides(op: &Op) -> bool {
+    op.int("sliding_window_cache") == 1
+}
+
 fn check_attributes(op: &mut Op) -> Result<()> {
-    only_defaults(op, &["sliding_window_cache", "qk_output"])?;
-    only_defaults(op, &["k_quant_type", "v_quant_type", "kv_cache_bit_width"])?;
+    only_defaults(op, &["qk_output", "k_quant_type", "v_quant_type", "kv_cache_bit_width"])?;
     no_last_output(op, "output_qk")?;
-    flags(op, &["causal", "do_rotary", "rotary_interleaved"])?;
+    flags(op, &["causal", "do_rotary", "rotary_interleaved", "sliding_window_cache"])?;
+    if slides(op) && op.int("local_window_size") < 1 {
+        return Err(Error::invalid("sliding_window_cache needs a positive local_window_size"));
+    }
     let (heads, kv_heads) = (count(op, "num_heads")?, count(op, "kv_num_heads")?);
     if heads % kv_heads != 0 {
         return Err(Error::invalid(format!(
@@ -86,6 +95,16 @@ fn lower(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Optio
     [[1, 2], [PAST_KEY, PAST_VALUE], [COS, SIN]]
         .into_iter()
         .try_for_each(|pair| together(op, inputs, pair))?;
+    if slides(op) && optional(inputs, PAST_KEY).is_none() {
+        return Err(Error::invalid(
+            "sliding_window_cache needs the inputs past_key and past_value",
+        ));
+    }
+    if slides(op) && optional(inputs, BIAS).is_some() {
+        return Err(Error::unimplemented(
+            "the input attention_bias is not supported with sliding_window_cache; export the model with a whole cache",
+        ));
+    }
     let dtype = b.takes(op, inputs, Takes::Floats)?;
     let (heads, kv_heads) = (count(op, "num_heads")?, count(op, "kv_num_heads")?);
     // It comes first, since it checks every shape.
@@ -111,27 +130,37 @@ fn lower(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Optio
         q = rotate_leading(b, op, (q, heads), angles, interleaved)?;
         k = rotate_leading(b, op, (k, kv_heads), angles, interleaved)?;
     }
-    let mut present = |new, past| match optional(inputs, past) {
-        Some(past) => {
-            b.private_op(op, "cache", &with_lengths(past, new)).splice(infer_cache, place)
-        }
-        None => unpack(b, op, new, &[kv_heads, REST]).and_then(|new| b.permuted(new, SWAP)),
-    };
-    let (present_key, present_value) = (present(k, PAST_KEY)?, present(v, PAST_VALUE)?);
     let q = unpack(b, op, q, &[heads, REST])?;
-    let mut seen = |cache| {
-        b.private_op(op, "keys", &with_lengths(cache, q)).view(
+    // Gives the op's output, and the keys or the values with tokens before heads.
+    let mut cached = |new, past| {
+        let (present, whole) = match optional(inputs, past) {
+            None => {
+                let new = unpack(b, op, new, &[kv_heads, REST])?;
+                return Ok((b.permuted(new, SWAP)?, new));
+            }
+            // Queries may see tokens that this call pushes out of the cache.
+            Some(past) if slides(op) => (
+                b.private_op(op, "window", &with_lengths(past, new))
+                    .splice(|site| site.unchanged(), place_in_window)?,
+                b.private_op(op, "staged", &with_lengths(past, new)).splice(infer_staged, place)?,
+            ),
+            Some(past) => {
+                let cache = b.private_op(op, "cache", &with_lengths(past, new));
+                cache.splice(infer_cache, place).map(|present| (present, present))?
+            }
+        };
+        let mut operands = with_lengths(whole, q);
+        operands[PAST_KEY] = slides(op).then_some(present);
+        let seen = b.private_op(op, "keys", &operands).view(
             |site| {
-                let sizes = site.input(0).shape;
-                Type::one(
-                    site.input(0).dtype,
-                    &[sizes[0], key_count(site)?, sizes[1], sizes[3]][..],
-                )
+                let (sizes, keys) = (site.input(0).shape, key_count(site)?);
+                Type::one(site.input(0).dtype, &[sizes[0], keys, sizes[1], sizes[3]][..])
             },
             |site, layout, _| Ok(smallvec![cut_to_keys(site, layout, 2)?.permuted(&SWAP)]),
-        )
+        );
+        seen.map(|seen| (present, seen))
     };
-    let (k, v) = (seen(present_key)?, seen(present_value)?);
+    let ((present_key, k), (present_value, v)) = (cached(k, PAST_KEY)?, cached(v, PAST_VALUE)?);
     let bias = optional(inputs, BIAS).map(|bias| {
         b.private_op(op, "bias", &with_lengths(bias, q)).view(
             |site| site.resized(3, key_count(site)?),
@@ -166,79 +195,6 @@ fn split(b: &mut Builder<'_>, packed: Value, heads: [usize; 3]) -> Result<[Value
     let split = Op::new(builtin("Split"), &[("axis", 2.into())], 3)?;
     let parts = b.apply(split, &[Some(packed), Some(sizes)])?;
     Ok([parts[0], parts[1], parts[2]])
-}
-
-/// The sequences of one call.
-struct Sequences {
-    /// How many tokens each is given, with any padding.
-    tokens: i64,
-    total: i64,
-    /// How long each is after the call, without padding.
-    lengths: Dims,
-    window: Option<i64>,
-}
-
-impl Sequences {
-    /// `None` until enough is known. Input `sized` is [batch, tokens, ..].
-    fn of(site: &Site<'_>, sized: usize) -> Result<Option<Self>> {
-        let (tokens, total) = (site.input(sized).shape[1], site.integer(TOTAL)?);
-        let (Some(last), Some(total), 0..) = (site.input(LENGTHS).value, total, tokens) else {
-            return Ok(None);
-        };
-        if total < tokens {
-            return Err(Error::invalid(format!(
-                "total_sequence_length is {total}, but must count the query's {tokens} tokens"
-            )));
-        }
-        // Only a first prompt is padded.
-        let least = if tokens == total { 1 } else { tokens.max(1) };
-        let mut lengths = last.to_indices()?;
-        for length in &mut lengths {
-            if !(least - 1..total).contains(length) {
-                return Err(Error::invalid(format!(
-                    "seqlens_k holds {length}, but must be from {} to {}, for {tokens} new tokens \
-                     and a total_sequence_length of {total}",
-                    least - 1,
-                    total - 1
-                )));
-            }
-            *length += 1;
-        }
-        let window = Some(site.op.int("local_window_size")).filter(|&window| window > 0);
-        Ok(Some(Self { tokens, total, lengths, window }))
-    }
-
-    fn in_run(site: &Site<'_>) -> Result<Self> {
-        Ok(Self::of(site, 1)?.expect("a run knows its sizes and its host-valued inputs"))
-    }
-
-    /// How many tokens each had before the call.
-    fn pasts(&self) -> impl Iterator<Item = i64> {
-        self.lengths.iter().map(|length| (length - self.tokens).max(0))
-    }
-
-    /// The keys that some query may see. The last query of the longest sequence stands at their end.
-    fn keys(&self) -> Range<i64> {
-        let shortest = self.pasts().min().unwrap_or(0);
-        let first = self.window.map_or(0, |window| (shortest + 1 - window).max(0));
-        first..self.pasts().max().unwrap_or(0) + self.tokens
-    }
-
-    /// A mask needs a row for each query, unless the form's causality is all that tells them apart.
-    fn mask_shape(&self) -> [i64; 4] {
-        let is_even = self.pasts().min() == self.pasts().max();
-        let rows = if is_even && self.window.is_none() { 1 } else { self.tokens };
-        [self.lengths.len() as i64, 1, rows, self.keys().end - self.keys().start]
-    }
-}
-
-fn key_count(site: &Site<'_>) -> Result<i64> {
-    Ok(Sequences::of(site, 1)?.map_or(UNKNOWN, |it| it.keys().end - it.keys().start))
-}
-
-fn cut_to_keys(site: &Site<'_>, layout: &Layout, axis: usize) -> Result<Layout> {
-    let keys = Sequences::in_run(site)?.keys();
-    Ok(layout.sliced(axis, keys.start, keys.end - keys.start, 1))
 }
 
 /// Checks the shapes of all the op's inputs, and their lengths against the cache's.
@@ -280,91 +236,13 @@ fn check(site: &Site<'_>) -> Result<()> {
         let keys = total.map_or(UNKNOWN, |total| total.max(0));
         site.expect_shape(BIAS, &[or_one(0, batch), or_one(1, heads), tokens, keys])?;
     }
+    if slides(site.op) {
+        return sequences::check_capacity(site.op, past);
+    }
     match total.filter(|&total| past >= 0 && tokens >= 0 && total > past.saturating_add(tokens)) {
         Some(total) => Err(Error::invalid(format!(
             "total_sequence_length is {total}, but past_key has only {past} tokens and the query {tokens}"
         ))),
         None => Ok(()),
     }
-}
-
-fn infer_mask(site: &Site<'_>) -> Result<Types> {
-    check(site)?;
-    let unknown = [site.input(0).shape[0], 1, UNKNOWN, UNKNOWN];
-    Type::one(DType::BOOL, &Sequences::of(site, 0)?.map_or(unknown, |it| it.mask_shape())[..])
-}
-
-/// Which of the keys each query sees.
-fn mask(site: &Site<'_>) -> Result<Option<Array>> {
-    let Some(sequences) = Sequences::of(site, 0)?.filter(|_| site.is_settled()) else {
-        return Ok(None);
-    };
-    let (sizes, keys) = (sequences.mask_shape(), sequences.keys());
-    let is_causal = site.op.int("causal") == 1 && sizes[2] == sequences.tokens;
-    let (mut seen, size) = (Vec::new(), shape::byte_size(DType::BOOL, &sizes)?);
-    seen.try_reserve_exact(size).map_err(|_| {
-        Error::new(
-            Code::ResourceExhausted,
-            format!("there is no memory for a mask of {size} bytes"),
-        )
-    })?;
-    for (&length, past) in sequences.lengths.iter().zip(sequences.pasts()) {
-        for next in (past + 1..).take(sizes[2] as usize) {
-            let end = if is_causal { next.min(length) } else { length };
-            let start = sequences.window.map_or(0, |window| next - window).min(end);
-            let row = seen.len();
-            for (until, is_seen) in [(start, 0_u8), (end, 1), (keys.end, 0)] {
-                seen.resize(row + (until - keys.start).max(0) as usize, is_seen);
-            }
-        }
-    }
-    Array::from_bytes(DType::BOOL, &sizes, seen).map(Some)
-}
-
-/// The row of the angles for each token.
-fn positions(site: &Site<'_>) -> Result<Option<Array>> {
-    let Some(sequences) = Sequences::of(site, 1)?.filter(|_| site.is_settled()) else {
-        return Ok(None);
-    };
-    let (sizes, tokens) = (&site.input(1).shape[..2], sequences.tokens);
-    let given = site.optional(POSITIONS).and_then(|ids| ids.value).map(Array::to_indices);
-    let from = |first: i64| (0..tokens).map(move |token| first.saturating_add(token));
-    let rows: Vec<_> = match given.transpose()? {
-        None => sequences.pasts().flat_map(from).collect(),
-        // By the schema, a first prompt reads only the first of them.
-        Some(ids) if tokens == sequences.total && !ids.is_empty() => {
-            sequences.pasts().flat_map(|_| from(ids[0])).collect()
-        }
-        Some(ids) => site.expect_shape(POSITIONS, sizes).map(|()| ids.into_vec())?,
-    };
-    let most = site.input(COS).shape[0];
-    match rows.iter().find(|row| !(0..most).contains(row)) {
-        Some(row) => Err(Error::invalid(format!(
-            "a token stands at position {row}, but cos_cache has only {most} rows"
-        ))),
-        None => Array::new(sizes, rows).map(Some),
-    }
-}
-
-/// A buffer with room to spare keeps its length.
-fn infer_cache(site: &Site<'_>) -> Result<Types> {
-    site.dtype(Takes::Any)?;
-    match (site.input(0).shape[2], site.integer(TOTAL)?) {
-        (past @ 0.., Some(total)) => site.resized(2, past.max(total)),
-        _ => site.resized(2, UNKNOWN),
-    }
-}
-
-fn place(site: &Site<'_>, new: &Layout) -> Result<Splice> {
-    let (sequences, cache) = (Sequences::in_run(site)?, site.input(0).shape);
-    let fits = sequences.lengths.len() as i64 == cache[0]
-        && sequences.pasts().all(|past| past <= cache[2])
-        && *new.shape() == [cache[0], sequences.tokens, shape::product(&[cache[1], cache[3]])];
-    // The mask has said more, unless nothing reads the attention itself.
-    let by_heads = fits.then(|| new.reshaped(&[cache[0], sequences.tokens, cache[1], cache[3]]));
-    let by_heads = by_heads.flatten().ok_or_else(|| {
-        let (cache, new) = (Shown(cache), Shown(new.shape()));
-        Error::invalid(format!("the cache {cache} does not fit the new tokens {new} and seqlens_k"))
-    })?;
-    Ok(Splice { axis: 2, kept: sequences.pasts().collect(), added: by_heads.permuted(&SWAP) })
 }
