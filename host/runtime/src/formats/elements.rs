@@ -9,7 +9,7 @@ const TILE: usize = 32;
 
 /// An array over row-major, little-endian bytes.
 pub(super) fn array(dtype: DType, shape: &[i64], bytes: Bytes) -> Result<Array> {
-    Array::from_bytes(dtype, shape, normalized(dtype, bytes)?)
+    Array::stored(dtype, shape, normalized(dtype, bytes)?)
 }
 
 /// Files may spell `true` as any byte but zero, and kernels expect 1.

@@ -7,7 +7,7 @@ use super::Function;
 use super::trace::Trace;
 use crate::ir::{Graph, Node};
 use crate::ops::Type;
-use crate::tensor::shape;
+use crate::tensor::{four_bit, shape};
 use crate::{Array, Attribute, DType, ValueInfo, escape};
 
 /// A constant with more elements is shown by its name and type.
@@ -61,6 +61,7 @@ fn literal(array: &Array) -> Option<String> {
     if array.shape().len() > 1
         || shape::product(array.shape()) > MOST_SHOWN
         || array.pending().is_some()
+        || four_bit::is_four_bit(array.dtype())
     {
         return None;
     }

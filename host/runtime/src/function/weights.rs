@@ -86,10 +86,7 @@ impl Stored {
         }
         if self.downloaded.get().is_none() {
             let arrived = |(name, array): (String, Array)| {
-                Ok((
-                    name,
-                    Array::from_bytes(array.dtype(), array.shape(), array.try_bytes()?.clone())?,
-                ))
+                Ok((name, Array::stored(array.dtype(), array.shape(), array.try_bytes()?.clone())?))
             };
             let all = |module: Module| module.graph.initializers.into_iter().map(arrived).collect();
             _ = self.downloaded.set(self.remote.supply(

@@ -8,6 +8,7 @@ use plugbay_api::kernel::Attribute as AbiAttribute;
 use super::Graph;
 use crate::Array;
 use crate::plugin::Declared;
+use crate::tensor::four_bit;
 
 /// The value of an op's attribute.
 #[derive(Clone, Debug, PartialEq)]
@@ -97,7 +98,9 @@ impl fmt::Display for Attribute {
             Self::Floats(values) => {
                 write!(formatter, "[{}]", values.iter().map(number).collect::<Vec<_>>().join(", "))
             }
-            Self::Tensor(array) => write!(formatter, "{}{:?}", array.dtype(), array.shape()),
+            Self::Tensor(array) => {
+                write!(formatter, "{}{:?}", four_bit::name(array.dtype()), array.shape())
+            }
             other => write!(formatter, "<{}>", other.kind()),
         }
     }

@@ -15,6 +15,7 @@ pub use attribute::Attribute;
 pub(crate) use draws::{Counter, Draws, NodePath};
 
 pub(crate) use crate::plugin::canonical_domain;
+use crate::tensor::four_bit;
 use crate::{Array, DType, escape};
 
 /// A whole model file.
@@ -207,7 +208,12 @@ pub(crate) fn dtype_from_onnx(number: i64) -> crate::Result<DType> {
             8 => "string",
             14 | 15 => "complex",
             17..=20 | 24 => "8-bit float",
-            21 | 22 => "4-bit integer",
+            21 | 22 => {
+                return crate::Error::unimplemented(format!(
+                    "ONNX element type {number} (4-bit integer) is supported only for a model's \
+                     dense constants and for QuantizeLinear's result; use int8 or uint8 here"
+                ));
+            }
             23 => "4-bit float",
             25 | 26 => "2-bit integer",
             _ => "unknown",
@@ -221,5 +227,6 @@ pub(crate) fn dtype_from_onnx(number: i64) -> crate::Result<DType> {
 
 /// ONNX's number for an element type, or 0, its number for none.
 pub(crate) fn dtype_to_onnx(dtype: DType) -> i64 {
-    ONNX_DTYPES.iter().find(|pair| pair.0 == dtype).map_or(0, |pair| pair.1)
+    let number = ONNX_DTYPES.iter().find(|pair| pair.0 == dtype).map(|pair| pair.1);
+    number.or_else(|| four_bit::to_onnx(dtype)).unwrap_or(0)
 }

@@ -13,6 +13,7 @@ mod families;
 #[cfg(test)]
 mod forms;
 mod formula;
+mod four_bit;
 mod kind;
 mod op;
 mod opset;
@@ -21,6 +22,7 @@ mod partial;
 mod precision;
 mod private_op;
 mod program;
+mod quantized_matrix;
 mod site;
 
 pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named};
@@ -44,6 +46,7 @@ pub(crate) use opset::TRACED_OPSET;
 pub(crate) use precision::{Numerics, is_half};
 pub(crate) use private_op::as_reshape;
 pub(crate) use program::{Builder, Facts, Node, Program, Value, Values};
+pub(crate) use quantized_matrix::QuantizedMatrix;
 pub(crate) use site::{HostValue, Operand, Site, Type, Types};
 
 pub(crate) use crate::ir::qualified_name;

@@ -40,6 +40,8 @@ pub(crate) struct Facts {
     /// It is a step in changing another value's precision, which the CPU may take if the device
     /// cannot. That is no fallback.
     pub is_conversion: bool,
+    /// The model gives it 4 bits, and it is held in bytes.
+    pub is_four_bit: bool,
     /// Set for a weight that has been left quantised.
     pub dequantized: Option<Arc<Dequantized>>,
 }

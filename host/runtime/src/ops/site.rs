@@ -6,8 +6,8 @@ use plugbay_api::raw::{Growable, PLUGBAY_TENSOR_CONTIGUOUS, PlugbayTensor};
 use smallvec::{SmallVec, smallvec};
 
 use super::{Op, Role};
-use crate::tensor::Layout;
 use crate::tensor::shape::{self, Dims, MAX_RANK, Shown, UNKNOWN};
+use crate::tensor::{Layout, four_bit};
 use crate::{Array, DType, Error, Result};
 
 /// An element type and a shape, whose sizes may be unknown.
@@ -38,7 +38,7 @@ impl Type {
 
 impl fmt::Display for Type {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}{}", self.dtype, Shown(&self.shape))
+        write!(formatter, "{}{}", four_bit::name(self.dtype), Shown(&self.shape))
     }
 }
 

@@ -7,9 +7,9 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 use half::{bf16, f16};
 
-use super::Pages;
 use super::pending::{Identity, Pending};
 use super::shape::{self, Dims};
+use super::{Pages, four_bit};
 use crate::{Code, DType, Error, Result};
 
 /// Row-major, little-endian elements in the host's memory: what files hold, and what goes to and
@@ -107,6 +107,42 @@ impl Array {
             )));
         }
         Ok(Self { dtype, shape: Dims::from_slice(shape), data: Data::Ready(bytes) })
+    }
+
+    /// As [`from_bytes`](Self::from_bytes), for a model's constant, which may have 4 bits.
+    pub(crate) fn stored(dtype: DType, shape: &[i64], bytes: Bytes) -> Result<Self> {
+        if !four_bit::is_four_bit(dtype) {
+            return Self::from_bytes(dtype, shape, bytes);
+        }
+        let size = four_bit::stored_size(dtype, shape)? as i64;
+        Ok(Self::from_bytes(DType::U8, &[size], bytes)?.viewed(dtype, shape))
+    }
+
+    /// The same data under another type, which takes as many bytes.
+    pub(crate) fn viewed(&self, dtype: DType, shape: &[i64]) -> Self {
+        debug_assert_eq!(four_bit::stored_size(dtype, shape).ok(), Some(self.size()));
+        Self { dtype, shape: shape.into(), data: self.data.clone() }
+    }
+
+    /// An array that `fill` writes, over zeros, from this one's bytes. It is pending if this is.
+    pub(crate) fn derived(
+        &self,
+        dtype: DType,
+        shape: &[i64],
+        fill: impl FnOnce(&[u8], &mut [u8]) + Send + 'static,
+    ) -> Result<Self> {
+        let (source, size) = (self.clone(), shape::byte_size(dtype, shape)?);
+        let produce = move || {
+            let mut bytes = bytemuck::allocation::try_zeroed_vec(size).map_err(|()| {
+                Error::new(Code::ResourceExhausted, format!("there is no memory for {size} bytes"))
+            })?;
+            fill(source.try_bytes()?, &mut bytes);
+            Ok(Bytes::from(bytes))
+        };
+        match self.pending() {
+            Some(own) => Ok(Self::later(dtype, shape, own.batch.add(size, own.depth + 1, produce))),
+            None => Self::from_bytes(dtype, shape, produce()?),
+        }
     }
 
     /// An array whose data, which has the size that its shape needs, may still be to come.

@@ -1,6 +1,7 @@
 //! Tensors: shapes, strided layouts, and their data on the host or on a device.
 
 mod array;
+pub(crate) mod four_bit;
 mod layout;
 mod pages;
 mod pending;

@@ -113,7 +113,7 @@ impl<'a> GraphReader<'a> {
         let mut initializers = Vec::with_capacity(dense.len() + sparse.len());
         for tensor in dense {
             let name = tensor.fields.name.clone();
-            let array = self.tensors.dense(tensor);
+            let array = self.tensors.constant(tensor);
             let array = array.map_err(|error| error.context(format!("weight {name:?}")))?;
             initializers.push((name, array));
         }
@@ -171,7 +171,7 @@ impl<'a> GraphReader<'a> {
             }
             kind::INTS => Attribute::Ints(attribute.ints),
             kind::TENSOR => {
-                Attribute::Tensor(self.tensors.dense(*attribute.t.ok_or_else(missing)?)?)
+                Attribute::Tensor(self.tensors.constant(*attribute.t.ok_or_else(missing)?)?)
             }
             kind::SPARSE_TENSOR => Attribute::Tensor(
                 self.tensors.sparse(*attribute.sparse_tensor.ok_or_else(missing)?)?,

@@ -7,7 +7,7 @@ use super::external::WeightFiles;
 use super::{MAX_MESSAGE, proto};
 use crate::formats::elements;
 use crate::fs::{Files, Uri};
-use crate::tensor::shape;
+use crate::tensor::{four_bit, shape};
 use crate::{Array, Code, DType, Error, Result, ir};
 
 /// Reads the tensors of one file.
@@ -29,9 +29,20 @@ impl<'a> TensorReader<'a> {
     }
 
     pub(super) fn dense(&mut self, tensor: proto::Tensor) -> Result<Array> {
+        self.read(ir::dtype_from_onnx(tensor.fields.data_type.into())?, tensor)
+    }
+
+    /// As [`dense`](Self::dense), for a constant of a model, which may have 4 bits.
+    pub(super) fn constant(&mut self, tensor: proto::Tensor) -> Result<Array> {
+        match four_bit::from_onnx(tensor.fields.data_type.into()) {
+            Some(dtype) => self.read(dtype, tensor),
+            None => self.dense(tensor),
+        }
+    }
+
+    fn read(&mut self, dtype: DType, tensor: proto::Tensor) -> Result<Array> {
         let fields = &tensor.fields;
-        let dtype = ir::dtype_from_onnx(fields.data_type.into())?;
-        let size = shape::byte_size(dtype, &fields.dims)?;
+        let size = four_bit::stored_size(dtype, &fields.dims)?;
         if fields.segment.is_some() {
             return Err(Error::unimplemented("it is stored in segments; save it whole"));
         }
@@ -44,8 +55,9 @@ impl<'a> TensorReader<'a> {
         };
         if data.len() != size {
             let message = format!(
-                "{dtype}{:?} needs {size} bytes, but it has {}, so it is cut off or damaged; \
+                "{}{:?} needs {size} bytes, but it has {}, so it is cut off or damaged; \
                  download or save it again",
+                four_bit::name(dtype),
                 fields.dims,
                 data.len()
             );
@@ -108,8 +120,8 @@ fn typed_data(dtype: DType, tensor: &proto::Tensor) -> Result<Bytes> {
         DType::F64 => Ok(joined(&tensor.double_data)),
         DType::I64 => narrowed(dtype, &tensor.fields.int64_data),
         DType::U32 | DType::U64 => narrowed(dtype, &tensor.fields.uint64_data),
-        // The 16-bit floats are here too, as their bits.
-        _ => narrowed(dtype, &tensor.fields.int32_data),
+        // The 16-bit floats are here too, as their bits, and 4-bit integers in pairs.
+        _ => narrowed(four_bit::widened(dtype), &tensor.fields.int32_data),
     }
 }
 

@@ -29,6 +29,7 @@ mod microsoft;
 mod normalization;
 mod norms;
 mod overlapping;
+pub(super) mod packed_gather;
 mod packed_product;
 mod packing;
 mod padding;
@@ -96,6 +97,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         normalization::ops,
         norms::ops,
         overlapping::ops,
+        packed_gather::ops,
         packed_product::ops,
         packing::ops,
         padding::ops,

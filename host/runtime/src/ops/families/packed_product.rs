@@ -38,7 +38,7 @@ pub(super) fn ops() -> Vec<Definition> {
     ]
 }
 
-fn check_layout(op: &Op, widths: &[i64]) -> Result<()> {
+pub(super) fn check_layout(op: &Op, widths: &[i64]) -> Result<()> {
     let (bits, block) = (op.int("bits"), op.int("block_size"));
     if !widths.contains(&bits) {
         let message = format!("the attribute bits is {bits}, but must be one of {widths:?}");
@@ -167,10 +167,26 @@ fn then(
 
 /// The codes in the last axis of some bytes, as floats. A table spares a device any bitwise kernel.
 fn unpack(b: &mut Builder<'_>, bytes: Value, bits: i64, dtype: DType) -> Result<Value> {
+    unpack_as(b, bytes, bits, dtype, |code| code)
+}
+
+/// The same, where each code stands for a small `value`. For 8 bits, that must only add a number.
+pub(super) fn unpack_as(
+    b: &mut Builder<'_>,
+    bytes: Value,
+    bits: i64,
+    dtype: DType,
+    value: impl Fn(i64) -> i64,
+) -> Result<Value> {
     if bits == 8 {
-        return b.cast(bytes, dtype);
+        let codes = b.cast(bytes, dtype)?;
+        return if value(0) == 0 {
+            Ok(codes)
+        } else {
+            b.with_number("Add", codes, value(0) as f64)
+        };
     }
-    let code = |at: i64| (((at / (8 / bits)) >> (at % (8 / bits) * bits)) % (1 << bits)) as u8;
+    let code = |at: i64| value(((at / (8 / bits)) >> (at % (8 / bits) * bits)) % (1 << bits)) as i8;
     let table = b.constant(tabulate(&[256, 8 / bits], code)?.expect("the sizes are known"));
     let (table, indices) = (b.cast(table, dtype)?, b.cast(bytes, DType::I64)?);
     let runs = [vec![1; b.rank_of(bytes)? - 1], vec![2]].concat();

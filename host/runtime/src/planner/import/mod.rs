@@ -2,6 +2,7 @@
 //! functions are expanded here, and so is an If whose condition is known.
 
 mod bodies;
+mod packed_weights;
 mod survey;
 
 use std::collections::HashMap;
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use smallvec::smallvec;
 
 use self::bodies::{Holder, tensors};
+use self::packed_weights::PackedWeights;
 use self::survey::{Callee, callee, survey};
 use crate::ir::{self, Function, Graph, Module, NodePath, Opsets};
 use crate::ops::{Action, Builder, Definition, Facts, Op, Program, Type, Value, Values, is_seeded};
@@ -158,6 +160,7 @@ impl Importer<'_> {
         for (name, value) in &names {
             value.iter().for_each(|&value| expect(awaited, name, value));
         }
+        let mut packed = PackedWeights::default();
         for node in &graph.nodes {
             let index = self.origins.len();
             let Frame { depth, part, .. } = *frame;
@@ -168,8 +171,13 @@ impl Importer<'_> {
                 part,
             });
             let around = std::mem::replace(&mut b.origins, smallvec![index]);
-            let outputs = (self.node(b, awaited, node, &names, frame))
-                .map_err(|error| error.context(self.origins[index].label(index)))?;
+            let taken = packed.take(b, (self.source, frame.opsets), node, (&names, &reads));
+            let outputs = taken.transpose().unwrap_or_else(|| {
+                packed.dequantize(b, node.reads(), (&mut names, awaited))?;
+                self.node(b, awaited, node, &names, frame)
+            });
+            let outputs =
+                outputs.map_err(|error| error.context(self.origins[index].label(index)))?;
             b.origins = around;
             let used: Values = node.reads().filter_map(|name| *names.get(name)?).collect();
             for (name, &value) in
@@ -182,9 +190,16 @@ impl Importer<'_> {
             let spent = |value: &&Value| awaited.get(value).is_none_or(|&left| left == 0);
             used.iter().chain(&outputs).filter(spent).for_each(|&value| b.release(value));
         }
+        let wanted = graph.outputs.iter().map(|output| output.name.as_str());
+        packed.dequantize(b, wanted, (&mut names, awaited))?;
         let output = |ValueInfo { name, .. }: &ValueInfo| {
             let missing = || Error::invalid(format!("the output {name:?} has no value"));
             let value = find(&names, name)?.ok_or_else(missing)?;
+            if b.is_four_bit(value) && frame.part != "function" {
+                return Err(Error::unimplemented(format!(
+                    "the output {name:?} is a 4-bit integer tensor; cast it to int8 or uint8"
+                )));
+            }
             *awaited.entry(value).or_default() -= 1;
             Ok(value)
         };
@@ -224,6 +239,9 @@ impl Importer<'_> {
         let mut op = op(b, node, (definition, version), given, &mut inputs)?;
         op.draws = is_seeded(&op).then(|| self.source.0.draws.of(frame.path));
         op.definition.check_inputs(&inputs.iter().map(Option::is_some).collect::<Vec<_>>())?;
+        if let Some(outputs) = b.apply_four_bit(&op, &inputs)? {
+            return Ok(outputs);
+        }
         let captures = node.captures().map(|name| Ok((name, find(names, name)?)));
         let captures = &captures.collect::<Result<Vec<_>>>()?;
         let holder = Holder { op: &op, version, inputs: &inputs, captures, frame };
