@@ -114,6 +114,7 @@ UNARY(hyperbolic_tangent, tanhf(x))
 UNARY(logarithm, logf(x))
 UNARY(round_down, floorf(x))
 BINARY(add, float, float, a + b)
+BINARY(add_int64, uint64_t, uint64_t, a + b) // Unsigned, so that it may wrap.
 BINARY(multiply, float, float, a * b)
 BINARY(divide, float, float, a / b)
 BINARY(maximum, float, float, greater(a, b))
@@ -170,6 +171,19 @@ static PlugbayError *reduce_sum(void *state, const PlugbayCall *call) {
     return reduce(call, 0, plus);
 }
 
+static PlugbayError *reduce_sum_int64(void *state, const PlugbayCall *call) {
+    const uint64_t *x = start(call->inputs[0]);
+    const int64_t n = call->inputs[0]->shape[1], inner = call->inputs[0]->shape[2];
+    uint64_t *y = start(call->outputs[0]);
+    for (int64_t i = 0, outputs = count(call->outputs[0]); i < outputs; i++) {
+        y[i] = 0;
+        for (int64_t j = 0; j < n; j++) {
+            y[i] += x[(i / inner * n + j) * inner + i % inner];
+        }
+    }
+    return NULL;
+}
+
 static PlugbayError *reduce_max(void *state, const PlugbayCall *call) {
     return reduce(call, -INFINITY, greater);
 }
@@ -191,13 +205,15 @@ static PlugbayError *arg_max(void *state, const PlugbayCall *call) {
     return NULL;
 }
 
-// ---- Cast, between bool, int32, int64 and float32
+// ---- Cast, between bool, uint8, int32, int64 and float32
 
 static void store_integer(void *y, PlugbayDType dtype, int64_t value) {
     if (dtype.code == PLUGBAY_DTYPE_FLOAT) {
         *(float *)y = (float)value;
     } else if (dtype.code == PLUGBAY_DTYPE_BOOL) {
         *(uint8_t *)y = value != 0;
+    } else if (dtype.bits == 8) {
+        *(uint8_t *)y = (uint8_t)value;
     } else if (dtype.bits == 32) {
         *(int32_t *)y = (int32_t)value;
     } else {
@@ -209,6 +225,7 @@ static void store_integer(void *y, PlugbayDType dtype, int64_t value) {
 static int64_t float_to_integer(float value, PlugbayDType dtype) {
     const int64_t largest = dtype.bits == 32 ? INT32_MAX : INT64_MAX;
     if (dtype.code == PLUGBAY_DTYPE_BOOL) return value != 0;
+    if (dtype.bits == 8) return value > 0 ? (int64_t)fminf(value, UINT8_MAX) : 0;
     if (value >= (float)largest) return largest;
     if (value <= -(float)largest) return -largest - 1;
     return isnan(value) ? 0 : (int64_t)value;
@@ -224,6 +241,8 @@ static PlugbayError *cast(void *state, const PlugbayCall *call) {
             value = float_to_integer(*(const float *)source, y->dtype);
         } else if (x->dtype.code == PLUGBAY_DTYPE_BOOL) {
             value = *(const uint8_t *)source != 0;
+        } else if (x->dtype.bits == 8) {
+            value = *(const uint8_t *)source;
         } else {
             value = x->dtype.bits == 32 ? *(const int32_t *)source : *(const int64_t *)source;
         }
@@ -237,6 +256,10 @@ static PlugbayError *cast(void *state, const PlugbayCall *call) {
 static const PlugbayDType floats[] = {PLUGBAY_F32};
 static const PlugbayDType integers[] = {PLUGBAY_I64};
 static const PlugbayDType common[] = {PLUGBAY_F32, PLUGBAY_I64, PLUGBAY_I32, PLUGBAY_BOOL};
+// Quantised weights are packed in bytes.
+static const PlugbayDType stored[] = {
+    PLUGBAY_F32, PLUGBAY_I64, PLUGBAY_I32, PLUGBAY_U8, PLUGBAY_BOOL,
+};
 // Copy moves bits, so the host uses it for every type of these sizes.
 static const PlugbayDType sizes[] = {PLUGBAY_U8, PLUGBAY_U16, PLUGBAY_U32, PLUGBAY_U64};
 
@@ -250,8 +273,8 @@ static const PlugbayDType sizes[] = {PLUGBAY_U8, PLUGBAY_U16, PLUGBAY_U32, PLUGB
 static const PlugbayKernel kernels[] = {
     // These twelve run a transformer.
     {KERNEL("Copy", sizes, copy), STRIDED, .domain = PLUGBAY_STR("plugbay")},
-    {KERNEL("Gather", common, gather)},
-    {KERNEL("Cast", common, cast), STRIDED},
+    {KERNEL("Gather", stored, gather)},
+    {KERNEL("Cast", stored, cast), STRIDED},
     {KERNEL("Add", floats, add), STRIDED},
     {KERNEL("Mul", floats, multiply), STRIDED},
     {KERNEL("Div", floats, divide), STRIDED},
@@ -272,6 +295,9 @@ static const PlugbayKernel kernels[] = {
     {KERNEL("Less", integers, less_int64), STRIDED},
     {KERNEL("Equal", floats, equal_float), STRIDED},
     {KERNEL("Equal", integers, equal_int64), STRIDED},
+    // A decoder counts the tokens in its mask.
+    {KERNEL("Add", integers, add_int64), STRIDED},
+    {KERNEL("ReduceSum", integers, reduce_sum_int64)},
 };
 
 PlugbayError *register_kernels(const PlugbayHost *host, PlugbayStr kind) {

@@ -81,6 +81,17 @@ def test_an_eager_call_takes_bytes():
     np.testing.assert_array_equal(y, reference(graph, inputs)["y"])
 
 
+@pytest.mark.parametrize(("dtype", "sizes"), [("int4", [2, 3]), ("uint8", ["b", "n"])])
+def test_a_trace_of_it_runs_in_onnx_runtime(tmp_path, dtype, sizes):
+    import plugbay
+
+    graph, inputs = gathering(TYPES[dtype], (4, 32), zeros=True)
+    loaded = plugbay.load(graph.SerializeToString())
+    plugbay.trace(loaded, {"ids": ("int64", sizes)}, ["y"]).save(tmp_path / "traced.onnx")
+    found = reference(tmp_path / "traced.onnx", inputs)
+    np.testing.assert_array_equal(found["y"], reference(graph, inputs)["y"], strict=True)
+
+
 def replaced(graph, name, array):
     (own,) = (each for each in graph.graph.initializer if each.name == name)
     own.CopyFrom(numpy_helper.from_array(array, name))

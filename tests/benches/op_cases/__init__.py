@@ -7,10 +7,12 @@ from op_cases import (
     layers,
     layouts,
     microsoft,
+    quantized_weights,
     reductions,
     signals,
     vision,
 )
 
 MODULES = [elementwise, reductions, layouts, indexing, layers, vision, signals, graphs, microsoft]
+MODULES += [quantized_weights]
 CASES = [each for module in MODULES for each in module.CASES]

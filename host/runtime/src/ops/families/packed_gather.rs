@@ -19,8 +19,7 @@ pub(super) fn ops() -> Vec<Definition> {
             .attribute("block_size", 128)
             .attribute("gather_axis", 0)
             .attribute("quantize_axis", 1)
-            .complete(|op| super::packed_product::check_layout(op, &[2, 4, 8]))
-            .traced(Traced::Lowered),
+            .complete(|op| super::packed_product::check_layout(op, &[2, 4, 8])),
     ]
 }
 
@@ -195,15 +194,12 @@ fn gather(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     let at = if quantized < axis { quantized } else { quantized + b.rank_of(indices)? };
     let (at, size) = (at.saturating_sub(usize::from(quantized > axis)), sizes[quantized]);
     let is_spread = axis != quantized && (size == UNKNOWN || size > block);
-    let is_split = is_spread && size != UNKNOWN && size % block == 0;
+    let is_split = is_spread && !sizes.contains(&0) && size != UNKNOWN && size % block == 0;
     if is_split {
-        y = b.private_op(op, "blocks", &[Some(y)]).given([at]).reshape(|site| {
-            let (at, block) = (site.numbers()[0] as usize, site.op.int("block_size"));
-            let mut sizes = Dims::from(site.input(0).shape);
-            sizes[at] /= block;
-            sizes.insert(at + 1, block);
-            site.reshaped(&sizes)
-        })?;
+        let one_block = b.constant(Array::vector(vec![0_u8; block as usize]));
+        let mut axes: Vec<_> = (0..b.rank_of(y)?).map(|axis| vec![(y, axis)]).collect();
+        axes.splice(at..=at, [vec![(scales, at)], vec![(one_block, 0)]]);
+        y = b.regroup(y, &axes)?;
     }
     for (name, operand) in zeros.map(|it| ("Sub", it)).into_iter().chain([("Mul", scales)]) {
         let operand = if is_split {

@@ -5,12 +5,14 @@ mod attention;
 mod fused;
 mod grouped_query;
 mod norms;
+mod qoperators;
 mod refusals;
 mod rotary;
 
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
-    let families = [attention::ops, fused::ops, grouped_query::ops, norms::ops, rotary::ops];
+    let families =
+        [attention::ops, fused::ops, grouped_query::ops, norms::ops, qoperators::ops, rotary::ops];
     families.into_iter().flat_map(|family| family()).collect()
 }
