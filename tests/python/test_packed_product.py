@@ -53,8 +53,35 @@ def test_every_layout_runs_on_every_device(agrees_everywhere, how):
     agrees_everywhere(*layer((5, 160), 12, **how))
 
 
-def test_a_lower_accuracy_level_gives_the_exact_product(agrees_everywhere):
-    agrees_everywhere(*layer((5, 64), 8, accuracy_level=4), reference(*layer((5, 64), 8)))
+def test_an_accuracy_level_of_16_bits_gives_the_exact_product(agrees_everywhere):
+    agrees_everywhere(*layer((5, 64), 8, accuracy_level=3), reference(*layer((5, 64), 8)))
+
+
+@pytest.mark.parametrize(
+    ("m", "bits", "block_size", "zeros"),
+    [(1, 4, 32, None), (6, 4, 16, "packed"), (41, 4, 128, "packed"), (5, 8, 32, "packed")],
+)
+def test_int8_activations_are_within_half_a_step(plugbay, m, bits, block_size, zeros):
+    exact, inputs = layer((m, 256), 70, bits, block_size, zeros)
+    graph, _ = layer((m, 256), 70, bits, block_size, zeros, accuracy_level=4)
+    y = plugbay.run(save(graph, plugbay.folder / "model.onnx"), inputs).outputs["y"]
+    rows = reference(exact, {"A": np.eye(257, 256, dtype=np.float32)})["y"].astype(np.float64)
+    a, weights, bias = inputs["A"].astype(np.float64), rows[:-1] - rows[-1], rows[-1]
+    peaks = np.abs(a).reshape(m, -1, block_size).max(2).repeat(block_size, 1)
+    want = a @ weights + bias
+    assert (np.abs(y - want) <= peaks / 254 @ np.abs(weights) + 1e-5).all()
+    peer = reference(graph, inputs)["y"]
+    assert np.linalg.norm(y - peer) <= 1e-2 * np.linalg.norm(peer)
+
+
+def test_int8_activations_keep_nan_and_infinity(plugbay):
+    graph, inputs = layer((3, 64), 20, accuracy_level=4)
+    inputs["A"][0, 3], inputs["A"][1, 40] = np.nan, np.inf
+    weights = reference(layer((3, 64), 20)[0], {"A": np.eye(64, dtype=np.float32)})["y"]
+    y = plugbay.run(save(graph, plugbay.folder / "model.onnx"), inputs).outputs["y"]
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(y[:2], [np.nan * weights[3], np.inf * weights[40]])
+    assert np.isfinite(y[2]).all()
 
 
 def test_float16_weights_stay_packed_on_the_cpu(plugbay):

@@ -10,7 +10,7 @@ use std::str::FromStr;
 pub enum Level {
     /// What the build target guarantees: SSE2 on x86-64, NEON on aarch64.
     Portable,
-    /// AVX2 and FMA.
+    /// AVX2, FMA and F16C.
     Avx2,
     /// AVX-512 F, BW, DQ and VL.
     Avx512,
@@ -39,7 +39,7 @@ impl Level {
             Self::Portable => true,
             #[cfg(test)]
             Self::Emulated => true,
-            Self::Avx2 => has!("avx2") && has!("fma"),
+            Self::Avx2 => has!("avx2") && has!("fma") && has!("f16c"),
             Self::Avx512 => {
                 Self::Avx2.is_available()
                     && has!("avx512f")
@@ -110,7 +110,7 @@ pub fn with_avx512<R>(body: impl FnOnce(Fma) -> R) -> R {
 }
 
 #[cfg(target_arch = "x86_64")]
-#[target_feature(enable = "avx2,fma")]
+#[target_feature(enable = "avx2,fma,f16c")]
 pub fn with_avx2<R>(body: impl FnOnce(Fma) -> R) -> R {
     body(Fma(true))
 }

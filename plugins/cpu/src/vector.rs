@@ -221,7 +221,7 @@ pub mod x86 {
     /// AVX-512 with VNNI, which multiplies pairs and adds them to a sum in one instruction.
     #[derive(Clone, Copy)]
     #[repr(transparent)]
-    pub struct Vnni(__m512i);
+    pub struct Vnni(pub __m512i);
 
     /// The compiler splits the intrinsic back into a multiply and an add, to shorten its latency.
     #[inline]

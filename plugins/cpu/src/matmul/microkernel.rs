@@ -17,8 +17,8 @@ use crate::vector::Vector;
 /// The most rows in a tile.
 pub const HEIGHT: usize = 6;
 /// The most columns in a tile, at any level.
-const MOST_COLUMNS: usize = 64;
-const CACHE_LINE: usize = 64;
+pub const MOST_COLUMNS: usize = 64;
+pub const CACHE_LINE: usize = 64;
 /// The most terms in one turn of the inner loop.
 const UNROLL: usize = 4;
 /// The least depth at which a tile lasts long enough to fetch the places of its results meanwhile.

@@ -1,27 +1,34 @@
 //! `MatMul`, `plugbay.FusedMatMul` and `MatMulInteger`. A constant B is packed once, when the node is prepared.
 
 mod epilogue;
+mod format;
 mod grouped;
 mod integer;
 mod matrix;
 mod microkernel;
 mod pack;
 mod quantized;
+mod stored;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod thin;
 mod tiling;
 
-use plugbay_api::{DType, Element, Result};
+use plugbay_api::{DType, Result};
 
 use self::epilogue::Epilogue;
+pub use self::format::{Format, Widens};
 pub use self::matrix::{Batch, Matrix};
-pub use self::microkernel::{HEIGHT, Microkernel, Panels, Tiled};
+pub use self::microkernel::{CACHE_LINE, HEIGHT, MOST_COLUMNS, Microkernel, Panels, Tiled};
 pub use self::pack::pack;
 pub use self::quantized::Side;
+use self::stored::Stored;
+pub use self::stored::vectors_across;
+pub use self::streams::{STREAMS, abreast, read_ahead, share_panels};
 use self::thin::Thin;
 use self::tiling::Finish;
-pub use self::tiling::{PRODUCTS_PER_COST, Right, multiply};
+pub use self::tiling::{Encoded, PRODUCTS_PER_COST, Right, multiply, multiply_and_add};
 use crate::activation::Activation;
 use crate::kernels::{Call, Input, Kernels, Setup, Spec, output, with_type};
 use crate::machine::Machine;
@@ -52,62 +59,76 @@ struct Prepared {
     simd: Simd,
     /// Whether B was consumed, and lies packed in the retained memory.
     packed: bool,
+    /// Of such a B, if it is `f32`.
+    format: Format,
 }
 
 impl Prepared {
     fn new(simd: Simd, setup: &Setup) -> Result<Self> {
-        let b = setup.input(1)?;
+        let (b, machine) = (setup.input(1)?, &Machine { simd, pool: setup.host() });
         let packed = b.has_data() && b.count() > 0 && b.shape().len() == 2 && b.dtype().is_float();
+        let mut format = Format::F32;
+        if packed && b.dtype() == DType::F32 {
+            let b = Batch::of(b)?.first;
+            format = stored::format_for(simd, b);
+            let len = stored::stored_len(simd, format, [b.rows, b.columns]);
+            stored::store(machine, format, b, weights::retain(setup, len)?);
+        } else if packed {
+            let (b, width) = (Batch::<f64>::of(b)?.first, f64::microkernel(simd).width);
+            let memory = weights::retain(setup, pack::packed_len(b.rows, b.columns, width))?;
+            pack::pack_in_parallel(machine, b, width, memory);
+        }
         if packed {
-            with_type!(b.dtype(), floats, T => {
-                let (b, width) = (Batch::<T>::of(b)?.first, T::microkernel(simd).width);
-                let memory = weights::retain(setup, pack::packed_len(b.rows, b.columns, width))?;
-                let machine = &Machine { simd, pool: setup.host() };
-                pack::pack_in_parallel(machine, b, width, memory);
-                Ok(())
-            })?;
             setup.consume(1);
         }
-        Ok(Self { simd, packed })
+        Ok(Self { simd, packed, format })
     }
 
-    /// A, B, and the columns of their product.
-    fn operands<'a, T: Element>(
-        &self,
-        call: &Call<'a>,
-    ) -> Result<(Batch<'a, T>, Right<'a, T>, usize)> {
+    fn multiply_doubles(&self, call: &Call) -> Result<()> {
         let b = match self.packed {
             true => Right::Packed(weights::retained(call)?),
             false => Right::Plain(Batch::of(call.input(1)?)?),
         };
-        let n = call.describe_output(0)?.shape().last().map_or(1, |&n| n as usize);
-        Ok((Batch::of(call.input(0)?)?, b, n))
-    }
-
-    fn multiply_doubles(&self, call: &Call) -> Result<()> {
-        let (a, b, n) = self.operands::<f64>(call)?;
-        let machine = &Machine { simd: self.simd, pool: call.host() };
-        tiling::multiply(machine, a, b, n, None, output(call)?);
+        let (machine, a) = (&Machine { simd: self.simd, pool: call.host() }, call.input(0)?);
+        tiling::multiply::<f64>(machine, Batch::of(a)?, b, columns(call)?, None, output(call)?);
         Ok(())
     }
 
     fn multiply_singles(&self, call: &Call, epilogue: Option<Epilogue>) -> Result<()> {
         let (machine, y) = (&Machine { simd: self.simd, pool: call.host() }, output(call)?);
-        let (a, b, n) = self.operands(call)?;
-        if let Right::Plain(b) = b
-            && let Some(thin) = Thin::of(a.first, b.first)
-        {
-            let finish: Finish<f32> = &|row, columns, y| {
-                epilogue.iter().for_each(|it| it.apply(self.simd, row, columns.clone(), y));
-            };
-            thin.multiply(machine, [a, b], epilogue.is_some().then_some(finish), y);
-        } else if let Some(epilogue) = epilogue {
-            epilogue.multiply(machine, (a, b, n), y);
+        let (a, n) = (Batch::of(call.input(0)?)?, columns(call)?);
+        let finish: Finish<f32> = &|row, columns, y| {
+            epilogue.iter().for_each(|it| it.apply(self.simd, row, columns.clone(), y));
+        };
+        let finish = epilogue.is_some().then_some(finish);
+        let stored;
+        let b = if self.packed {
+            let (sizes, memory) = ([a.first.columns, n], weights::retained(call)?);
+            stored = Stored::new(self.simd, self.format, sizes, memory);
+            if y.len() == n {
+                stored.multiply_row(machine, a.first, finish, y);
+                return Ok(());
+            }
+            stored.right()
         } else {
-            tiling::multiply(machine, a, b, n, None, y);
+            let b = Batch::of(call.input(1)?)?;
+            if let Some(thin) = Thin::of(a.first, b.first) {
+                thin.multiply(machine, [a, b], finish, y);
+                return Ok(());
+            }
+            Right::Plain(b)
+        };
+        match epilogue {
+            Some(epilogue) => epilogue.multiply(machine, (a, b, n), y),
+            None => tiling::multiply(machine, a, b, n, None, y),
         }
         Ok(())
     }
+}
+
+/// Of the product.
+fn columns(call: &Call) -> Result<usize> {
+    Ok(call.describe_output(0)?.shape().last().map_or(1, |&n| n as usize))
 }
 
 fn mat_mul(prepared: &Prepared, call: &Call) -> Result<()> {

@@ -1,5 +1,7 @@
 //! Compares matrix products with plain loops in `f64`.
 
+use plugbay_api::Element;
+
 use super::*;
 use crate::testing::{assert_close, extent, machines, noise, positions};
 
@@ -228,6 +230,35 @@ fn a_row_has_the_same_bits_whatever_the_threads_the_other_rows_and_the_packing()
             let (want, packed) = (product(alone, m, Right::Plain(b.into())), packed(machine, b));
             for rows in [2, 17, m] {
                 assert!(product(machine, rows, Right::Packed(&packed)) == want[..rows * n]);
+            }
+        }
+    }
+}
+
+#[test]
+fn stored_weights_give_the_bits_of_plain_ones_in_every_format() {
+    let roundings: [(_, fn(f32) -> f32); 3] = [
+        (Format::F32, |x| x),
+        (Format::F16, |x| half::f16::from_f32(x).to_f32()),
+        (Format::BF16, |x| half::bf16::from_f32(x).to_f32()),
+    ];
+    for (format, round) in roundings {
+        for [k, n] in [[1700, 130], [33, 601], [17_000, 1]] {
+            let (a, b) = (noise(14 * k, 1), Vec::from_iter(noise(k * n, 2).into_iter().map(round)));
+            let a =
+                Matrix { column_stride: 2, row_stride: 2 * k as isize, ..Matrix::dense(&a, 7, k) };
+            let b = Matrix::dense(&b, k, n);
+            for machine in machines() {
+                let simd = machine.simd;
+                assert_eq!(stored::format_for(simd, b), format);
+                let mut memory = vec![f32::NAN; stored::stored_len(simd, format, [k, n])];
+                stored::store(machine, format, b, &mut memory);
+                let stored = Stored::new(simd, format, [k, n], &memory);
+                let [mut want, mut all, mut first] = [7, 7, 1].map(|m| vec![f32::NAN; m * n]);
+                tiling::multiply(machine, a.into(), Right::Plain(b.into()), n, None, &mut want);
+                tiling::multiply(machine, a.into(), stored.right(), n, None, &mut all);
+                stored.multiply_row(machine, a.block(0..1, 0..k), None, &mut first);
+                assert!(all == want && first == want[..n]);
             }
         }
     }

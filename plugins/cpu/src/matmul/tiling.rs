@@ -41,6 +41,25 @@ pub enum Right<'a, T> {
     Plain(Batch<'a, T>),
     /// One matrix, packed ahead of time for the machine's microkernel.
     Packed(&'a [T]),
+    /// One matrix in a smaller form, which is decoded block by block, as it is needed.
+    Encoded(&'a dyn Encoded<T>),
+}
+
+/// Panels for the machine's microkernel, held in fewer bits.
+pub trait Encoded<T>: Sync {
+    /// How many rows are decoded together. A block starts at a multiple of it.
+    fn unit(&self) -> usize;
+    /// Writes some rows of each of these panels in turn, as whole units.
+    fn decode(&self, depth: Range<usize>, panels: Range<usize>, target: &mut [T]);
+    /// The memory that these panels are decoded from.
+    fn source(&self, panels: Range<usize>) -> &[T];
+}
+
+impl<T> Right<'_, T> {
+    /// K is cut at multiples of this.
+    fn unit(&self) -> usize {
+        if let Self::Encoded(b) = self { b.unit() } else { 1 }
+    }
 }
 
 /// Finishes some columns of one row of the product, while they are still in cache.
@@ -86,16 +105,14 @@ pub fn multiply_and_add<T: Tiled>(
     let grid = match b {
         _ if is_tiny => Grid::WHOLE,
         Right::Plain(_) => Grid::for_plain(&kernel, sizes, tasks),
-        Right::Packed(_) if tasks == 1 => Grid::for_packed(&kernel, sizes, [1, 1]),
-        Right::Packed(_) => {
-            Grid::for_packed(&kernel, sizes, [tasks.min(machine.pool.threads()), tasks])
-        }
+        _ if tasks == 1 => Grid::for_packed(&kernel, sizes, [1, 1]),
+        _ => Grid::for_packed(&kernel, sizes, [tasks.min(machine.pool.threads()), tasks]),
     };
     let y = Disjoint::new(y);
     let product = Product { simd: machine.simd, kernel, a, b, n, grid, addends, finish, y };
     let room = match b {
-        Right::Plain(_) => {
-            k.div_ceil(grid.depth_parts)
+        Right::Plain(_) | Right::Encoded(_) => {
+            k.div_ceil(grid.depth_parts).next_multiple_of(b.unit())
                 * n.div_ceil(kernel.width).div_ceil(grid.column_parts)
                 * kernel.width
         }
@@ -107,6 +124,11 @@ pub fn multiply_and_add<T: Tiled>(
             tiles.for_each(|tile| unsafe { product.compute_tile(tile, buffer) })
         });
     });
+}
+
+/// How many near-equal parts of K are each summed from 0, and then added up.
+pub fn depth_parts<T>(kernel: &Microkernel<T>, k: usize) -> usize {
+    Grid::depths(kernel, k)[0]
 }
 
 /// How many near-equal parts each axis of one product is cut into.
@@ -212,8 +234,11 @@ impl<T: Tiled> Product<'_, T> {
             self.addends.iter().map(|it| it.block(rows.clone(), columns.clone())).collect();
 
         for pass in 0..grid.depth_parts {
-            let (depth, is_last) =
-                (share(a.columns, grid.depth_parts, pass), pass + 1 == grid.depth_parts);
+            let depth = match self.b.unit() {
+                1 => share(a.columns, grid.depth_parts, pass),
+                unit => share_in_units(a.columns, unit, grid.depth_parts, pass),
+            };
+            let is_last = pass + 1 == grid.depth_parts;
             let panels = match self.b {
                 Right::Packed(packed) => {
                     let from =
@@ -229,6 +254,19 @@ impl<T: Tiled> Product<'_, T> {
                         stride: a.columns * kernel.width,
                         columns: columns.len(),
                         ahead: &packed[next..],
+                    }
+                }
+                Right::Encoded(b) => {
+                    let own = columns.start / kernel.width..columns.end.div_ceil(kernel.width);
+                    // The next rows start again.
+                    let next = if columns.end == n { 0 } else { own.end };
+                    let next = next..n.div_ceil(kernel.width).min(next + own.len());
+                    b.decode(depth.clone(), own, buffer);
+                    Panels {
+                        elements: buffer,
+                        stride: depth.len().next_multiple_of(b.unit()) * kernel.width,
+                        columns: columns.len(),
+                        ahead: if is_last { b.source(next) } else { &[] },
                     }
                 }
                 Right::Plain(b) => {

@@ -136,10 +136,11 @@ pub(super) fn packed(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
     };
     let (bytes, mut problems) = (maker.of(DType::U8), Vec::new());
     for &[m, k, n, block] in sizes {
-        for (bits, given) in [(4, 0), (4, 3), (8, 1), (8, 2)] {
+        for (bits, given) in [(4, 0), (4, 3), (8, 1), (8, 2), (4, 4), (4, 7), (8, 5)] {
             let (blocks, mut a) = ((k + block - 1) / block, maker.ordinary(&[m, k]).to_f64());
             if set == Set::Edges {
                 a[k as usize + 7] = f64::NAN;
+                a[2 * k as usize..3 * k as usize].fill(0.0);
             }
             let inputs = [
                 Some(maker.cycle(&[m, k], &a)),
@@ -149,7 +150,8 @@ pub(super) fn packed(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
                 (given & 2 == 2).then(|| maker.ordinary(&[n])),
             ];
             let problem = Problem::with_optional(inputs).attribute("bits", bits);
-            problems.push(problem.attribute("block_size", block));
+            let problem = problem.attribute("block_size", block);
+            problems.push(problem.attribute("may_quantize", i64::from(given & 4 == 4)));
         }
     }
     problems
@@ -216,9 +218,10 @@ pub(in crate::kernel) fn integer_answer(
 }
 
 /// A kernel may multiply by the codes and take the zero points off afterwards, so its error grows
-/// with the largest code. With 16 bits it may round each weight.
+/// with the largest code. With 16 bits it may round each weight. If it may quantise A, each term may
+/// also be off by its weight times half a step of its block.
 pub(in crate::kernel) fn packed_answer(dtype: DType, problem: &Problem) -> Answer {
-    let [bits, block] = ["bits", "block_size"].map(|name| {
+    let [bits, block, may_quantize] = ["bits", "block_size", "may_quantize"].map(|name| {
         match problem.attributes.iter().find(|attribute| attribute.0 == name) {
             Some(&(_, Attribute::Int(value))) => value as usize,
             _ => unreachable!("the problem states it"),
@@ -234,17 +237,25 @@ pub(in crate::kernel) fn packed_answer(dtype: DType, problem: &Problem) -> Answe
     let (zeros, bias) = (problem.inputs.get(3).and_then(Option::as_ref), spread(problem, 4, 1));
     let stored = if dtype.size() < 4 { Precision::of(dtype).epsilon } else { 0.0 };
     let epsilon = if dtype == DType::F64 { f64::EPSILON } else { f32::EPSILON.into() };
+    let half_step = |block: &[f64]| match may_quantize {
+        0 => 0.0,
+        _ => block.iter().fold(0.0, |peak, a| a.abs().max(peak)) / 254.0,
+    };
+    let half_steps: Vec<_> =
+        a.chunks(k.max(1)).flat_map(|row| row.chunks(block)).map(half_step).collect();
     let output = |at: usize| {
-        let (mut sum, mut sizes, mut largest) = (bias(at), 0.0, bias(at).abs());
+        let (mut sum, mut sizes, mut largest, mut moved) = (bias(at), 0.0, bias(at).abs(), 0.0);
         for (term, a) in a[at / n * k..][..k].iter().enumerate() {
             let zero =
                 zeros.map_or(f64::from(1 << (bits - 1)), |it| code(it, at % n, term / block));
-            let scaled = a * scales[at % n * k.div_ceil(block) + term / block];
-            let term = scaled * (code(problem.input(1), at % n, term) - zero);
-            (sum, sizes) = (sum + term, sizes + term.abs());
-            largest += scaled.abs() * f64::from(1 << bits);
+            let [row, column] = [at / n, at % n].map(|it| it * k.div_ceil(block) + term / block);
+            let weight = scales[column] * (code(problem.input(1), at % n, term) - zero);
+            (sum, sizes) = (sum + a * weight, sizes + (a * weight).abs());
+            largest += (a.abs() + half_steps[row]) * scales[column].abs() * f64::from(1 << bits);
+            moved += half_steps[row] * weight.abs();
         }
-        (sum, (summing(k as i64) + 16.0) * epsilon * largest + stored * (sizes + 2.0 * sum.abs()))
+        let rounding = (summing(k as i64) + 16.0) * epsilon * largest;
+        (sum, rounding + moved + stored * (sizes + 2.0 * sum.abs()))
     };
     let (values, bounds): (Vec<_>, _) = (0..m * n).map(output).unzip();
     let values = from_floats(DType::F64, &[m as i64, n as i64], values);

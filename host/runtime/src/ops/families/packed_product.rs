@@ -11,7 +11,9 @@ pub(super) fn ops() -> Vec<Definition> {
                 points [N, ⌈blocks × bits / 8⌉], fixed as uint8; optional bias [N] → Y [M, N], which is A·Wᵀ + bias. \
                 W[n, k] is (code k of B[n] − its block's zero point) × its block's scale. `bits` is 4 or 8, and a \
                 byte's low half comes first, in B and in the zero points. Without those, each is 2^(bits − 1). \
-                `block_size` is a power of two from 16, and blocks is ⌈K / block_size⌉. Codes past K mean nothing. K may be 0.";
+                `block_size` is a power of two from 16, and blocks is ⌈K / block_size⌉. Codes past K mean nothing. K may be 0. \
+                If `may_quantize` is 1, a kernel may first move each element of A by up to 1/254 of the largest size \
+                in its block of its row, as rounding the block to int8 does.";
     let [zero_points, bias] = [fixed("zero_points"), data("bias")].map(|input| input.optional());
     let packed = [data("A"), fixed("B"), data("scales"), zero_points, bias];
     let mut microsoft = packed.to_vec();
@@ -22,6 +24,8 @@ pub(super) fn ops() -> Vec<Definition> {
             .shown()
             .with("block_size", Presence::Required, 0)
             .shown()
+            .attribute("may_quantize", 0)
+            .shown()
             .complete(|op| check_layout(op, &[4, 8]))
             .numerics(|_| Numerics::Multiplies)
             .decompose(unpacked_product),
@@ -30,7 +34,7 @@ pub(super) fn ops() -> Vec<Definition> {
             .with("N", Presence::Required, 0)
             .attribute("bits", 4)
             .with("block_size", Presence::Required, 0)
-            // It is the least accuracy that will do, and A's own type is never less.
+            // It is the least accuracy that will do. A's own type is never less, and 4 is int8.
             .attribute("accuracy_level", 0)
             .attribute("weight_prepacked", 0)
             .complete(check_n_bits)
@@ -147,7 +151,9 @@ fn n_bits(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     if !is_packed || op.int("bits") == 2 {
         return unpacked_product(b, op, &operands);
     }
-    let attributes = ["bits", "block_size"].map(|name| (name, op.int(name).into()));
+    let [bits, block] = ["bits", "block_size"].map(|name| (name, op.int(name).into()));
+    let attributes =
+        [bits, block, ("may_quantize", i64::from(op.int("accuracy_level") == 4).into())];
     b.apply(Op::new(builtin(PACKED), &attributes, 1)?, &operands).map(Some)
 }
 
