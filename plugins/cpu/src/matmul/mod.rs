@@ -105,8 +105,8 @@ impl Prepared {
         let b = if self.packed {
             let (sizes, memory) = ([a.first.columns, n], weights::retained(call)?);
             stored = Stored::new(self.simd, self.format, sizes, memory);
-            if y.len() == n {
-                stored.multiply_row(machine, a.first, finish, y);
+            if stored.are_few(a.first.rows) {
+                stored.multiply_few(machine, a.first, finish, y);
                 return Ok(());
             }
             stored.right()

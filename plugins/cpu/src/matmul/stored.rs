@@ -1,15 +1,15 @@
 //! A constant `f32` B, in panels of the narrowest [`Format`] that holds it.
 //!
-//! One row reads the panels where they lie. More rows get them from `tiling`, a block at a time. The
+//! A few rows read the panels where they lie. More rows get them from `tiling`, a block at a time. The
 //! sums are made in the same order either way, so the format changes no bit of a result.
 
 use std::ops::Range;
 
 use super::format::{Format, Widens};
 use super::matrix::Matrix;
-use super::microkernel::{CACHE_LINE, HEIGHT, MOST_COLUMNS, Tiled};
+use super::microkernel::{CACHE_LINE, HEIGHT, Tiled};
 use super::pack::pack;
-use super::streams::{STREAMS, abreast, read_ahead, share_panels};
+use super::streams::{LEAD, STREAMS, abreast, read_ahead, share_panels};
 use super::tiling::{Encoded, Finish, PRODUCTS_PER_COST, Right, depth_parts};
 use crate::disjoint::Disjoint;
 use crate::machine::{Machine, share};
@@ -19,6 +19,12 @@ use crate::workspace::with_workspace;
 
 /// Fewer weights stay in cache, where widening them would only cost time.
 const FEWEST_NARROWED: usize = 16 << 10;
+/// Up to this many rows are not worth widening a block of panels for.
+const FEW_ROWS: usize = 8;
+/// Panels of fewer bytes are taken to be in cache.
+const CACHED_BYTES: usize = 128 << 10;
+/// The fewest terms that are taken from one panel before the next has its turn.
+const SHORTEST_TURN: usize = 8;
 /// How many rows of a panel are narrowed at a time.
 const NARROWED_ROWS: usize = 1024;
 
@@ -84,8 +90,14 @@ impl<'a> Stored<'a> {
         &self.words[(panel * self.depth + rows.start) * each..][..rows.len() * each]
     }
 
-    /// Multiplies a matrix of one row by B.
-    pub fn multiply_row(
+    /// Whether [`Self::multiply_few`] is the faster way for so many rows.
+    pub fn are_few(&self, rows: usize) -> bool {
+        let most = if self.format == Format::F32 { HEIGHT } else { FEW_ROWS };
+        rows == 1 || rows <= most && size_of_val(self.words) >= CACHED_BYTES
+    }
+
+    /// Multiplies a few rows by B, reading it once and in place.
+    pub fn multiply_few(
         &self,
         machine: &Machine,
         a: Matrix<f32>,
@@ -93,70 +105,132 @@ impl<'a> Stored<'a> {
         y: &mut [f32],
     ) {
         assert!(a.is_in_bounds() && a.columns == self.depth);
-        let (n, y) = (y.len(), Disjoint::new(y));
-        let sizes = [size_of_val(self.words), HEIGHT * n * self.depth / PRODUCTS_PER_COST];
-        let parts = depth_parts(&f32::microkernel(self.simd), self.depth);
-        share_panels(machine, n.div_ceil(self.width), sizes, &|panels| {
-            let columns = panels.start * self.width..n.min(panels.end * self.width);
-            // SAFETY: the ranges are disjoint.
-            let y = unsafe { y.slice(columns.start, columns.len()) };
-            for (group, count) in abreast(panels.clone()) {
-                for part in 0..parts {
-                    let depth = share(self.depth, parts, part);
-                    let (a, mut sums) = (a.block(0..1, depth.clone()), [[0.0; _]; _]);
-                    let b = group.map(|panel| self.rows(panel, depth.clone()).as_ptr().cast());
-                    with_floats!(self.simd, V => match self.format {
-                        Format::F32 => sum::<V>(Format::F32, a, b, &mut sums),
-                        Format::F16 => sum::<V>(Format::F16, a, b, &mut sums),
-                        Format::BF16 => sum::<V>(Format::BF16, a, b, &mut sums),
-                    });
-                    for (panel, sums) in group[..count].iter().zip(&sums) {
-                        let y = &mut y[(panel - panels.start) * self.width..];
-                        for (y, sum) in y.iter_mut().zip(&sums[..self.width]) {
-                            *y = if part == 0 { *sum } else { sum + *y };
+        let (Self { width, depth, .. }, n, y) = (*self, y.len() / a.rows, Disjoint::new(y));
+        let sizes = [size_of_val(self.words), a.rows.max(HEIGHT) * n * depth / PRODUCTS_PER_COST];
+        let parts = depth_parts(&f32::microkernel(self.simd), depth);
+        let each = padded(a.rows) * width;
+        share_panels(machine, n.div_ceil(width), sizes, &|panels| {
+            let columns = panels.start * width..n.min(panels.end * width);
+            // SAFETY: the ranges are disjoint, and one row is in use at a time.
+            let y = |row: usize| unsafe { y.slice(row * n + columns.start, columns.len()) };
+            with_workspace(STREAMS * each, |sums: &mut [f32]| {
+                for (group, count) in abreast(panels.clone()) {
+                    for part in 0..parts {
+                        let terms = share(depth, parts, part);
+                        let b = group.map(|panel| self.rows(panel, terms.clone()).as_ptr().cast());
+                        let (a, b) = (a.block(0..a.rows, terms), (b, count));
+                        with_floats!(self.simd, V => match self.format {
+                            Format::F32 => sum::<V>(Format::F32, a, b, sums),
+                            Format::F16 => sum::<V>(Format::F16, a, b, sums),
+                            Format::BF16 => sum::<V>(Format::BF16, a, b, sums),
+                        });
+                        for (panel, sums) in group[..count].iter().zip(sums.chunks(each)) {
+                            for (row, sums) in sums.chunks(width).take(a.rows).enumerate() {
+                                let y = &mut y(row)[(panel - panels.start) * width..];
+                                for (y, sum) in y.iter_mut().zip(sums) {
+                                    *y = if part == 0 { *sum } else { sum + *y };
+                                }
+                            }
                         }
                     }
                 }
-            }
+            });
             if let Some(finish) = finish {
-                finish(0, columns, y);
+                (0..a.rows).for_each(|row| finish(row, columns.clone(), y(row)));
             }
         });
     }
 }
 
-/// Multiplies a row by each of some panels.
+/// The rows that [`sum`] computes. Several go in strips of four, and a last one of two.
+#[inline(always)]
+fn padded(rows: usize) -> usize {
+    if rows == 1 { 1 } else { rows.next_multiple_of(2) }
+}
+
+/// Multiplies A by the first `count` panels, which all arrive from memory together. Registers hold the
+/// sums of all for one row, and for more the panels take turns. `sums` gets [`padded`] rows for each.
 ///
 /// # Safety
-/// The CPU has `V`'s level. A is in bounds, and each panel has a row of that level's width for each
+/// The CPU has `V`'s level. A is in bounds, and every panel has a row of that level's width for each
 /// of its columns.
 #[inline(always)]
 unsafe fn sum<V: Widens>(
     format: Format,
     a: Matrix<f32>,
-    panels: [*const u8; STREAMS],
-    results: &mut [[f32; MOST_COLUMNS]; STREAMS],
+    (panels, count): ([*const u8; STREAMS], usize),
+    sums: &mut [f32],
+) {
+    let width = vectors_across::<V>() * V::LANES;
+    let (row_bytes, each) = (width * format.size(), padded(a.rows) * width);
+    sums[..STREAMS * each].fill(0.0);
+    let sums = sums.as_mut_ptr();
+    // SAFETY: the caller's promise, and the length of `sums` was checked above.
+    unsafe {
+        if a.rows == 1 {
+            return add_terms::<V, 1, STREAMS>(format, a, panels, sums);
+        }
+        let turn = (LEAD / row_bytes).max(SHORTEST_TURN);
+        for first in (0..a.columns).step_by(turn) {
+            for (index, panel) in panels[..count].iter().enumerate() {
+                for top in (0..a.rows).step_by(4) {
+                    let a = a.block(top..a.rows, first..a.columns.min(first + turn));
+                    let (b, sums) = (panel.add(first * row_bytes), sums.add(index * each));
+                    match a.rows {
+                        ..=2 => add_terms::<V, 2, 1>(format, a, [b], sums.add(top * width)),
+                        _ => add_terms::<V, 4, 1>(format, a, [b], sums.add(top * width)),
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// Adds to `sums` the products of A's first rows and each panel. A's last row stands in for any that
+/// it lacks.
+///
+/// # Safety
+/// As for [`sum`], and `sums` has `ROWS` rows for each panel.
+#[inline(always)]
+unsafe fn add_terms<V: Widens, const ROWS: usize, const PANELS: usize>(
+    format: Format,
+    a: Matrix<f32>,
+    panels: [*const u8; PANELS],
+    sums: *mut f32,
 ) {
     let across = vectors_across::<V>();
     let row_bytes = across * V::LANES * format.size();
     // SAFETY: the caller's promise.
     unsafe {
-        let (first, mut sums) = (a.span.as_ptr().add(a.origin), [[V::splat(0.0); 4]; STREAMS]);
+        let (mut rows, mut tiles) = ([a.span.as_ptr(); ROWS], [[[V::splat(0.0); 4]; ROWS]; PANELS]);
+        for (index, row) in rows.iter_mut().enumerate() {
+            *row = row.add(a.position(index.min(a.rows - 1), 0));
+        }
+        for (row, vectors) in tiles.as_flattened_mut().iter_mut().enumerate() {
+            for (at, sum) in vectors[..across].iter_mut().enumerate() {
+                *sum = V::load(sums.add((row * across + at) * V::LANES));
+            }
+        }
         for term in 0..a.columns {
-            let factor = V::splat(*first.offset(term as isize * a.column_stride));
-            for (panel, sums) in panels.iter().zip(&mut sums) {
-                let row = panel.add(term * row_bytes);
+            for (panel, tile) in panels.iter().zip(&mut tiles) {
+                let (b, mut weights) = (panel.add(term * row_bytes), [V::splat(0.0); 4]);
                 for line in 0..row_bytes.div_ceil(CACHE_LINE) {
-                    read_ahead(row.add(line * CACHE_LINE));
+                    read_ahead(b.add(line * CACHE_LINE));
                 }
-                for (index, sum) in sums[..across].iter_mut().enumerate() {
-                    *sum = factor.mul_add(format.load(row, index), *sum);
+                for (at, weights) in weights[..across].iter_mut().enumerate() {
+                    *weights = format.load(b, at);
+                }
+                for (row, sums) in rows.iter().zip(tile) {
+                    let factor = V::splat(*row.offset(term as isize * a.column_stride));
+                    for (sum, weights) in sums[..across].iter_mut().zip(weights) {
+                        *sum = factor.mul_add(weights, *sum);
+                    }
                 }
             }
         }
-        for (sums, results) in sums.iter().zip(results) {
-            for (index, sum) in sums[..across].iter().enumerate() {
-                sum.store(results.as_mut_ptr().add(index * V::LANES));
+        for (row, vectors) in tiles.as_flattened().iter().enumerate() {
+            for (at, sum) in vectors[..across].iter().enumerate() {
+                sum.store(sums.add((row * across + at) * V::LANES));
             }
         }
     }

@@ -1,4 +1,4 @@
-//! How a product with one row goes through its panels. Its time is that of reading them, and a core
+//! How a product with few rows goes through its panels. Its time is that of reading them, and a core
 //! reads several streams from memory a third faster than one.
 
 use std::array::from_fn;
@@ -9,7 +9,7 @@ use crate::machine::{Machine, share};
 /// How many panels are read side by side.
 pub const STREAMS: usize = 4;
 /// How far ahead of each stream its bytes are asked for.
-const LEAD: usize = 512;
+pub const LEAD: usize = 512;
 /// Streams take a while to gather speed, so a thread gets a further task only for this many bytes.
 const TASK_BYTES: usize = 1 << 20;
 

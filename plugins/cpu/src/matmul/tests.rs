@@ -254,11 +254,16 @@ fn stored_weights_give_the_bits_of_plain_ones_in_every_format() {
                 let mut memory = vec![f32::NAN; stored::stored_len(simd, format, [k, n])];
                 stored::store(machine, format, b, &mut memory);
                 let stored = Stored::new(simd, format, [k, n], &memory);
-                let [mut want, mut all, mut first] = [7, 7, 1].map(|m| vec![f32::NAN; m * n]);
+                let [mut want, mut y] = [(); 2].map(|()| vec![f32::NAN; 7 * n]);
                 tiling::multiply(machine, a.into(), Right::Plain(b.into()), n, None, &mut want);
-                tiling::multiply(machine, a.into(), stored.right(), n, None, &mut all);
-                stored.multiply_row(machine, a.block(0..1, 0..k), None, &mut first);
-                assert!(all == want && first == want[..n]);
+                tiling::multiply(machine, a.into(), stored.right(), n, None, &mut y);
+                assert!(y == want);
+                let negate: Finish<f32> = &|_, _, y| y.iter_mut().for_each(|y| *y = -*y);
+                for m in 1..=7 {
+                    let mut y = vec![f32::NAN; m * n];
+                    stored.multiply_few(machine, a.block(0..m, 0..k), Some(negate), &mut y);
+                    assert!(y.iter().zip(&want).all(|(y, want)| -y == *want));
+                }
             }
         }
     }
