@@ -154,7 +154,11 @@ unsafe fn copy_axes<T: Number>(
 /// Whether the axes fill a matrix that has no gaps, and suit the transpose in registers.
 fn is_plain_transpose<T>(column: Axis, row: Axis) -> bool {
     let is_dense = row.target == 1 && column.target == row.size as isize;
-    size_of::<T>() == 4 && is_dense && column.source == 1 && row.source > 1 && column.size >= SHORT
+    matches!(size_of::<T>(), 1 | 4)
+        && is_dense
+        && column.source == 1
+        && row.source > 1
+        && column.size >= SHORT
 }
 
 fn transpose_tiles<T: Number>(

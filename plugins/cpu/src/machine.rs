@@ -41,7 +41,25 @@ pub struct Machine<'a> {
     pub pool: &'a dyn Pool,
 }
 
+/// No threads but the caller's.
+struct Alone;
+
+impl Pool for Alone {
+    fn threads(&self) -> usize {
+        1
+    }
+
+    fn run(&self, count: usize, task: &(dyn Fn(usize) + Sync)) {
+        (0..count).for_each(task);
+    }
+}
+
 impl Machine<'_> {
+    /// For work within one task.
+    pub fn alone(&self) -> Machine<'static> {
+        Machine { simd: self.simd, pool: &Alone }
+    }
+
     /// How many tasks to cut this much work into. Small work is one, and does not touch the pool.
     pub fn task_count(&self, cost: usize) -> usize {
         self.tasks_up_to(TASKS_PER_THREAD, cost)

@@ -1,4 +1,4 @@
-//! Transposes a matrix, in registers where its elements have four bytes.
+//! Transposes a matrix, in registers where its elements have one byte or four.
 
 use bytemuck::Pod;
 
@@ -37,6 +37,17 @@ pub unsafe fn transpose_into<T: Pod>(
         // SAFETY: the CPU has AVX2, the source was checked above, and the caller promises the rest.
         return unsafe { x86::transpose([rows, columns], (source, from), (target, to)) };
     }
+    #[cfg(target_arch = "x86_64")]
+    if size_of::<T>() == 1 && rows >= 8 && columns >= 8 && simd.has_avx2() {
+        let (source, target) = ((source.as_ptr().cast(), from), (target.cast(), to));
+        // SAFETY: as above.
+        return unsafe {
+            match rows >= 16 && columns >= 16 {
+                true => x86::transpose_bytes::<16>([rows, columns], source, target),
+                false => x86::transpose_bytes::<8>([rows, columns], source, target),
+            }
+        };
+    }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = simd;
     for top in (0..rows).step_by(16) {
@@ -52,6 +63,50 @@ pub unsafe fn transpose_into<T: Pod>(
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+
+    /// # Safety
+    /// The CPU has AVX2, and both matrices are in bounds and at least `SIDE` by `SIDE`, which is 8 or 16.
+    #[target_feature(enable = "avx2")]
+    pub unsafe fn transpose_bytes<const SIDE: usize>(
+        [rows, columns]: [usize; 2],
+        (source, from): (*const u8, usize),
+        (target, to): (*mut u8, usize),
+    ) {
+        // The last block overlaps the one before.
+        for left in (0..columns).step_by(SIDE).map(|left| left.min(columns - SIDE)) {
+            for top in (0..rows).step_by(SIDE).map(|top| top.min(rows - SIDE)) {
+                let mut block = [_mm_setzero_si128(); SIDE];
+                // SAFETY: the block lies in both matrices.
+                unsafe {
+                    for (row, vector) in block.iter_mut().enumerate() {
+                        let row = source.add((top + row) * from + left).cast();
+                        *vector =
+                            if SIDE == 16 { _mm_loadu_si128(row) } else { _mm_loadl_epi64(row) };
+                    }
+                    // Each round turns the bits of an element's position by one place.
+                    for _ in 0..SIDE.ilog2() {
+                        let before = block;
+                        for row in 0..SIDE / 2 {
+                            let (a, b) = (before[row], before[row + SIDE / 2]);
+                            block[2 * row] = _mm_unpacklo_epi8(a, b);
+                            block[2 * row + 1] = match SIDE {
+                                16 => _mm_unpackhi_epi8(a, b),
+                                _ => _mm_srli_si128::<8>(block[2 * row]),
+                            };
+                        }
+                    }
+                    for (column, vector) in block.into_iter().enumerate() {
+                        let row = target.add((left + column) * to + top).cast();
+                        if SIDE == 16 {
+                            _mm_storeu_si128(row, vector)
+                        } else {
+                            _mm_storel_epi64(row, vector)
+                        }
+                    }
+                }
+            }
+        }
+    }
 
     /// # Safety
     /// The CPU has AVX2, and both matrices are in bounds and at least 8 by 8.

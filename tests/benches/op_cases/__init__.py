@@ -1,6 +1,7 @@
 """The cases of ops.py, in sizes that vision, speech and language models use."""
 
 from op_cases import (
+    dynamic,
     elementwise,
     graphs,
     indexing,
@@ -14,5 +15,5 @@ from op_cases import (
 )
 
 MODULES = [elementwise, reductions, layouts, indexing, layers, vision, signals, graphs, microsoft]
-MODULES += [quantized_weights]
+MODULES += [quantized_weights, dynamic]
 CASES = [each for module in MODULES for each in module.CASES]

@@ -6,7 +6,7 @@
 use plugbay::{Array, Attribute, Code, DType, Device, Result, Runtime};
 
 use super::elements::{convert, from_floats};
-use super::forms::{quantized, recurrent, resizing};
+use super::forms::{coded, quantized, recurrent, resizing};
 use super::problem::Problem;
 use super::tolerance::{self, Tolerance};
 
@@ -91,6 +91,9 @@ impl Reference {
             "ConvInteger" | "QLinearConv" | "QLinearMatMul" => {
                 Ok(vec![quantized::integer_answer(self, op, problem)?])
             }
+            "plugbay.ScaledMatMul" => Ok(vec![coded::scaled_answer(self, problem)?]),
+            "plugbay.QLinearBinary" => Ok(vec![coded::binary_answer(problem)]),
+            "plugbay.QuantizedLSTM" => coded::lstm_answers(self, problem),
             "plugbay.PackedMatMul" => Ok(vec![quantized::packed_answer(dtype, problem)]),
             _ => Ok(vec![self.solve(op, dtype, problem)?]),
         }

@@ -5,6 +5,7 @@
 //! are written with.
 
 mod catalog;
+mod codes;
 mod control;
 mod custom;
 mod definition;
@@ -26,6 +27,7 @@ mod quantized_matrix;
 mod site;
 
 pub(crate) use catalog::{NEWEST_OPSET, builtin, find, find_named};
+pub(crate) use codes::Codes;
 pub(crate) use control::{
     Control, Flow, Layout as LoopLayout, Repeat, Sweep, common_length, integer, truth,
 };

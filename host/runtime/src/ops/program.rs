@@ -9,7 +9,7 @@ use super::definition::Traced;
 use super::kind::Kind;
 use super::partial::{self, Partial};
 use super::precision::Unrounded;
-use super::{Action, Op, Operand, Site, Type, catalog};
+use super::{Action, Codes, Op, Operand, Site, Type, catalog};
 use crate::ir::dtype_to_onnx;
 use crate::tensor::shape;
 use crate::{Array, Attribute, Code, DType, Error, Result};
@@ -44,6 +44,8 @@ pub(crate) struct Facts {
     pub is_four_bit: bool,
     /// Set for a weight that has been left quantised.
     pub dequantized: Option<Arc<Dequantized>>,
+    /// Set for a weight that has been dequantised, until the planner has had the chance to undo that.
+    pub codes: Option<Arc<Codes>>,
 }
 
 /// A DequantizeLinear of constants, with its inputs and its origins.
@@ -374,6 +376,7 @@ impl<'a> Builder<'a> {
             if let Some(arrays) = self.try_fold(&site, &types)? {
                 let outputs: Values = arrays.into_iter().map(|array| self.folded(array)).collect();
                 self.note_rounding(&op, inputs, outputs[0]);
+                self.note_codes(&op, inputs, outputs[0]);
                 return Ok(outputs);
             }
         }

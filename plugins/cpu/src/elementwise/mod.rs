@@ -3,7 +3,7 @@
 mod binary;
 mod bitwise;
 mod functions;
-mod operand;
+pub mod operand;
 mod piecewise;
 mod select;
 mod unary;

@@ -230,7 +230,7 @@ pub struct Microkernel<T: 'static> {
     functions: &'static [[Function<T>; HEIGHT]],
 }
 
-/// A type that has microkernels. An `i32` of A or B is a pair of `i16`, as for [`Vector::mul_add`].
+/// A type that has microkernels.
 pub trait Tiled: Pod + Send + Sync {
     fn microkernel(simd: Simd) -> Microkernel<Self>;
 }
@@ -250,17 +250,11 @@ macro_rules! microkernel {
 }
 
 macro_rules! tiled {
-    ($($type:ty: $avx2:ident, $avx512:ident $(, $vnni:ident)?;)*) => {$(
+    ($($type:ty: $avx2:ident, $avx512:ident;)*) => {$(
         impl Tiled for $type {
             fn microkernel(simd: Simd) -> Microkernel<Self> {
                 // Sixteen registers hold 6 by 2 sums and their operands, and thirty-two 6 by 4.
                 match simd.level() {
-                    $(
-                        #[cfg(target_arch = "x86_64")]
-                        Level::Avx512 if is_x86_feature_detected!("avx512vnni") => {
-                            microkernel!(crate::vector::x86::$vnni, 4: 1 2 3 4)
-                        }
-                    )?
                     #[cfg(target_arch = "x86_64")]
                     Level::Avx512 => microkernel!(std::arch::x86_64::$avx512, 4: 1 2 3 4),
                     #[cfg(target_arch = "x86_64")]
@@ -276,7 +270,6 @@ macro_rules! tiled {
 tiled! {
     f32: __m256, __m512;
     f64: __m256d, __m512d;
-    i32: __m256i, __m512i, Vnni;
 }
 
 /// Packed columns of B: each panel is `depth` rows of [`Microkernel::width`] elements.

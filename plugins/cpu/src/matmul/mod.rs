@@ -1,4 +1,4 @@
-//! `MatMul`, `plugbay.FusedMatMul` and `MatMulInteger`. A constant B is packed once, when the node is prepared.
+//! `MatMul` and `plugbay.FusedMatMul`. A constant B is packed once, when the node is prepared.
 
 mod epilogue;
 mod format;
@@ -7,7 +7,6 @@ mod integer;
 mod matrix;
 mod microkernel;
 mod pack;
-mod quantized;
 mod stored;
 mod streams;
 #[cfg(test)]
@@ -20,9 +19,8 @@ use plugbay_api::{DType, Result};
 use self::epilogue::Epilogue;
 pub use self::format::{Format, Widens};
 pub use self::matrix::{Batch, Matrix};
-pub use self::microkernel::{CACHE_LINE, HEIGHT, MOST_COLUMNS, Microkernel, Panels, Tiled};
+pub use self::microkernel::{CACHE_LINE, HEIGHT, MOST_COLUMNS, Microkernel, Panels, Tiled, prefetch};
 pub use self::pack::pack;
-pub use self::quantized::Side;
 use self::stored::Stored;
 pub use self::stored::vectors_across;
 pub use self::streams::{STREAMS, abreast, read_ahead, share_panels};
@@ -36,7 +34,6 @@ use crate::simd::Simd;
 use crate::weights;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    quantized::register(kernels)?;
     grouped::register(kernels)?;
     let simd = kernels.simd;
     let dtypes = [DType::F32, DType::F64, DType::I32, DType::I64, DType::U32, DType::U64];

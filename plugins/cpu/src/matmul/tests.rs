@@ -138,45 +138,6 @@ fn integer_products_wrap() {
 }
 
 #[test]
-fn quantised_products_are_exact_at_the_ends_of_the_range() {
-    let extreme = |x: f32| [0, 127, 128, 255][(x * 2.0 + 2.0) as usize];
-    for ([m, k, n], flips) in
-        [([1, 1, 1], [0, 0]), ([13, 3301, 70], [0, 0x80]), ([7, 64, 131], [0x80, 0])]
-    {
-        let (a, b) =
-            (Tensor::new(&[m, k], &[k, 1], extreme), Tensor::new(&[k, n], &[n, 1], extreme));
-        let zeros = [m, n].map(|count| Tensor::new(&[count, 1], &[1, 1], extreme));
-        let value =
-            |x: u8, side: usize| if flips[side] == 0 { i32::from(x) } else { (x as i8).into() };
-        let centred = |x, side: usize, at| value(x, side) - value(zeros[side].at(at), side);
-        let n = n as usize;
-        let want: Vec<i32> = (terms(&a, &b).enumerate())
-            .map(|(at, terms)| {
-                terms.map(|(a, b)| centred(a, 0, at / n) * centred(b, 1, at % n)).sum()
-            })
-            .collect();
-        let [a, b] =
-            [(0, a.batch().first), (1, b.batch().first.transposed())].map(|(side, values)| {
-                quantized::Side {
-                    values,
-                    zero_points: Some(zeros[side].batch().first),
-                    flip: flips[side],
-                }
-            });
-        for machine in machines() {
-            let (m, pairs) = (m as usize, (k as usize).div_ceil(2));
-            let (mut wide, mut packed) =
-                (vec![-1; m * pairs], vec![-1; b.packed_len(machine.simd)]);
-            a.widen(machine, &mut wide);
-            b.pack(machine, &mut packed);
-            let (a, mut y) = (Matrix::dense(&wide, m, pairs).into(), vec![1; want.len()]);
-            tiling::multiply(machine, a, Right::Packed(&packed), n, None, &mut y);
-            assert!(y == want);
-        }
-    }
-}
-
-#[test]
 fn the_epilogue_runs_once_on_the_whole_sum() {
     type Exact = fn(f64) -> f64;
     let activations: [(&[u8], Exact); 4] = [

@@ -1,278 +1,282 @@
-//! `ConvInteger` and `QLinearConv`, as a product of the filters and a block of windows at a time.
+//! `ConvInteger` and `QLinearConv`, as a product of the windows and the filters.
 //!
-//! Both sides lose their zero points, so the padding is 0, and two neighbouring channels make one pair
-//! of `i16`, whose products add up in 32 bits with no saturation. Constant filters are paired once.
+//! The image is turned so that its channels come last, which makes a window a few long runs, and each
+//! block of results is turned back. Constant filters are packed once.
 
-use std::ops::Range;
-
-use bytemuck::{cast_slice, cast_slice_mut};
 use plugbay_api::{DType, Error, Result};
 
+use super::depthwise::Depthwise;
+use super::gemm::{Block, COLUMNS, Product, SLACK, cost, for_products};
+use super::panels::{Panels, Weights};
+use super::runs::Steps;
+use super::windows::Windows;
 use super::{BYTES, Requantizer, bytes, flip};
 use crate::disjoint::Disjoint;
-use crate::kernels::{Call, Kernels, Node, Setup, Spec, output};
-use crate::machine::{Machine, share_in_units};
-use crate::matmul::{HEIGHT, Matrix, PRODUCTS_PER_COST, Panels, Tiled};
+use crate::kernels::{Call, Kernels, Node, Setup, Spec, input, output};
+use crate::machine::Machine;
+use crate::matmul::Matrix;
 use crate::room::ensure_room;
 use crate::simd::Simd;
+use crate::transpose::{transpose, transpose_into};
 use crate::weights;
-use crate::window::{Axis, Staging};
-use crate::workspace::{Lease, with_workspace};
+use crate::window::{Axis, product};
+use crate::workspace::Lease;
 
-/// The most pairs in a block of windows, which stays in the L2 cache, and the most outputs in one.
-const BLOCK: usize = 40 << 10;
-const COLUMNS: usize = 512;
-/// The filters whose sums are made at a time.
-const ROWS: usize = 8 * HEIGHT;
-/// The outputs whose windows are copied together.
-const PIECE: usize = 8;
+/// The pixels of an image that are turned at a time.
+const PIXELS: usize = 256;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     let simd = kernels.simd;
-    for (op, x, w) in [("ConvInteger", [0, 2], [1, 3]), ("QLinearConv", [0, 2], [3, 5])] {
+    for (op, w) in [("ConvInteger", [1, 3]), ("QLinearConv", [3, 5])] {
         kernels.registrar.prepared_kernel(
             &kernels.kind,
             Spec::new(op, BYTES),
-            move |setup| Prepared::new(simd, [x, w], setup),
+            move |setup| Prepared::new(simd, w, setup),
             Prepared::compute,
         )?;
     }
     Ok(())
 }
 
-/// X or W, as `[count, channels, size]`.
-struct Operand<'a> {
-    values: &'a [u8],
-    /// One, or one for each of `count`.
-    zeros: &'a [u8],
-    flip: u8,
+/// The sizes of W.
+#[derive(Clone, Copy)]
+struct Filters {
+    groups: usize,
+    /// In each group.
+    count: usize,
     channels: usize,
-    size: usize,
+    taps: usize,
 }
 
-impl<'a> Operand<'a> {
-    /// From the indices of the input and of its zero point.
-    fn of(node: &Node<'a>, [input, zeros]: [usize; 2], channels: usize) -> Result<Self> {
-        let input = node.input(input)?;
-        Ok(Self {
-            values: bytes(input)?,
-            zeros: node.optional_input(zeros).map_or(Ok(&[0][..]), bytes)?,
-            flip: flip(input),
-            channels,
-            size: input
-                .shape()
-                .iter()
-                .skip(2)
-                .fold(1, |all, &size| all.saturating_mul(size as usize)),
-        })
+impl Filters {
+    fn of(node: &Node, w: usize) -> Result<Self> {
+        let groups = node.attribute("group").int()?.max(1) as usize;
+        let [count, channels, ref window @ ..] = *node.input(w)?.shape() else {
+            return Err(Error::invalid("w must be [M, C/group, kernel..]"));
+        };
+        let taps = window.iter().fold(1, |all: usize, &size| all.saturating_mul(size as usize));
+        Ok(Self { groups, count: count as usize / groups, channels: channels as usize, taps })
     }
 
-    /// Writes one pair of channels, counted across the tensor. An odd one out is paired with 0.
-    #[inline(always)]
-    fn pair(&self, index: usize, target: &mut [i32]) {
-        let pairs = self.channels.div_ceil(2);
-        let (outer, first) = (index / pairs, 2 * (index % pairs));
-        let (flip, zero) = (self.flip, i16::from(self.zeros[outer % self.zeros.len()] ^ self.flip));
-        let centred = |x: u8| i16::from(x ^ flip) - zero;
-        let (low, rest) =
-            self.values[(outer * self.channels + first) * self.size..].split_at(self.size);
-        target.iter_mut().zip(low).for_each(|(y, &x)| *y = i32::from(centred(x) as u16));
-        if first + 1 < self.channels {
-            target.iter_mut().zip(rest).for_each(|(y, &x)| *y |= i32::from(centred(x)) << 16);
-        }
+    fn is_depthwise(self) -> bool {
+        self.channels == 1 && self.count <= Depthwise::FILTERS && self.taps <= Depthwise::TAPS
     }
 
-    fn pair_all(&self, machine: &Machine, target: &mut [i32]) {
-        machine.for_rows(target, self.size, self.values.len(), &|first, target| {
-            (first..).zip(target.chunks_mut(self.size)).for_each(|(at, y)| self.pair(at, y));
+    /// Packs each group's filters, with their channels last, into memory that `allocate` gives.
+    fn pack<'a>(
+        self,
+        machine: &Machine,
+        (w, flip): (&[u8], u8),
+        allocate: impl FnOnce(usize) -> Result<&'a mut [i32]>,
+    ) -> Result<(Vec<Panels>, &'a [i32])> {
+        let (Self { channels, taps, .. }, depth) = (self, self.channels * self.taps);
+        ensure_room(w.len(), 1)?;
+        let mut turned = vec![0; w.len()];
+        machine.for_rows(&mut turned, depth, 4 * w.len(), &|first, turned| {
+            for (filter, turned) in w[first * depth..].chunks(depth).zip(turned.chunks_mut(depth)) {
+                transpose(machine.simd, [channels, taps], (filter, taps), (turned, channels));
+            }
         });
+        let matrix = |first: usize, count: usize| Weights {
+            values: Matrix::dense(&turned[first * depth..], count, depth).transposed(),
+            flip,
+        };
+        let kernel = matrix(0, self.groups * self.count).kernel(machine.simd);
+        let mut all: Vec<_> =
+            (0..self.groups).map(|_| Panels::new(kernel, depth, self.count)).collect();
+        let each = all[0].units();
+        let units = if each > 0 { allocate(each * self.groups)? } else { &mut [] };
+        for (group, panels) in all.iter_mut().enumerate() {
+            panels.pack(
+                machine,
+                matrix(group * self.count, self.count),
+                &mut units[group * each..],
+            );
+        }
+        Ok((all, units))
     }
 }
 
 struct Prepared {
     simd: Simd,
-    /// The indices of X and of W, each with that of its zero point.
-    inputs: [[usize; 2]; 2],
-    /// Whether W was consumed, and lies paired in the retained memory.
-    paired: bool,
+    /// The indices of W and of its zero point.
+    w: [usize; 2],
+    /// Each group's, if W was consumed and their units lie in the retained memory.
+    packed: Option<Vec<Panels>>,
     _workspaces: Lease,
 }
 
-/// The number of filters, their channels and their window.
-fn filter_sizes<'a>(node: &Node<'a>, w: usize) -> Result<(usize, usize, &'a [i64])> {
-    match *node.input(w)?.shape() {
-        [filters, channels, ref window @ ..] => Ok((filters as usize, channels as usize, window)),
-        _ => Err(Error::invalid("w must be [M, C/group, kernel..]")),
-    }
+/// Writes results to the output, whose type depends on the op.
+pub enum Results<'a> {
+    Sums(Disjoint<'a, i32>),
+    Bytes(Disjoint<'a, u8>, Requantizer),
 }
 
 impl Prepared {
-    fn new(simd: Simd, inputs @ [_, w]: [[usize; 2]; 2], setup: &Setup) -> Result<Self> {
-        let paired = w.iter().filter_map(|&at| setup.optional_input(at)).all(|it| it.has_data());
-        if paired {
-            let (filters, channels, _) = filter_sizes(setup, w[0])?;
-            let operand = Operand::of(setup, w, channels)?;
-            let memory = weights::retain(setup, filters * channels.div_ceil(2) * operand.size)?;
-            operand.pair_all(&Machine { simd, pool: setup.host() }, memory);
+    fn new(simd: Simd, w: [usize; 2], setup: &Setup) -> Result<Self> {
+        let (given, mut packed) = (setup.input(w[0])?, None);
+        if given.has_data() && given.count() > 0 && !Filters::of(setup, w[0])?.is_depthwise() {
+            let (machine, filters) =
+                (&Machine { simd, pool: setup.host() }, Filters::of(setup, w[0])?);
+            let values = (bytes(given)?, flip(given) ^ 0x80);
+            packed = Some(filters.pack(machine, values, |count| weights::retain(setup, count))?.0);
             setup.consume(w[0] as u32);
         }
-        Ok(Self { simd, inputs, paired, _workspaces: Lease })
+        Ok(Self { simd, w, packed, _workspaces: Lease })
     }
 
     fn compute(&self, call: &Call) -> Result<()> {
-        let (machine, [x, w]) = (&Machine { simd: self.simd, pool: call.host() }, self.inputs);
-        let (filters, channels, window) = filter_sizes(call, w[0])?;
-        let groups = call.attribute("group").int()?.max(1) as usize;
-        let products = groups * call.input(0)?.shape().first().map_or(0, |&batch| batch as usize);
-        let staging = Staging::new(&Axis::all(call, window)?)?;
-        let (pairs, x) = (channels.div_ceil(2), Operand::of(call, x, channels)?);
-        let depth = pairs * staging.taps.len();
-        let scratch = |count| match count {
-            0 => Ok(&mut [][..]),
-            _ => call.scratch(DType::I32, count)?.values::<i32>(),
+        let (machine, x, w) = (
+            &Machine { simd: self.simd, pool: call.host() },
+            call.input(0)?,
+            call.input(self.w[0])?,
+        );
+        let (filters, (x_flip, w_flip)) =
+            (Filters::of(call, self.w[0])?, (flip(x), flip(w) ^ 0x80));
+        let Filters { groups, count, channels, taps } = filters;
+        let axes = &Axis::all(call, &w.shape()[2..])?;
+        let zeros = |at| call.optional_input(at).map_or(Ok(&[0][..]), bytes);
+        let zero = zeros(2)?[0] ^ x_flip;
+        let w_zeros = zeros(self.w[1])?.iter().cycle().take(groups * count);
+        let w_zeros: Vec<_> = w_zeros.map(|zero| i32::from((zero ^ w_flip) as i8)).collect();
+        let (results, bias) = match call.describe_output(0)?.dtype() {
+            DType::I32 => (Results::Sums(Disjoint::new(output(call)?)), None),
+            _ => (
+                Results::Bytes(
+                    Disjoint::new(output(call)?),
+                    Requantizer::new(call, groups * count)?,
+                ),
+                call.optional_input(8).map(|bias| bias.values::<i32>()).transpose()?,
+            ),
         };
-        let w = if self.paired {
-            weights::retained(call)?
-        } else {
-            let memory = scratch(filters * depth)?;
-            Operand::of(call, w, channels)?.pair_all(machine, memory);
-            &*memory
-        };
-        let staged = scratch((products * pairs).saturating_mul(staging.staged))?;
-        stage(machine, &x, &staging, staged)?;
-        let work = Work { staging, staged, w, products, groups, filters: filters / groups, pairs };
-        if call.describe_output(0)?.dtype() == DType::I32 {
-            return work.convolve(machine, output(call)?, |_, sums, y| y.copy_from_slice(sums));
-        }
-        let requantizer = Requantizer::new(call, filters)?;
-        let bias = call.optional_input(8).map(|bias| bias.values::<i32>()).transpose()?;
-        work.convolve(
-            machine,
-            output::<u8>(call)?,
-            #[inline(always)]
-            |filter, sums, y| {
-                let (bias, factor) =
-                    (bias.map_or(0, |all| all[filter]), requantizer.factors[filter]);
-                requantizer.apply(sums.iter().map(move |sum| (sum.wrapping_add(bias), factor)), y);
-            },
-        )
-    }
-}
-
-/// Staging only moves bits, so it takes pairs as it takes floats.
-fn stage(machine: &Machine, x: &Operand, staging: &Staging, staged: &mut [i32]) -> Result<()> {
-    let cost = 4 * staged.len();
-    ensure_room(x.size.min(x.values.len()), 4 * machine.tasks_at_once(usize::MAX, cost))?;
-    machine.for_rows(staged, staging.staged, cost, &|first, staged| {
-        with_workspace(x.size, |plane| {
-            for (index, staged) in (first..).zip(staged.chunks_mut(staging.staged)) {
-                machine.simd.run(
-                    #[inline(always)]
-                    |_| x.pair(index, plane),
-                );
-                staged.fill(0);
-                staging.stage(machine.simd, cast_slice(plane), 0.0, cast_slice_mut(staged));
+        let (products, x) = (groups * x.shape()[0] as usize, input::<u8>(call, 0)?);
+        if filters.is_depthwise() && !x.is_empty() {
+            let mut filters = vec![0.0; w.count()];
+            let given = bytes(w)?.chunks(taps).zip(&w_zeros);
+            for (filter, (given, &zero)) in filters.chunks_mut(taps).zip(given) {
+                let centred = given.iter().map(|it| (i32::from((it ^ w_flip) as i8) - zero) as f32);
+                filter.iter_mut().zip(centred).for_each(|(tap, value)| *tap = value);
             }
-        });
-    });
-    Ok(())
-}
-
-struct Work<'a> {
-    staging: Staging,
-    staged: &'a [i32],
-    w: &'a [i32],
-    /// The groups of all the images.
-    products: usize,
-    groups: usize,
-    /// In each group.
-    filters: usize,
-    pairs: usize,
-}
-
-impl Work<'_> {
-    /// `finish` is given a filter's number and some of its sums, and writes their outputs.
-    fn convolve<T: Send>(
-        &self,
-        machine: &Machine,
-        y: &mut [T],
-        finish: impl Fn(usize, &[i32], &mut [T]) + Sync,
-    ) -> Result<()> {
-        let (kernel, size) = (i32::microkernel(machine.simd), self.staging.output);
-        let (depth, width) = (self.pairs * self.staging.taps.len(), kernel.width);
-        let block = (BLOCK / depth.max(1)).min(COLUMNS).next_multiple_of(width).max(width);
-        let (blocks, room) = (size.div_ceil(block), (depth + ROWS) * block);
-        let cost = y.len().saturating_mul(1 + depth / PRODUCTS_PER_COST);
-        ensure_room(room, 4 * machine.tasks_at_once(usize::MAX, cost))?;
-        let y = Disjoint::new(y);
-        machine.for_ranges(self.products * blocks, cost, &|tiles| {
-            with_workspace(room, |buffer| {
-                let (sums, elements) = buffer.split_at_mut(ROWS * block);
-                for (product, part) in tiles.map(|tile| (tile / blocks, tile % blocks)) {
-                    let columns = share_in_units(size, width, blocks, part);
-                    self.pack(machine.simd, product, columns.clone(), width, elements);
-                    let (stride, count) = (depth * width, columns.len());
-                    let b = Panels { elements, stride, columns: count, ahead: &[] };
-                    for top in (0..self.filters).step_by(ROWS) {
-                        let first = product % self.groups * self.filters + top;
-                        let rows = ROWS.min(self.filters - top);
-                        if depth == 0 {
-                            sums.fill(0);
-                        } else {
-                            let a = Matrix::dense(&self.w[first * depth..], rows, depth);
-                            let target = &Disjoint::new(sums);
-                            // SAFETY: the buffer is this task's.
-                            unsafe { kernel.multiply(a, b, target, (0, count), false, |_| {}) };
-                        }
-                        machine.simd.run(
+            let filters = &filters;
+            let depthwise = Depthwise {
+                axes,
+                x,
+                steps: Steps { flip: x_flip, zero },
+                filters,
+                each: count,
+                bias,
+            };
+            return depthwise.compute(machine, &results);
+        }
+        let fresh;
+        let (panels, units) = match &self.packed {
+            Some(panels) => (panels, weights::retained(call)?),
+            None => {
+                let scratch = |count| call.scratch(DType::I32, count)?.values();
+                fresh = filters.pack(machine, (bytes(w)?, w_flip), scratch)?;
+                (&fresh.0, fresh.1)
+            }
+        };
+        let (pixels, outputs) =
+            (x.len() / (products * channels).max(1), product(axes, |it| it.output));
+        let images = call.scratch(DType::U8, x.len() + SLACK)?.values::<u8>()?;
+        turn(machine, (x, x_flip), [channels, pixels], images);
+        let windows = (channels > 0).then(|| Windows::new(axes, channels)).transpose()?;
+        let cost = cost(outputs, channels.saturating_mul(taps), count).saturating_mul(products);
+        for_products(machine, (products, cost), &|machine, mut products| {
+            products.try_for_each(|index| {
+                let (group, image) = (index % groups, &images[index * channels * pixels..]);
+                let own = group * count..(group + 1) * count;
+                let product = Product {
+                    rows: outputs,
+                    a: &|rows, target, stride| {
+                        let Some(windows) = &windows else { return };
+                        self.simd.at_most_avx2().run(
                             #[inline(always)]
-                            |_| {
-                                for (row, sums) in sums.chunks(count).take(rows).enumerate() {
-                                    let plane = product * self.filters + top + row;
-                                    // SAFETY: each tile is computed by one task, and none overlap.
-                                    let y = unsafe { y.slice(plane * size + columns.start, count) };
-                                    finish(first + row, sums, y);
-                                }
-                            },
+                            |_| windows.copy((image, zero), rows, target, stride),
                         );
-                    }
-                }
-            });
-        });
-        Ok(())
+                    },
+                    b: (&panels[group], &units[group * panels[0].units()..]),
+                    a_zeros: &[zero.into()],
+                    b_zeros: &w_zeros[own.clone()],
+                    bias: bias.map(|bias| &bias[own.clone()]),
+                };
+                // SAFETY: the blocks do not overlap, and each product has planes of its own.
+                product.compute(machine, &|block| unsafe {
+                    results.write(self.simd, own.start, (index * count, outputs), block);
+                })
+            })
+        })
     }
+}
 
-    /// Copies some outputs' windows into panels. The columns past the last keep what they held.
-    fn pack(
+/// Copies images of `[channels, pixels]` as unsigned bytes, with their channels last.
+fn turn(
+    machine: &Machine,
+    (x, flip): (&[u8], u8),
+    [channels, pixels]: [usize; 2],
+    target: &mut [u8],
+) {
+    machine.for_rows(&mut target[..x.len()], channels, x.len(), &|mut first, mut rest| {
+        while !rest.is_empty() {
+            let (image, pixel) = (first / pixels, first % pixels);
+            let left = (pixels - pixel).min(rest.len() / channels);
+            let count = if left < 2 * PIXELS { left } else { PIXELS };
+            let part = rest.split_off_mut(..count * channels).expect("it is that long");
+            let source = (&x[image * channels * pixels + pixel..], pixels);
+            transpose(machine.simd, [channels, count], source, (part, channels));
+            if flip != 0 {
+                part.iter_mut().for_each(|it| *it ^= flip);
+            }
+            first += count;
+        }
+    });
+}
+
+impl Results<'_> {
+    /// Writes a block whose product starts at this filter, and at this plane of `size` outputs.
+    ///
+    /// # Safety
+    /// Nothing else reaches the block's outputs.
+    unsafe fn write(
         &self,
         simd: Simd,
-        product: usize,
-        columns: Range<usize>,
-        width: usize,
-        panels: &mut [i32],
+        filter: usize,
+        (plane, size): (usize, usize),
+        mut block: Block,
     ) {
-        let Staging { staged: plane, ref taps, .. } = self.staging;
-        let (depth, pieces) = (self.pairs * taps.len(), self.staging.pieces(columns, PIECE, width));
-        simd.run(
-            #[inline(always)]
-            |_| {
-                // A piece may write past its outputs. The next one writes over that, or none is there.
-                for &(from, to) in &pieces {
-                    let (place, panel) = (to % width, &mut panels[to / width * depth * width..]);
-                    let mut rows = panel.chunks_exact_mut(width);
-                    for pair in (product * self.pairs..).take(self.pairs) {
-                        let source = &self.staged[pair * plane + from..];
-                        for (&tap, row) in taps.iter().zip(&mut rows) {
-                            match row[place..].first_chunk_mut::<PIECE>() {
-                                Some(whole) => whole.copy_from_slice(&source[tap..][..PIECE]),
-                                None => {
-                                    row[place..].copy_from_slice(&source[tap..][..width - place])
-                                }
-                            }
-                        }
-                    }
+        let (rows, columns) = (block.rows.len(), block.columns.len());
+        let start = (plane + block.columns.start) * size + block.rows.start;
+        match self {
+            Self::Sums(y) => {
+                for sums in &mut *block.sums {
+                    let terms = sums[..columns].iter_mut().zip(block.offsets);
+                    terms.for_each(|(sum, &offset)| *sum = sum.wrapping_add(offset));
                 }
-            },
-        );
+                let target = (y.address(start, (columns - 1) * size + rows), size);
+                // SAFETY: `address` has checked the bounds, and the caller promises the rest.
+                unsafe {
+                    transpose_into(
+                        simd,
+                        [rows, columns],
+                        (block.sums.as_flattened(), COLUMNS),
+                        target,
+                    );
+                }
+            }
+            Self::Bytes(y, requantizer) => {
+                requantizer.block(simd, filter, &mut block);
+                let target = (y.address(start, (columns - 1) * size + rows), size);
+                // SAFETY: `address` has checked the bounds, and the caller promises the rest.
+                unsafe {
+                    transpose_into(
+                        simd,
+                        [rows, columns],
+                        (block.spare.as_flattened(), COLUMNS),
+                        target,
+                    );
+                }
+            }
+        }
     }
 }

@@ -9,6 +9,7 @@ mod tests;
 use plugbay_api::{Code, DType, Error, Result};
 
 use self::cells::Cell;
+pub use self::cells::lstm as lstm_cell;
 use self::gates::Gates;
 use self::sweep::Recurrence;
 use crate::kernels::{Call, Input, Kernels, Node, Setup, Spec, input, sizes};

@@ -1,6 +1,7 @@
 //! The problems for each of the host's forms, by family.
 
 pub(super) mod attention;
+pub(super) mod coded;
 mod elementwise;
 mod indexing;
 pub(super) mod norms;
@@ -70,6 +71,9 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("MatMulInteger-10", quantized::is_byte, products::quantized),
     ("QLinearMatMul-10", quantized::is_byte, quantized::product),
     ("ConvInteger-10 QLinearConv-10", quantized::is_byte, quantized::convolution),
+    ("plugbay.ScaledMatMul-1", quantized::is_byte, coded::scaled),
+    ("plugbay.QLinearBinary-1", quantized::is_byte, coded::binary),
+    ("plugbay.QuantizedLSTM-1", quantized::is_byte, coded::lstm),
     ("QuantizeLinear-13", quantized::is_quantized, quantized::linear),
     (
         "DequantizeLinear-13",

@@ -12,7 +12,7 @@ use crate::kernel::tolerance::{Tolerance, summing};
 
 /// How far a quantised result may lie from the true number of steps. It is rounded from a `float32`
 /// or a fixed-point product.
-const STEPS: f64 = 9.0 / 16.0;
+pub(super) const STEPS: f64 = 9.0 / 16.0;
 
 pub(super) fn is_byte(dtype: DType) -> bool {
     matches!(dtype, DType::U8 | DType::I8)
@@ -58,7 +58,7 @@ pub(super) fn linear(op: &str, set: Set, maker: &Maker, listed: &[DType]) -> Vec
 }
 
 /// Two of the largest products overflow a 16-bit sum.
-fn bytes(set: Set, maker: &Maker, shape: &[i64]) -> Array {
+pub(super) fn bytes(set: Set, maker: &Maker, shape: &[i64]) -> Array {
     let (least, most) = range(maker.dtype).into_inner();
     match set {
         Set::Edges => maker.among(shape, &[least as f64, most as f64]),
@@ -67,7 +67,7 @@ fn bytes(set: Set, maker: &Maker, shape: &[i64]) -> Array {
 }
 
 /// Makers for the weights and for the result, of the kernel's dtypes in turn.
-fn others(maker: &Maker, listed: &[DType], turn: usize) -> [Maker; 2] {
+pub(super) fn others(maker: &Maker, listed: &[DType], turn: usize) -> [Maker; 2] {
     let bytes: Vec<_> = listed.iter().copied().filter(|&dtype| is_byte(dtype)).collect();
     [turn, turn / 2].map(|turn| maker.of(bytes[turn % bytes.len()]))
 }
@@ -159,19 +159,19 @@ pub(super) fn packed(_: &str, set: Set, maker: &Maker, _: &[DType]) -> Vec<Probl
 
 /// An input's value for each position in a tensor in which `run` neighbours share one, in turn. It is
 /// 0 if the input is left out.
-fn spread(problem: &Problem, input: usize, run: usize) -> impl Fn(usize) -> f64 {
+pub(super) fn spread(problem: &Problem, input: usize, run: usize) -> impl Fn(usize) -> f64 {
     let given = problem.inputs.get(input).and_then(Option::as_ref);
     let values = given.map_or(vec![0.0], Array::to_f64);
     move |at| values[at / run.max(1) % values.len()]
 }
 
-fn mapped(x: &Array, value: impl Fn(usize, f64) -> f64) -> Array {
+pub(super) fn mapped(x: &Array, value: impl Fn(usize, f64) -> f64) -> Array {
     let values = x.to_f64().into_iter().enumerate().map(|(at, x)| value(at, x));
     from_floats(DType::F64, x.shape(), values)
 }
 
 /// From the true number of steps, with the zero point added.
-fn saturated(dtype: DType, steps: &Array, bound: f64) -> Answer {
+pub(super) fn saturated(dtype: DType, steps: &Array, bound: f64) -> Answer {
     let (least, most) = range(dtype).into_inner();
     let values = mapped(steps, |_, y| y.clamp(least as f64, most as f64));
     Answer::new(dtype, values, Tolerance::Within(vec![bound; count(steps.shape())]))

@@ -8,6 +8,7 @@ use super::quantization::{centred, check_dtype, saturate, single, with_single_sc
 use super::windows::{Sliding, completing, filtering};
 use super::*;
 use crate::ops::Operand;
+use crate::ops::definition::Parameter;
 
 const BYTES: &[DType] = &[DType::U8, DType::I8];
 /// Among the inputs of a QLinear op: the scales, what must be one value, and what may have one for
@@ -33,12 +34,6 @@ pub(super) fn ops() -> Vec<Definition> {
     let convolves = |name, inputs: Vec<_>, infer, text| {
         let action = Action::Kernel(Arrange::With(arrange_convolution), text);
         filtering(Definition::new(name, 10, inputs, infer, action)).attribute("group", 1).shown()
-    };
-    let linear = |names: [&str; 2]| {
-        let parts = |name| {
-            [data(name), fixed(&format!("{name}_scale")), data(&format!("{name}_zero_point"))]
-        };
-        [&parts(names[0])[..], &parts(names[1]), &parts("y")[1..]].concat()
     };
     vec![
         Definition::new(
@@ -73,7 +68,7 @@ pub(super) fn ops() -> Vec<Definition> {
         Definition::new(
             "QLinearMatMul",
             10,
-            linear(["a", "b"]),
+            linear_inputs(["a", "b"]),
             infer_linear_product,
             Action::Kernel(Arrange::With(arrange_linear_product), product),
         )
@@ -85,7 +80,7 @@ pub(super) fn ops() -> Vec<Definition> {
         .decompose(linear_product),
         convolves(
             "QLinearConv",
-            [linear(["x", "w"]), vec![fixed("B").optional()]].concat(),
+            [linear_inputs(["x", "w"]), vec![fixed("B").optional()]].concat(),
             infer_linear_convolution,
             convolution,
         )
@@ -96,6 +91,13 @@ pub(super) fn ops() -> Vec<Definition> {
         })
         .decompose(linear_convolution),
     ]
+}
+
+/// The first eight inputs of a QLinear op whose operands have these names.
+pub(super) fn linear_inputs(names: [&str; 2]) -> Vec<Parameter> {
+    let parts =
+        |name| [data(name), fixed(&format!("{name}_scale")), data(&format!("{name}_zero_point"))];
+    [&parts(names[0])[..], &parts(names[1]), &parts("y")[1..]].concat()
 }
 
 /// Whether a QLinearMatMul has nothing for each row, or for each matrix.
@@ -117,7 +119,7 @@ fn to_form(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opt
 }
 
 /// Checks that an operand is bytes, and that its zero point has its dtype.
-fn check_operand(site: &Site<'_>, [operand, zero_point]: [usize; 2]) -> Result<()> {
+pub(super) fn check_operand(site: &Site<'_>, [operand, zero_point]: [usize; 2]) -> Result<()> {
     let (names, dtype) = (&site.op.definition.inputs, site.input(operand).dtype);
     check_dtype(&names[operand].name, dtype, BYTES)?;
     let given = site.optional(zero_point).map_or(dtype, |given| given.dtype);
@@ -125,7 +127,7 @@ fn check_operand(site: &Site<'_>, [operand, zero_point]: [usize; 2]) -> Result<(
 }
 
 /// Checks that each of these inputs has one value, or is a list of `count`.
-fn check_lists(site: &Site<'_>, indices: &[usize], count: i64) -> Result<()> {
+pub(super) fn check_lists(site: &Site<'_>, indices: &[usize], count: i64) -> Result<()> {
     for (index, given) in indices.iter().filter_map(|&at| Some((at, site.optional(at)?.shape))) {
         let has = |wanted| shape::unify(shape::product(given), wanted).is_some();
         if !(has(1) || has(count)) || given.len() > 1 && count != 1 {
@@ -143,7 +145,7 @@ fn check_linear(site: &Site<'_>, count: i64) -> Result<()> {
     check_lists(site, &SINGLES, 1).and_then(|()| check_lists(site, &LISTS, count))
 }
 
-fn list(site: &Site<'_>, index: usize) -> Feed {
+pub(super) fn list(site: &Site<'_>, index: usize) -> Feed {
     Feed::reshape(&[site.optional(index).map_or(0, |given| shape::product(given.shape))])
 }
 

@@ -92,9 +92,14 @@ pub(super) fn arrange(site: &Site<'_>, _: &[i64]) -> Result<Arrangement> {
     arrangement(feeds, &product.with([m, n]))
 }
 
+fn infer_fused(site: &Site<'_>) -> Result<Types> {
+    let shape = fused_shape(site)?;
+    Type::one(site.dtype(Takes::Floats)?, shape)
+}
+
 /// The residual may broadcast against the product in every dimension but the last. That makes
 /// fusing an Add right whatever the sizes turn out to be.
-fn infer_fused(site: &Site<'_>) -> Result<Types> {
+pub(super) fn fused_shape(site: &Site<'_>) -> Result<Dims> {
     let product = Product::of(site)?;
     let shape = site.optional(3).map_or(Ok(product.shape()), |residual| {
         shape::broadcast(&product.shape(), residual.shape)
@@ -109,10 +114,10 @@ fn infer_fused(site: &Site<'_>) -> Result<Types> {
             "B must be [K, N], the bias [N], and the residual must broadcast against the product",
         ));
     }
-    Type::one(site.dtype(Takes::Floats)?, shape)
+    Ok(shape)
 }
 
-fn arrange_fused(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
+pub(super) fn arrange_fused(site: &Site<'_>, output: &[i64]) -> Result<Arrangement> {
     let Product { k, n, .. } = Product::of(site)?;
     let (leading, n) = (&output[..output.len() - 1], n.unwrap_or(1));
     let rows = shape::product(leading);

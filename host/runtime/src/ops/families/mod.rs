@@ -36,6 +36,7 @@ mod padding;
 mod phases;
 mod pooling;
 mod quantization;
+mod quantized_lstm;
 pub(super) mod random;
 mod recurrent;
 mod reduction;
@@ -43,6 +44,7 @@ mod regions;
 mod reshaping;
 mod resizing;
 mod sampling;
+mod scaled_product;
 mod scans;
 mod scattering;
 pub(super) mod sequences;
@@ -103,12 +105,14 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         padding::ops,
         pooling::ops,
         quantization::ops,
+        quantized_lstm::ops,
         random::ops,
         recurrent::ops,
         reduction::ops,
         regions::ops,
         reshaping::ops,
         resizing::ops,
+        scaled_product::ops,
         scans::ops,
         scattering::ops,
         sequences::ops,

@@ -75,7 +75,7 @@ fn design(op: &Op) -> (usize, &'static [&'static str]) {
 }
 
 /// Whether each direction goes backwards.
-fn directions(op: &Op) -> Result<&'static [bool]> {
+pub(super) fn directions(op: &Op) -> Result<&'static [bool]> {
     Ok(match op.choice("direction", &["forward", "reverse", "bidirectional"])? {
         "forward" => &[false],
         "reverse" => &[true],
@@ -175,12 +175,17 @@ fn infer(site: &Site<'_>) -> Result<Types> {
     Ok((0..op.definition.outputs).map(output).collect())
 }
 
+/// Whether the attributes of an LSTM or a GRU leave it the cell that its form has.
+pub(super) fn is_usual_cell(op: &Op) -> Result<bool> {
+    let usual = design(op).1.repeat(directions(op)?.len());
+    Ok(activations(op)?.iter().zip(usual).all(|(own, usual)| own.name == usual)
+        && op.get("clip").is_none()
+        && (op.is("GRU") || op.int("input_forget") == 0))
+}
+
 /// Gives a use that the form covers its steps first and all its outputs, and makes a loop of any other.
 fn to_form(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
-    let usual = design(op).1.repeat(directions(op)?.len());
-    let is_covered = activations(op)?.iter().zip(usual).all(|(own, usual)| own.name == usual)
-        && op.get("clip").is_none()
-        && (op.is("GRU") || op.int("input_forget") == 0)
+    let is_covered = is_usual_cell(op)?
         && optional(inputs, LENGTHS).is_none_or(|it| b.dtype(it).is_ok_and(|it| it == DType::I32));
     if !is_covered {
         return recurrence(b, op, inputs);

@@ -2,6 +2,7 @@
 
 use super::matcher::Match;
 use super::pattern::{Pattern, any, binary, made_by, unary};
+use super::quantized::SCALED;
 use super::{Fused, Replacement};
 use crate::ops::convolving;
 use crate::tensor::shape::UNKNOWN;
@@ -11,7 +12,8 @@ const CONVOLUTION: &str = "plugbay.FusedConv";
 
 fn y() -> Pattern {
     let convolution = (made_by("Conv") | made_by(CONVOLUTION)).named("convolution");
-    (made_by("MatMul") | made_by(PRODUCT) | convolution).named("y")
+    (made_by("MatMul") | made_by(PRODUCT) | made_by(SCALED).named("scaled") | convolution)
+        .named("y")
 }
 
 /// The fused op that makes `y` as it stands, if that has no activation yet.
@@ -23,11 +25,13 @@ fn open(found: &Match<'_>) -> Option<Fused> {
     let (op, attributes) = match (found.get("convolution"), found.shape(node.inputs[1]?)) {
         (Some(_), _) => (CONVOLUTION, convolving(&node.op)),
         // With a width of 1, an addend could broadcast a product sideways.
-        (None, Some(&[_, 2..=i64::MAX])) => (PRODUCT, vec![]),
+        (None, Some(&[_, 2..=i64::MAX])) => {
+            (found.get("scaled").map_or(PRODUCT, |_| SCALED), vec![])
+        }
         _ => return None,
     };
     let mut inputs = node.inputs.clone();
-    inputs.resize(4, None);
+    inputs.resize(inputs.len().max(4), None);
     Some(Fused { op, attributes, inputs, is_more_exact: false })
 }
 
@@ -58,9 +62,10 @@ pub(super) fn addend(found: &Match<'_>) -> Option<Replacement> {
     let repeats =
         own.iter().rev().zip(other.iter().rev()).any(|(&own, &other)| own == 1 && other != 1);
     // A size that turns out to be 1 is broadcast, which the fused ops do only along leading axes.
-    let fixed = if fused.op == PRODUCT { &own[own.len() - 1..] } else { &own[1..] };
+    let fixed = if fused.op != CONVOLUTION { &own[own.len() - 1..] } else { &own[1..] };
     // The bias is added first. After a residual that cancels the product, it would be rounded away.
-    let is_bias = fused.op == PRODUCT && found.is_row(addend, y) && fused.inputs[2..] == [None; 2];
+    let is_bias =
+        fused.op != CONVOLUTION && found.is_row(addend, y) && fused.inputs[2..4] == [None; 2];
     let fits = !repeats && other.len() <= own.len() && !fixed.contains(&UNKNOWN);
     (fits && fused.inputs[if is_bias { 2 } else { 3 }].replace(addend).is_none())
         .then_some(Replacement::Fused(fused))

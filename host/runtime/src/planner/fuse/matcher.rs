@@ -1,7 +1,7 @@
 //! Finds where a pattern fits a program, and answers a rule's questions about what it found.
 
 use super::pattern::{COMMUTATIVE, Pattern};
-use crate::ops::{Node, Op, Program, Value};
+use crate::ops::{Codes, Node, Op, Program, Value};
 use crate::{Array, DType};
 
 /// A program's use-def chains. They stay true while nodes are replaced by others with the same outputs.
@@ -184,6 +184,10 @@ impl<'a> Match<'a> {
 
     pub(super) fn constant(&self, value: Value) -> Option<&'a Array> {
         self.program.facts(value).constant.as_ref()
+    }
+
+    pub(super) fn codes(&self, value: Value) -> Option<&'a Codes> {
+        self.program.facts(value).codes.as_deref()
     }
 
     /// The value of a constant with one element, which broadcasts to `x` without changing its shape.

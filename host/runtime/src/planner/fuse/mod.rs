@@ -3,11 +3,13 @@
 
 mod angles;
 mod attention;
+mod coding;
 mod composites;
 mod epilogue;
 mod grouped_heads;
 mod matcher;
 mod pattern;
+mod quantized;
 mod rotary;
 mod scaling;
 mod sizes;
@@ -36,6 +38,8 @@ struct Rule {
 struct Table {
     /// These change results, so they apply on every device, whatever else reads their nodes.
     corrections: Vec<Rule>,
+    /// These come before any fusion that would take the same nodes as floats.
+    quantized: [Vec<Rule>; 2],
     fusions: [Vec<Rule>; 3],
 }
 
@@ -43,6 +47,18 @@ static RULES: LazyLock<Table> = LazyLock::new(|| {
     let rule = |name, pattern, rewrite| Rule { name, pattern, rewrite };
     Table {
         corrections: vec![rule("atan2", angles::pattern(), angles::rewrite)],
+        quantized: [
+            vec![
+                rule("quantised product", quantized::product_pattern(), quantized::product),
+                rule("quantised arithmetic", quantized::binary_pattern(), quantized::binary),
+                rule("moved bytes", quantized::moved_pattern(), quantized::moved),
+                rule("shape of bytes", quantized::shape_pattern(), quantized::shape),
+            ],
+            vec![
+                rule("product of bytes", quantized::dequantized_pattern(), quantized::dequantized),
+                rule("scaled sums", quantized::scaled_pattern(), quantized::scaled),
+            ],
+        ],
         fusions: [
             vec![rule("scaled convolution", scaling::pattern(), scaling::rewrite)],
             // Activations come first, so that a product can take them in.
@@ -107,6 +123,10 @@ pub(super) fn fuse(program: &mut Program, device: &Target) -> Result<()> {
     let fuse =
         |program: &mut _| RULES.fusions.iter().try_for_each(|it| pass(program, device, it, true));
     correct(program, device)?;
+    if program.nodes.iter().any(|it| it.op.is("DequantizeLinear") || it.op.is("MatMulInteger")) {
+        RULES.quantized.iter().try_for_each(|rules| pass(program, device, rules, true))?;
+    }
+    program.values.iter_mut().for_each(|facts| facts.codes = None);
     // What the device can fuse in 16 bits stays so. What is widened may then fuse in `float32`.
     fuse(program)?;
     if widen_runs(program, device)? {

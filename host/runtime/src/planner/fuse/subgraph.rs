@@ -18,6 +18,8 @@ pub(super) enum Need {
     Kernel(&'static str),
     /// The match would fall back, and the device can run the subgraph's products.
     LessFallback,
+    /// The device runs all of it.
+    NoFallback,
 }
 
 /// Adds the nodes, and gives the result of the last.
@@ -61,7 +63,7 @@ impl Subgraph {
         let last = parts.last().expect("a match has a node");
         let is_wanted = match self.need {
             Need::Nothing => true,
-            Need::Kernel(_) => !program.facts(last.outputs[0]).from_shapes,
+            Need::Kernel(_) | Need::NoFallback => !program.facts(last.outputs[0]).from_shapes,
             Need::LessFallback => !runs_on(device, program, last)?,
         };
         if !is_wanted {
@@ -80,13 +82,13 @@ impl Subgraph {
             program.values.truncate(given);
             return Ok(Vec::new());
         }
-        if let Need::Kernel(op) = self.need {
-            let origins = parts.iter().flat_map(|part| part.origins.iter().copied());
-            let origins: SmallVec<_> = origins.chain(self.absorbed).collect();
-            for node in nodes.iter_mut().filter(|node| node.op.to_string() == op) {
-                node.origins = origins.clone();
-            }
-        }
+        let does_the_work = |node: &&mut Node| match self.need {
+            Need::Kernel(op) => node.op.to_string() == op,
+            need => matches!(need, Need::NoFallback),
+        };
+        let origins = parts.iter().flat_map(|part| part.origins.iter().copied());
+        let origins: SmallVec<_> = origins.chain(self.absorbed).collect();
+        nodes.iter_mut().filter(does_the_work).for_each(|node| node.origins = origins.clone());
         nodes.last_mut().into_iter().for_each(|node| node.outputs = last.outputs.clone());
         Ok(nodes)
     }
@@ -104,6 +106,7 @@ fn serves(
     };
     match need {
         Need::Nothing => Ok(true),
+        Need::NoFallback => Ok(!running(&mut nodes.iter())?.contains(&false)),
         Need::LessFallback => {
             let mut products = nodes.iter().filter(|it| it.op.numerics() == Numerics::Multiplies);
             Ok(running(&mut products)?.contains(&true))

@@ -87,11 +87,21 @@ fn check_projection(site: &Site<'_>) -> Result<()> {
 fn attention(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Option<Values>> {
     no_inputs_from(op, inputs, BIAS + 1)?;
     b.inspect(op, inputs, check_projection)?;
-    let (heads, past) = (count(op, "num_heads")?, optional(inputs, 4));
     let mut packed = b.call("MatMul", &required::<2>(inputs))?;
     if let Some(bias) = optional(inputs, 2) {
         packed = formula!(b, Add(packed, bias))?;
     }
+    projected(b, op, packed, inputs)
+}
+
+/// The rest of Attention, from Q, K and V side by side. It reads none of the first three inputs.
+pub(super) fn projected(
+    b: &mut Builder<'_>,
+    op: &Op,
+    packed: Value,
+    inputs: &[Option<Value>],
+) -> Result<Option<Values>> {
+    let (heads, past) = (count(op, "num_heads")?, optional(inputs, 4));
     let sizes = op.ints("qkv_hidden_sizes").map(|sizes| b.ints(sizes));
     let [q, k, v] = thirds(b, packed, 2, sizes)?.map(|x| unpack(b, op, x, &[heads, REST]));
     let (q, mut pair) = (q?, [k?, v?]);

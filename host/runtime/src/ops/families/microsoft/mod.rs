@@ -2,6 +2,7 @@
 //! lowered to the forms that devices already have.
 
 mod attention;
+mod dynamic;
 mod fused;
 mod grouped_query;
 mod norms;
@@ -13,6 +14,6 @@ use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
     let families =
-        [attention::ops, fused::ops, grouped_query::ops, norms::ops, qoperators::ops, rotary::ops];
+        [attention::ops, dynamic::ops, fused::ops, grouped_query::ops, norms::ops, qoperators::ops, rotary::ops];
     families.into_iter().flat_map(|family| family()).collect()
 }
