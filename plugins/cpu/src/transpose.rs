@@ -42,9 +42,10 @@ pub unsafe fn transpose_into<T: Pod>(
         let (source, target) = ((source.as_ptr().cast(), from), (target.cast(), to));
         // SAFETY: as above.
         return unsafe {
-            match rows >= 16 && columns >= 16 {
-                true => x86::transpose_bytes::<16>([rows, columns], source, target),
-                false => x86::transpose_bytes::<8>([rows, columns], source, target),
+            match (rows, columns) {
+                (32.., 16..) => x86::transpose_bytes::<32, 16>([rows, columns], source, target),
+                (16.., 16..) => x86::transpose_bytes::<16, 16>([rows, columns], source, target),
+                _ => x86::transpose_bytes::<8, 8>([rows, columns], source, target),
             }
         };
     }
@@ -64,43 +65,55 @@ pub unsafe fn transpose_into<T: Pod>(
 mod x86 {
     use std::arch::x86_64::*;
 
+    /// Goes in blocks of 8 by 8, 16 by 16, or 32 by 16, which is two of those in the halves of registers.
+    ///
     /// # Safety
-    /// The CPU has AVX2, and both matrices are in bounds and at least `SIDE` by `SIDE`, which is 8 or 16.
+    /// The CPU has AVX2, and both matrices are in bounds and no smaller than a block.
     #[target_feature(enable = "avx2")]
-    pub unsafe fn transpose_bytes<const SIDE: usize>(
+    pub unsafe fn transpose_bytes<const TALL: usize, const SIDE: usize>(
         [rows, columns]: [usize; 2],
         (source, from): (*const u8, usize),
         (target, to): (*mut u8, usize),
     ) {
+        /// Turns the bits of each element's position by one place.
+        #[inline]
+        #[target_feature(enable = "avx2")]
+        fn shuffle<const SIDE: usize>(before: [__m256i; SIDE]) -> [__m256i; SIDE] {
+            let mut block = before;
+            for row in 0..SIDE / 2 {
+                let (a, b) = (before[row], before[row + SIDE / 2]);
+                block[2 * row] = _mm256_unpacklo_epi8(a, b);
+                block[2 * row + 1] = match SIDE {
+                    16 => _mm256_unpackhi_epi8(a, b),
+                    _ => _mm256_srli_si256::<8>(block[2 * row]),
+                };
+            }
+            block
+        }
         // The last block overlaps the one before.
         for left in (0..columns).step_by(SIDE).map(|left| left.min(columns - SIDE)) {
-            for top in (0..rows).step_by(SIDE).map(|top| top.min(rows - SIDE)) {
-                let mut block = [_mm_setzero_si128(); SIDE];
+            for top in (0..rows).step_by(TALL).map(|top| top.min(rows - TALL)) {
+                let mut block = [_mm256_setzero_si256(); SIDE];
                 // SAFETY: the block lies in both matrices.
                 unsafe {
                     for (row, vector) in block.iter_mut().enumerate() {
-                        let row = source.add((top + row) * from + left).cast();
-                        *vector =
-                            if SIDE == 16 { _mm_loadu_si128(row) } else { _mm_loadl_epi64(row) };
+                        let row = source.add((top + row) * from + left);
+                        *vector = match TALL {
+                            32 => _mm256_loadu2_m128i(row.add(SIDE * from).cast(), row.cast()),
+                            16 => _mm256_zextsi128_si256(_mm_loadu_si128(row.cast())),
+                            _ => _mm256_zextsi128_si256(_mm_loadl_epi64(row.cast())),
+                        };
                     }
-                    // Each round turns the bits of an element's position by one place.
-                    for _ in 0..SIDE.ilog2() {
-                        let before = block;
-                        for row in 0..SIDE / 2 {
-                            let (a, b) = (before[row], before[row + SIDE / 2]);
-                            block[2 * row] = _mm_unpacklo_epi8(a, b);
-                            block[2 * row + 1] = match SIDE {
-                                16 => _mm_unpackhi_epi8(a, b),
-                                _ => _mm_srli_si128::<8>(block[2 * row]),
-                            };
-                        }
+                    block = shuffle(shuffle(shuffle(block)));
+                    if SIDE == 16 {
+                        block = shuffle(block);
                     }
-                    for (column, vector) in block.into_iter().enumerate() {
-                        let row = target.add((left + column) * to + top).cast();
-                        if SIDE == 16 {
-                            _mm_storeu_si128(row, vector)
-                        } else {
-                            _mm_storel_epi64(row, vector)
+                    for (column, &vector) in block.iter().enumerate() {
+                        let row = target.add((left + column) * to + top);
+                        match TALL {
+                            32 => _mm256_storeu_si256(row.cast(), vector),
+                            16 => _mm_storeu_si128(row.cast(), _mm256_castsi256_si128(vector)),
+                            _ => _mm_storel_epi64(row.cast(), _mm256_castsi256_si128(vector)),
                         }
                     }
                 }

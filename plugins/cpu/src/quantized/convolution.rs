@@ -5,7 +5,7 @@
 
 use plugbay_api::{DType, Error, Result};
 
-use super::depthwise::Depthwise;
+use super::depthwise::{Depthwise, Layout};
 use super::gemm::{Block, COLUMNS, Product, SLACK, cost, for_products};
 use super::panels::{Panels, Weights};
 use super::runs::Steps;
@@ -59,7 +59,7 @@ impl Filters {
     }
 
     fn is_depthwise(self) -> bool {
-        self.channels == 1 && self.count <= Depthwise::FILTERS && self.taps <= Depthwise::TAPS
+        Layout::suits(self.channels, self.count)
     }
 
     /// Packs each group's filters, with their channels last, into memory that `allocate` gives.
@@ -150,23 +150,13 @@ impl Prepared {
             ),
         };
         let (products, x) = (groups * x.shape()[0] as usize, input::<u8>(call, 0)?);
-        if filters.is_depthwise() && !x.is_empty() {
-            let mut filters = vec![0.0; w.count()];
-            let given = bytes(w)?.chunks(taps).zip(&w_zeros);
-            for (filter, (given, &zero)) in filters.chunks_mut(taps).zip(given) {
-                let centred = given.iter().map(|it| (i32::from((it ^ w_flip) as i8) - zero) as f32);
-                filter.iter_mut().zip(centred).for_each(|(tap, value)| *tap = value);
-            }
-            let filters = &filters;
-            let depthwise = Depthwise {
-                axes,
-                x,
-                steps: Steps { flip: x_flip, zero },
-                filters,
-                each: count,
-                bias,
-            };
-            return depthwise.compute(machine, &results);
+        if let Some(layout) = Layout::of(axes).filter(|_| filters.is_depthwise()) {
+            ensure_room(layout.room(), 2 * machine.pool.threads())?;
+            let (steps, filters) = (Steps { flip: x_flip, zero }, bytes(w)?);
+            let (flip, zeros) = (w_flip, &w_zeros[..]);
+            Depthwise { layout, x, steps, filters, flip, zeros, each: count, bias }
+                .compute(machine, &results);
+            return Ok(());
         }
         let fresh;
         let (panels, units) = match &self.packed {
@@ -179,9 +169,14 @@ impl Prepared {
         };
         let (pixels, outputs) =
             (x.len() / (products * channels).max(1), product(axes, |it| it.output));
-        let images = call.scratch(DType::U8, x.len() + SLACK)?.values::<u8>()?;
-        turn(machine, (x, x_flip), [channels, pixels], images);
-        let windows = (channels > 0).then(|| Windows::new(axes, channels)).transpose()?;
+        // Where each window is its own pixel, turning the image is all that it takes.
+        let is_pointwise = axes.iter().all(|it| (it.taps, it.stride, it.pads) == (1, 1, [0; 2]));
+        let (mut images, mut windows) = (x, None);
+        if channels > 0 && !is_pointwise {
+            let turned = call.scratch(DType::U8, x.len() + SLACK)?.values::<u8>()?;
+            turn_all(machine, (x, x_flip), [channels, pixels], turned);
+            (images, windows) = (turned, Some(Windows::new(axes, channels)?));
+        }
         let cost = cost(outputs, channels.saturating_mul(taps), count).saturating_mul(products);
         for_products(machine, (products, cost), &|machine, mut products| {
             products.try_for_each(|index| {
@@ -189,12 +184,23 @@ impl Prepared {
                 let own = group * count..(group + 1) * count;
                 let product = Product {
                     rows: outputs,
-                    a: &|rows, target, stride| {
-                        let Some(windows) = &windows else { return };
-                        self.simd.at_most_avx2().run(
+                    a: &|rows, target, stride| match &windows {
+                        Some(windows) => self.simd.at_most_avx2().run(
                             #[inline(always)]
                             |_| windows.copy((image, zero), rows, target, stride),
-                        );
+                        ),
+                        None if channels == 0 => {}
+                        None => {
+                            let (source, sizes) =
+                                ((&image[rows.start..], pixels), [channels, rows.len()]);
+                            turn(
+                                self.simd,
+                                sizes,
+                                source,
+                                x_flip,
+                                (&mut target[..rows.len() * stride], stride),
+                            );
+                        }
                     },
                     b: (&panels[group], &units[group * panels[0].units()..]),
                     a_zeros: &[zero.into()],
@@ -210,8 +216,22 @@ impl Prepared {
     }
 }
 
-/// Copies images of `[channels, pixels]` as unsigned bytes, with their channels last.
+/// Transposes bytes, and makes them unsigned.
 fn turn(
+    simd: Simd,
+    sizes: [usize; 2],
+    source: (&[u8], usize),
+    flip: u8,
+    (target, to): (&mut [u8], usize),
+) {
+    transpose(simd, sizes, source, (target, to));
+    if flip != 0 {
+        target.iter_mut().for_each(|it| *it ^= flip);
+    }
+}
+
+/// Copies images of `[channels, pixels]` as unsigned bytes, with their channels last.
+fn turn_all(
     machine: &Machine,
     (x, flip): (&[u8], u8),
     [channels, pixels]: [usize; 2],
@@ -224,10 +244,7 @@ fn turn(
             let count = if left < 2 * PIXELS { left } else { PIXELS };
             let part = rest.split_off_mut(..count * channels).expect("it is that long");
             let source = (&x[image * channels * pixels + pixel..], pixels);
-            transpose(machine.simd, [channels, count], source, (part, channels));
-            if flip != 0 {
-                part.iter_mut().for_each(|it| *it ^= flip);
-            }
+            turn(machine.simd, [channels, count], source, flip, (part, channels));
             first += count;
         }
     });

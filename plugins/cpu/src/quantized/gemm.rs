@@ -3,13 +3,14 @@
 //! The tiles multiply the bytes as they are. The zero points come off afterwards, by the sums of the
 //! rows and of the columns. All of that wraps alike, so the result is exact whenever it fits.
 
+use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
 use plugbay_api::Result;
 
 use super::panels::{Panels, neighbours};
-use super::tile::EVEN;
+use super::tile::{EVEN, WIDEST};
 use crate::machine::{Machine, share_in_units};
 use crate::matmul::PRODUCTS_PER_COST;
 use crate::room::ensure_room;
@@ -79,7 +80,7 @@ impl Product<'_> {
             with_workspace(lengths.iter().sum(), |mut memory: &mut [i32]| {
                 let [sums, spare, a, narrow, initial] =
                     lengths.map(|length| memory.split_off_mut(..length).expect("there is room"));
-                let offsets = &mut [0; COLUMNS];
+                let offsets = &mut [0; COLUMNS + WIDEST];
                 for (block, part) in tasks.map(|task| (task % blocks, task / blocks)) {
                     let rows = share_in_units(self.rows, height, blocks, block);
                     if rows.is_empty() {
@@ -90,10 +91,11 @@ impl Product<'_> {
                     let all = share_in_units(b.columns, kernel.width(), parts, part);
                     for left in all.clone().step_by(COLUMNS) {
                         let columns = left..all.end.min(left + COLUMNS);
-                        self.multiply((initial, a), columns.clone(), sums, offsets);
+                        self.multiply(machine, (initial, a), columns.clone(), sums, offsets);
                         let sums = &mut sums.as_chunks_mut().0[..rows.len()];
                         self.correct(machine, (rows.start, &row_sums), columns.clone(), sums);
                         let spare = &mut cast_slice_mut(spare).as_chunks_mut().0[..rows.len()];
+                        let offsets = offsets.first_chunk().expect("there are more");
                         finish(Block { rows: rows.clone(), columns, sums, offsets, spare });
                     }
                 }
@@ -142,23 +144,29 @@ impl Product<'_> {
     /// Writes the plain sums of some columns, and what each column lacks in every row.
     fn multiply(
         &self,
+        machine: &Machine,
         (initial, a): (&[i32], &[i32]),
         columns: Range<usize>,
         sums: &mut [i32],
-        offsets: &mut [i32; COLUMNS],
+        offsets: &mut [i32; COLUMNS + WIDEST],
     ) {
         let ((b, units), zero) = (self.b, if let [zero] = *self.a_zeros { zero } else { 0 });
         let (depth, width) = (b.depth(), b.kernel.width());
-        let (a, panels) =
-            ((a, depth * b.kernel.method.widening()), &b.panels[columns.start / width..]);
-        for (at, panel) in (0..columns.len()).step_by(width).zip(panels) {
-            let units = (&units[(columns.start + at) * depth..][..width * depth], &panel.repeats);
-            b.kernel.multiply(initial, a, units, (&mut sums[at..], COLUMNS));
-            let terms = panel.sums.iter().zip(&panel.surplus);
-            for (offset, (sum, &surplus)) in offsets[at..][..width].iter_mut().zip(terms) {
-                *offset = sum.wrapping_mul(-zero).wrapping_sub(surplus);
-            }
-        }
+        let panels = &b.panels[columns.start / width..columns.end.div_ceil(width)];
+        let (a, units) = ((a, depth * b.kernel.method.widening()), &units[columns.start * depth..]);
+        b.kernel.multiply((initial, depth), a, (units, panels), (sums, COLUMNS));
+        machine.simd.run(
+            #[inline(always)]
+            |_| {
+                for (at, panel) in (0..).step_by(width).zip(panels) {
+                    // Each writes over the excess of the one before.
+                    let own: [_; WIDEST] = from_fn(|at| {
+                        panel.sums[at].wrapping_mul(-zero).wrapping_sub(panel.surplus[at])
+                    });
+                    offsets[at..][..WIDEST].copy_from_slice(&own);
+                }
+            },
+        );
         for (offset, &bias) in offsets.iter_mut().zip(self.bias.map_or(&[][..], |it| &it[columns]))
         {
             *offset = offset.wrapping_add(bias);

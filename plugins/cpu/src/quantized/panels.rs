@@ -2,7 +2,7 @@
 
 use bytemuck::{cast_slice, cast_slice_mut};
 
-use super::tile::{Kernel, Method, Repeats, WIDEST};
+use super::tile::{Kernel, Method, Panel, Repeats, WIDEST};
 use crate::disjoint::Disjoint;
 use crate::machine::Machine;
 use crate::matmul::Matrix;
@@ -127,16 +127,6 @@ fn limit(kernel: &Kernel, step: &mut [Row], start: usize, repeats: &mut [Repeats
             }
         }
     }
-}
-
-/// What goes with a panel's units.
-#[derive(Clone, Default)]
-pub struct Panel {
-    /// Of each column's weights.
-    pub sums: [i32; WIDEST],
-    /// What the method adds to each of a column's results.
-    pub surplus: [i32; WIDEST],
-    pub repeats: [Repeats; 2],
 }
 
 /// A packed matrix, but for its units, which are in memory that the host gave.

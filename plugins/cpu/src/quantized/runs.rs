@@ -1,4 +1,4 @@
-//! Sixteen floats on their way from bytes or sums to bytes. The compiler vectorises such changes of
+//! Runs of sixteen elements on their way between bytes, words, sums and floats. The compiler vectorises such changes of
 //! width poorly, so they are written out for AVX2, which AVX-512 uses too.
 
 use std::array::from_fn;
@@ -17,6 +17,9 @@ pub struct Steps {
     pub zero: u8,
 }
 
+/// Two neighbouring taps of a filter: how far on they lie, and their weights.
+pub type Taps = (usize, [i16; 2]);
+
 /// Making one is unsafe unless the CPU has the type's level, so holding one is the proof that its
 /// instructions may run.
 pub trait Run: Copy {
@@ -28,10 +31,13 @@ pub trait Run: Copy {
     fn mul(self, other: Self) -> Self;
     fn div(self, other: Self) -> Self;
     fn floats(self) -> [f32; RUN];
-    /// For whole numbers that fit.
-    fn integers(self) -> [i32; RUN];
     /// Rounds to even, and saturates. NaN gives the least.
     fn bytes(self, steps: Steps) -> [u8; RUN];
+
+    /// The steps that some bytes stand for, ANDed with a mask.
+    unsafe fn words(bytes: &[u8; RUN], steps: Steps, mask: &[i16; RUN]) -> [i16; RUN];
+    /// The sums of windows that start `stride` apart, which is 1 or 2. Two runs must lie at each tap.
+    unsafe fn windows(first: *const i16, taps: &[Taps], stride: usize) -> [i32; RUN];
 }
 
 impl Run for [f32; RUN] {
@@ -71,8 +77,26 @@ impl Run for [f32; RUN] {
     }
 
     #[inline(always)]
-    fn integers(self) -> [i32; RUN] {
-        from_fn(|at| self[at] as i32)
+    unsafe fn words(
+        bytes: &[u8; RUN],
+        Steps { flip, zero }: Steps,
+        mask: &[i16; RUN],
+    ) -> [i16; RUN] {
+        from_fn(|at| (i16::from(bytes[at] ^ flip) - i16::from(zero)) & mask[at])
+    }
+
+    #[inline(always)]
+    unsafe fn windows(first: *const i16, taps: &[Taps], stride: usize) -> [i32; RUN] {
+        let mut sums = [0_i32; RUN];
+        for &(offset, weights) in taps {
+            // SAFETY: the caller's promise.
+            let x = unsafe { &*first.add(offset).cast::<[i16; 2 * RUN]>() };
+            let term = |at: usize, tap: usize| i32::from(x[at + tap]) * i32::from(weights[tap]);
+            let add = |at: usize, from: usize| sums[at].wrapping_add(term(from, 0) + term(from, 1));
+            sums =
+                if stride == 1 { from_fn(|at| add(at, at)) } else { from_fn(|at| add(at, 2 * at)) };
+        }
+        sums
     }
 
     #[inline(always)]
@@ -87,7 +111,7 @@ pub mod x86 {
 
     use bytemuck::cast;
 
-    use super::{RUN, Run, Steps};
+    use super::{RUN, Run, Steps, Taps};
 
     #[derive(Clone, Copy)]
     pub struct Avx2([__m256; 2]);
@@ -142,9 +166,46 @@ pub mod x86 {
         }
 
         #[inline(always)]
-        fn integers(self) -> [i32; RUN] {
-            // SAFETY: a run exists only if the CPU has its level.
-            cast(unsafe { [_mm256_cvtps_epi32(self.0[0]), _mm256_cvtps_epi32(self.0[1])] })
+        unsafe fn words(
+            bytes: &[u8; RUN],
+            Steps { flip, zero }: Steps,
+            mask: &[i16; RUN],
+        ) -> [i16; RUN] {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let words =
+                    _mm256_cvtepu8_epi16(_mm_xor_si128(cast(*bytes), _mm_set1_epi8(flip as i8)));
+                cast(_mm256_and_si256(
+                    _mm256_sub_epi16(words, _mm256_set1_epi16(zero.into())),
+                    cast(*mask),
+                ))
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn windows(first: *const i16, taps: &[Taps], stride: usize) -> [i32; RUN] {
+            // SAFETY: the caller's promise.
+            unsafe {
+                // A vector has the windows that start two apart: the even and the odd, or two halves.
+                let starts = [first, first.add(if stride == 1 { 1 } else { RUN })];
+                let mut sums = [_mm256_setzero_si256(); 2];
+                for &(offset, weights) in taps {
+                    let weights = _mm256_set1_epi32(cast(weights));
+                    for (sum, start) in sums.iter_mut().zip(starts) {
+                        let x = _mm256_loadu_si256(start.add(offset).cast());
+                        *sum = _mm256_add_epi32(*sum, _mm256_madd_epi16(x, weights));
+                    }
+                }
+                if stride == 1 {
+                    let low = _mm256_unpacklo_epi32(sums[0], sums[1]);
+                    let high = _mm256_unpackhi_epi32(sums[0], sums[1]);
+                    sums = [
+                        _mm256_permute2x128_si256::<0x20>(low, high),
+                        _mm256_permute2x128_si256::<0x31>(low, high),
+                    ];
+                }
+                cast(sums)
+            }
         }
 
         #[inline(always)]

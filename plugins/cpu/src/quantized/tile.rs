@@ -53,7 +53,19 @@ pub struct Repeats {
     pub weights: Vec<i32>,
 }
 
+/// What goes with a panel's units.
+#[derive(Clone, Default)]
+pub struct Panel {
+    /// Of each column's weights.
+    pub sums: [i32; WIDEST],
+    /// What the method adds to each of a column's results.
+    pub surplus: [i32; WIDEST],
+    pub repeats: [Repeats; 2],
+}
+
+/// The operands of a column of tiles.
 struct Tile<'a> {
+    count: usize,
     a: *const i32,
     a_stride: usize,
     /// What each row's sums start from.
@@ -71,7 +83,8 @@ struct Tile<'a> {
 /// A step has `A` units of A and `B` of B.
 ///
 /// # Safety
-/// The CPU has `V`'s level. A, `initial` and `y` have `ROWS` rows, and everything has the tile's depth.
+/// The CPU has `V`'s level. A, `initial` and `y` have `ROWS` rows for each tile, and everything has
+/// their depth.
 #[inline(always)]
 unsafe fn multiply_tile<
     V: Vector<Element = i32>,
@@ -80,16 +93,17 @@ unsafe fn multiply_tile<
     const ROWS: usize,
 >(
     tile: &Tile,
+    (top, ahead): (usize, &mut *const u8),
     add_products: impl Fn(V, [V; A], [V; B]) -> V,
 ) {
     // SAFETY: the caller's promise.
     unsafe {
         // Hidden, so that the rows share one index.
-        let rows: [_; ROWS] = black_box(from_fn(|row| tile.a.add(row * tile.a_stride)));
+        let rows: [_; ROWS] = black_box(from_fn(|row| tile.a.add((top + row) * tile.a_stride)));
         let zero = V::splat(0);
         let mut sums = [[zero; 2]; ROWS];
         for (row, sums) in sums.iter_mut().enumerate() {
-            *sums = [V::splat(*tile.initial.add(row)); 2];
+            *sums = [V::splat(*tile.initial.add(top + row)); 2];
         }
         // Adds a step to some of the two vectors, each given with where its first unit of B is.
         macro_rules! add_step {
@@ -108,12 +122,12 @@ unsafe fn multiply_tile<
                 }
             };
         }
-        let (mut start, mut b, (mut ahead, ahead_step)) = (0, tile.b, tile.ahead);
+        let (mut start, mut b, ahead_step) = (0, tile.b, tile.ahead.1);
         while start < tile.depth {
-            prefetch(ahead);
+            prefetch(*ahead);
             add_step!(start, 2 * V::LANES, 0: b, 1: b.add(V::LANES));
             (start, b) = (start + A, b.add(2 * B * V::LANES));
-            ahead = ahead.wrapping_add(ahead_step);
+            *ahead = ahead.wrapping_add(ahead_step);
         }
         let [low, high] = tile.repeats;
         for (index, &start) in low.starts.iter().enumerate() {
@@ -122,7 +136,7 @@ unsafe fn multiply_tile<
         for (index, &start) in high.starts.iter().enumerate() {
             add_step!(start, V::LANES, 1: high.weights.as_ptr().add(index * B * V::LANES));
         }
-        for (row, [low, high]) in sums.into_iter().enumerate() {
+        for (row, [low, high]) in (top..).zip(sums) {
             low.store(tile.y.add(row * tile.y_stride));
             high.store(tile.y.add(row * tile.y_stride + V::LANES));
         }
@@ -178,8 +192,12 @@ macro_rules! kernel {
         unsafe fn function<const ROWS: usize>(tile: &Tile) {
             const METHOD: Method = Method::$method;
             const A: usize = METHOD.units() * METHOD.widening();
-            // SAFETY: the caller's promise.
-            unsafe { multiply_tile::<$V, A, { METHOD.units() }, ROWS>(tile, $add) }
+            let mut ahead = tile.ahead.0;
+            for index in 0..tile.count {
+                let place = (index * ROWS, &mut ahead);
+                // SAFETY: the caller's promise.
+                unsafe { multiply_tile::<$V, A, { METHOD.units() }, ROWS>(tile, place, $add) }
+            }
         }
         Kernel { method: Method::$method, lanes: <$V>::LANES, functions: &[$(function::<$rows>),*] }
     }};
@@ -253,43 +271,50 @@ impl Kernel {
         self.functions.len()
     }
 
-    /// Multiplies some rows of A by a panel, and writes the sums to the first columns of `y`. A row's
-    /// start from its `initial` value. Each matrix comes with the distance between its rows. Meanwhile it fetches what follows the panel.
+    /// Multiplies some rows of A by neighbouring panels of `depth` units, and writes the sums to the
+    /// first columns of `y`. A row's sums start from its `initial` value. Each matrix comes with the
+    /// distance between its rows. While one panel is in use, what follows it is fetched.
     pub fn multiply(
         &self,
-        initial: &[i32],
+        (initial, depth): (&[i32], usize),
         (a, a_stride): (&[i32], usize),
-        (panel, repeats): (&[i32], &[Repeats; 2]),
+        (panels, others): (&[i32], &[Panel]),
         (y, y_stride): (&mut [i32], usize),
     ) {
-        let (depth, units, height) =
-            (panel.len() / self.width(), self.method.units(), self.height());
-        let (rows, widening) = (initial.len(), self.method.widening());
+        let (rows, width, height) = (initial.len(), self.width(), self.height());
+        let (units, widening) = (self.method.units(), self.method.widening());
         let fits = |it: &Repeats| {
             it.weights.len() == it.starts.len() * units * self.lanes
                 && it.starts.iter().all(|start| start + units <= depth)
         };
-        assert!(depth % units == 0 && repeats.iter().all(fits));
+        assert!(depth.is_multiple_of(units));
         let a = a[..(rows - 1) * a_stride + depth * widening].as_ptr();
-        let y = y[..(rows - 1) * y_stride + self.width()].as_mut_ptr();
-        let ahead_step = (4 * units * self.width()).div_ceil(rows.div_ceil(height));
-        let mut ahead = panel.as_ptr_range().end.cast::<u8>();
-        for top in (0..rows).step_by(height) {
-            let tile = Tile {
-                a: a.wrapping_add(top * a_stride),
-                a_stride,
-                b: panel.as_ptr(),
-                initial: initial[top..].as_ptr(),
-                depth: depth * widening,
-                repeats,
-                y: y.wrapping_add(top * y_stride),
-                y_stride,
-                ahead: (ahead, ahead_step),
-            };
-            // SAFETY: the operands were checked above. The functions came from a `Simd`, so the CPU
-            // has their instructions.
-            unsafe { self.functions[height.min(rows - top) - 1](&tile) };
-            ahead = ahead.wrapping_add((ahead_step * depth) >> (units - 1));
+        let y = &mut y[..(rows - 1) * y_stride + others.len() * width];
+        let (whole, rest) = (rows / height, rows % height);
+        let ahead_step = (4 * units * width).div_ceil(whole.max(1));
+        for (index, Panel { repeats, .. }) in others.iter().enumerate() {
+            let panel = panels[index * width * depth..][..width * depth].as_ptr_range();
+            assert!(repeats.iter().all(fits));
+            for (top, count, height) in [(0, whole, height), (whole * height, 1, rest)] {
+                if count == 0 || height == 0 {
+                    continue;
+                }
+                let tile = Tile {
+                    count,
+                    a: a.wrapping_add(top * a_stride),
+                    a_stride,
+                    initial: initial[top..].as_ptr(),
+                    b: panel.start,
+                    depth: depth * widening,
+                    repeats,
+                    y: y[top * y_stride + index * width..].as_mut_ptr(),
+                    y_stride,
+                    ahead: (panel.end.cast(), ahead_step),
+                };
+                // SAFETY: the operands were checked above. The functions came from a `Simd`, so the
+                // CPU has their instructions.
+                unsafe { self.functions[height - 1](&tile) };
+            }
         }
     }
 }
