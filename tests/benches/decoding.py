@@ -12,13 +12,13 @@ from pathlib import Path
 
 import smollm2
 import staging
-from decoders import OrtSession, PlugbaySession, Session, SharedCacheSession, State
+from decoders import OrtSession, PlugbaySession, Session, SharedCacheSession
 from downloaded import downloaded
 
 KINDS = ("float32", "float16", "int4")
-ROUNDS = 5
-# Tokens in each round. The first three are not timed, since a cache starts to grow in them.
-TOKENS = 15
+ROUNDS = 7
+# In each round. The rounds go on from one another, so that no length comes back.
+TOKENS = 7
 
 
 def seconds(session: Session, tokens: Sequence[int]) -> float:
@@ -27,14 +27,14 @@ def seconds(session: Session, tokens: Sequence[int]) -> float:
     return time.perf_counter() - began
 
 
-def tokens_after(session: Session, start: State) -> float:
-    session.state = start
-    return statistics.median([seconds(session, [it]) for it in smollm2.tokens(TOKENS)][3:])
+def token(session: Session) -> float:
+    return statistics.median(seconds(session, [it]) for it in smollm2.tokens(TOKENS))
 
 
-def prompt(session: Session, start: State) -> float:
-    session.state = start
-    return seconds(session, smollm2.tokens(512))
+def prompt(session: Session) -> float:
+    start = session.state
+    taken, session.state = seconds(session, smollm2.tokens(512)), start
+    return taken
 
 
 def compare(kind: str, threads: int) -> None:
@@ -43,23 +43,22 @@ def compare(kind: str, threads: int) -> None:
     sessions: list[Session] = [PlugbaySession(model, threads), peer]
     # Only GroupQueryAttention can write into a cache that has spare room, as genai has it do.
     if kind == "int4":
-        sessions.append(SharedCacheSession(model, threads, 2048 + TOKENS))
+        sessions.append(SharedCacheSession(model, threads, 2048 + ROUNDS * TOKENS))
     empty = [session.state for session in sessions]
     works = [("A prompt of 512", 0, prompt)]
-    works += [(f"A token after {past:,}", past, tokens_after) for past in (32, 2048)]
+    works += [(f"A token after {past:,}", past, token) for past in (32, 2048)]
     for name, past, measure in works:
-        starts = []
         for session, state in zip(sessions, empty, strict=True):
             session.state = state
             session.predict(smollm2.tokens(past or 512))
-            starts.append(session.state if past else state)
+            session.state = session.state if past else state
         rounds = []
         for _ in range(ROUNDS):
             times = []
-            for session, start in zip(sessions, starts, strict=True):
+            for session in sessions:
                 # The other side's threads stop spinning meanwhile.
                 time.sleep(0.1)
-                times.append(measure(session, start) * 1e3)
+                times.append(measure(session) * 1e3)
             rounds.append(times)
         ours, *peers = zip(*rounds, strict=True)
         theirs = min(peers, key=statistics.median)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import plugbay
-from onnx_models import parse
+from onnx_models import parse, reference
 from queue_journal import Journal
 
 pytestmark = pytest.mark.filterwarnings("ignore::plugbay.FallbackWarning")
@@ -175,3 +175,62 @@ def test_a_loop_inside_a_model_appends_in_place_too(queue_runtime, tmp_path):
     y = plugbay.load(built.SerializeToString(), "queue", runtime=runtime).run(x)["y"]
     np.testing.assert_array_equal(y, np.concatenate([x, [[1, 2, 3, 4]] * 100]))
     assert journal.bytes("copied") < 3 * x.nbytes
+
+
+# `quarter` is the same for four tokens in a row, so it seems steady, as a value and as a size.
+DECODER = parse("""
+g (float[b, n, 4] past, float[b, m, 4] x) => (float[b, ?, 4] present, float[b, m, 4] y, float[?] z) {
+    one = Constant<value = int64 {1}>()
+    four = Constant<value = int64 {4}>()
+    zeros = Constant<value = int64[1] {0}>()
+    flat = Constant<value = int64[1] {-1}>()
+    before = Shape(past)
+    n = Gather(before, one)
+    quarter = Div(n, four)
+    sizes = Shape(x)
+    m = Gather(sizes, one)
+    end = Add(n, m)
+    range = Range(n, end, one)
+    positions = Cast<to = 1>(range)
+    column = Unsqueeze(positions, flat)
+    placed = Add(x, column)
+    line = Reshape(placed, flat)
+    new = Reshape(line, sizes)
+    present = Concat<axis = 1>(past, new)
+    keys = Transpose<perm = [0, 2, 1]>(present)
+    scores = MatMul(x, keys)
+    mixed = MatMul(scores, present)
+    factor = Cast<to = 1>(quarter)
+    scaled = Mul(mixed, factor)
+    own = Shape(scaled)
+    all = Reshape(scaled, flat)
+    moved = Add(all, line)
+    y = Reshape(moved, own)
+    count = Unsqueeze(quarter, zeros)
+    first = Slice(line, zeros, count)
+    z = Add(first, first)
+}""")
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_each_token_is_right_though_sizes_that_seemed_steady_change(reruns, device):
+    step, random = reruns.load(DECODER, device), np.random.default_rng(0)
+    for batch in (2, 3, 2):
+        ours = theirs = np.zeros((batch, 0, 4), np.float32)
+        for count in [4, *[1] * 9, 2, 2, 2, 2, *[1] * 6]:
+            x = random.integers(-2, 3, (batch, count, 4)).astype(np.float32)
+            results, expected = step(ours, x), reference(DECODER, {"past": theirs, "x": x})
+            for result, want in zip(results, expected.values(), strict=True):
+                np.testing.assert_array_equal(result.numpy(), want, strict=True)
+            ours, theirs = results[0], expected["present"]
+
+
+def test_the_steps_that_do_not_see_the_cache_grow_are_replayed_for_each_token(reruns):
+    step, x = reruns.load(DECODER, "deferred"), np.ones((1, 1, 4), np.float32)
+    cache, replays = np.zeros((1, 0, 4), np.float32), []
+    for _ in range(40):
+        before = reruns.replays()
+        cache = step(cache, x)[0]
+        cache.numpy()
+        replays.append(reruns.replays() - before)
+    assert all(replays[10:])

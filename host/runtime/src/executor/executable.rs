@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use smallvec::SmallVec;
 
 use super::Use;
+use super::decoding::Decoding;
 use super::frame::Frame;
 use super::shape_cache::{Key, ShapeCache, Specialization};
 use super::step::{Callable, Place, Ref, Step, Varies, Visit, visits};
@@ -26,6 +27,7 @@ pub(crate) struct Outcome {
 pub(crate) struct Executable {
     /// Before the steps, so that recordings go before what they use.
     shapes: ShapeCache,
+    decoding: Option<Decoding>,
     pub(super) steps: Vec<Step>,
     pub(super) constants: Vec<Datum>,
     pub(super) outputs: Vec<Ref>,
@@ -61,6 +63,8 @@ impl Executable {
             let made = made.flat_map(|step| &step.outputs).copied();
             made.filter(|&slot| wanted[slot]).collect::<Vec<_>>()
         });
+        remembered[0].iter().for_each(|&slot| live[slot] = true);
+        let decoding = Decoding::new(&steps, &live);
         for (list, slots) in (0..).zip(&remembered) {
             for (index, &slot) in (0..).zip(slots) {
                 (homes[slot], live[slot]) = (Some((list, index)), true);
@@ -70,7 +74,7 @@ impl Executable {
             .map(|least| visits(&steps, least, live.clone()));
         let (shapes, (invariants, stretches)) =
             (ShapeCache::new(usage, visits[2].len()), Default::default());
-        Self { shapes, steps, constants, outputs, remembered, homes, invariants, visits, stretches }
+        Self { shapes, decoding, steps, constants, outputs, remembered, homes, invariants, visits, stretches }
     }
 
     /// The one step, if it does nothing but apply that on the device to its inputs in order.
@@ -133,7 +137,10 @@ impl Executable {
         }
         let known = last.take().or_else(|| self.shapes.get(&key));
         let (outcome, used) = self.run_with(context, inputs, known)?;
-        *last = Some(used);
+        if used.is_none() {
+            context.device.queue().sizes_changed();
+        }
+        *last = used;
         Ok(outcome)
     }
 
@@ -143,15 +150,22 @@ impl Executable {
         context: &OpContext<'_>,
         inputs: Vec<Datum>,
         known: Option<Arc<Specialization>>,
-    ) -> Result<(Outcome, Arc<Specialization>)> {
+    ) -> Result<(Outcome, Option<Arc<Specialization>>)> {
         if let Some(known) = known {
-            return Ok((self.run_warm(context, inputs, &known)?, known));
+            return Ok((self.run_warm(context, inputs, &known)?, Some(known)));
         }
         let key = Key::of(&inputs);
+        if let Some((decoding, invariants)) = self.decoding.as_ref().zip(self.invariants.get())
+            && decoding.takes(&inputs, &key)
+        {
+            let mut frame = Frame::new(self, inputs, [invariants, &[]]);
+            decoding.run(context, &mut frame)?;
+            return Ok((frame.finish(), None));
+        }
         let frame = self.run_first(context, inputs)?;
         let made = Arc::new(Specialization::new(key, frame.copies(&self.remembered[1])));
         self.shapes.insert(&made, self.bytes_of(&made.constants));
-        Ok((frame.finish(), made))
+        Ok((frame.finish(), Some(made)))
     }
 
     /// Works out every step that depends on the inputs or on their shapes.
@@ -178,18 +192,10 @@ impl Executable {
         let visits = &self.visits[2];
         // No lock is held meanwhile, since a child that is forked then would wait for it for ever.
         if self.stretches.get().is_none() {
-            _ = self.stretches.set(stretch::find(self, visits, context.device));
+            _ = self.stretches.set(stretch::find_for_a_shape(self, visits, context.device));
         }
         let stretches = self.stretches.get().expect("they were just set");
-        let mut next = 0;
-        for (stretch, schedules) in stretches.iter().zip(known.schedules(stretches.len())) {
-            let (before, own) =
-                (&visits[next..stretch.visits.start], &visits[stretch.visits.clone()]);
-            before.iter().try_for_each(|visit| frame.visit(context, visit))?;
-            let is_done = stretch.run(context, &mut frame, own, schedules)?;
-            next = if is_done { stretch.visits.end } else { stretch.visits.start };
-        }
-        visits[next..].iter().try_for_each(|visit| frame.visit(context, visit))?;
+        stretch::run_all(context, &mut frame, visits, stretches, known.schedules(stretches.len()))?;
         Ok(frame.finish())
     }
 

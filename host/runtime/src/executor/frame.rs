@@ -5,11 +5,13 @@ use smallvec::smallvec;
 use super::bodies::Bodies;
 use super::control;
 use super::executable::{Executable, Fallbacks, Outcome};
+use super::shape_cache::SMALL;
 use super::step::{Callable, Place, Ref, Step, Visit};
 use crate::Result;
 use crate::kernels::{Datum, OpContext, Source, Sources};
+use crate::ops::Operand;
 use crate::plugin::check_cancellation;
-use crate::tensor::View;
+use crate::tensor::{View, shape};
 
 pub(super) struct Frame<'a> {
     pub executable: &'a Executable,
@@ -50,6 +52,15 @@ impl<'a> Frame<'a> {
 
     pub(super) fn copies(&self, slots: &[usize]) -> Vec<Datum> {
         slots.iter().map(|&slot| self.get(Ref::Slot(slot)).clone()).collect()
+    }
+
+    /// Whether what is left of a step's results is small enough for a schedule to keep.
+    pub(super) fn made_little(&self, step: &Step) -> bool {
+        step.outputs.iter().filter_map(|&slot| self.slots[slot].as_ref()).all(|datum| {
+            let Operand { dtype, shape, .. } = datum.source().operand();
+            matches!(datum, Datum::View(_) | Datum::Array(_))
+                && shape::byte_size(dtype, shape).is_ok_and(|size| size <= SMALL)
+        })
     }
 
     #[inline]

@@ -11,7 +11,7 @@ use super::Executable;
 use super::arena::{self, Lifetime};
 use super::frame::Frame;
 use super::replay::Replay;
-use super::step::Visit;
+use super::step::{Varies, Visit};
 use super::stretch::Stretch;
 use crate::device::{Capture, Fault, Faults, Queue, Storage};
 use crate::kernels::{Base, CallFrame, Data, Datum, DryRun, Launch, Log, OpContext, Target, WORDS};
@@ -90,8 +90,8 @@ impl Drop for Schedule {
     }
 }
 
-/// Takes the stretch's steps with placeholders for its inputs, and leaves the frame as it was. Gives
-/// what they would do, the step of each launch, and the stretch's outputs.
+/// Takes the stretch's steps with placeholders for its inputs, and leaves the frame as it was. Those
+/// that vary by shape are really done. Gives what the others would do, the step of each launch, and the stretch's outputs.
 fn rehearse(
     run: &OpContext<'_>,
     queue: &Arc<Queue>,
@@ -100,6 +100,7 @@ fn rehearse(
     visits: &[Visit],
 ) -> Result<(Log, Vec<usize>, Vec<Datum>)> {
     let (dry_run, mut real, mut shared) = (DryRun::new(), Vec::new(), Vec::new());
+    let compared: Vec<_> = stretch.compared.iter().map(|it| frame.slots[it.0].clone()).collect();
     for (index, &(slot, _)) in stretch.inputs.iter().enumerate() {
         let view = frame.view(slot).expect("a stretch with a key is given views");
         let stand_in = dry_run.stand_in(queue, view);
@@ -108,13 +109,23 @@ fn rehearse(
         real.push(frame.slots[slot].replace(Datum::View(stand_in)));
     }
     let context = OpContext { dry_run: Some(&dry_run), profiler: None, ..run.on(run.device) };
-    let mut steps = Vec::new();
+    let for_real = OpContext { dry_run: None, ..context.on(run.device) };
+    // Being held, what follows from shapes is not offered to a launch to overwrite.
+    let (mut steps, mut held) = (Vec::new(), Vec::new());
     let outcome = visits.iter().try_for_each(|visit| {
-        frame.visit(&context, visit).map(|()| steps.resize(dry_run.launches(), visit.step))
+        let step = &frame.executable.steps[visit.step];
+        if step.varies == Varies::ByRun {
+            return frame.visit(&context, visit).map(|()| steps.resize(dry_run.launches(), visit.step));
+        }
+        frame.visit(&for_real, visit)?;
+        held.extend(step.outputs.iter().map(|&slot| frame.slots[slot].clone()));
+        let too_large = || Error::new(Code::ResourceExhausted, "its constants are too large to keep");
+        frame.made_little(step).then_some(()).ok_or_else(too_large)
     });
     let outputs = stretch.outputs.iter().filter_map(|&slot| frame.slots[slot].take()).collect();
     let made = visits.iter().flat_map(|visit| &frame.executable.steps[visit.step].outputs);
     made.for_each(|&slot| frame.slots[slot] = None);
+    stretch.compared.iter().zip(compared).for_each(|(it, datum)| frame.slots[it.0] = datum);
     stretch.inputs.iter().zip(real).for_each(|(&(slot, _), datum)| frame.slots[slot] = datum);
     outcome.map(|()| (dry_run.finish(), steps, outputs))
 }

@@ -8,10 +8,11 @@ use plugbay_api::raw::PlugbayDType;
 use smallvec::SmallVec;
 
 use super::Use;
-use super::stretch::Schedules;
-use crate::kernels::Datum;
+use super::stretch::{Read, Schedules};
+use crate::kernels::{Datum, OpContext, Source};
 use crate::ops::Operand;
 use crate::plugin::PerProcess;
+use crate::tensor::shape::{self, MAX_RANK};
 
 const MOST_SHAPES: usize = 32;
 /// Masks and the like follow from shapes alone, and can be large. So can schedules.
@@ -22,7 +23,7 @@ const MOST_BYTES_IN_A_BODY: usize = 1 << 20;
 const STEP_BYTES: usize = 1 << 10;
 /// Of the entries that so many runs have not used, only small ones stay.
 const MOST_IDLE_RUNS: u64 = 64;
-const SMALL: usize = 64 << 10;
+pub(super) const SMALL: usize = 64 << 10;
 
 /// Types and whatever else a cache depends on, as numbers.
 #[derive(Clone, Default, PartialEq)]
@@ -41,6 +42,32 @@ impl Key {
         let PlugbayDType { code, bits, .. } = dtype.into();
         self.0.push(i64::from(code) | i64::from(bits) << 8 | (shape.len() as i64) << 16);
         shape.iter().for_each(|&size| self.0.push(size));
+    }
+
+    /// Adds as much of a tensor as is read. Values must be few, and on the host.
+    pub(super) fn add_read(
+        &mut self,
+        context: &OpContext<'_>,
+        datum: &Datum,
+        read: Read,
+    ) -> Option<()> {
+        let (source, operand) = (datum.source(), datum.source().operand());
+        self.add(operand);
+        match (read, source) {
+            (_, Source::Described(_) | Source::Sequence(_) | Source::Nothing) => return None,
+            (Read::Layout, Source::View(view)) => self.0.extend_from_slice(view.layout.strides()),
+            (Read::Values, Source::View(view)) if !view.is_on(context.device.cpu().queue()) => {
+                return None;
+            }
+            (Read::Values, _) if shape::product(operand.shape) > MAX_RANK as i64 => return None,
+            (Read::Values, _) => {
+                let array = OpContext::new(context.device).to_array(source).ok()?;
+                let word = |bytes: &[u8]| bytes.iter().fold(0, |all, &it| all << 8 | i64::from(it));
+                self.0.extend(array.bytes().chunks(8).map(word));
+            }
+            _ => {}
+        }
+        Some(())
     }
 }
 

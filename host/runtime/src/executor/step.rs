@@ -65,6 +65,19 @@ impl Step {
         self.inputs.iter().flatten().filter_map(|input| input.slot())
     }
 
+    /// The same, each after its index among the inputs.
+    pub(super) fn indexed_slots(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.inputs.iter().enumerate().filter_map(|(index, input)| Some((index, (*input)?.slot()?)))
+    }
+
+    pub(super) fn op(&self) -> Option<&Op> {
+        match &self.callable {
+            Callable::Kernel(binding) => Some(binding.op()),
+            Callable::Builtin(op) | Callable::Append(op) | Callable::Deferred(op) => Some(op),
+            Callable::Control(_) | Callable::Part(_) | Callable::Move => None,
+        }
+    }
+
     /// Runs an op. `dying` has a bit for each input that nothing reads afterwards.
     #[inline]
     pub(super) fn run(

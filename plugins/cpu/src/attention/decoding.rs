@@ -23,27 +23,34 @@ pub const MOST_ROWS: usize = 8;
 const SPAN: usize = 256;
 /// How many keys ahead memory is asked for. The rows of a cache have gaps between them, which the CPU
 /// does not foresee.
-const AHEAD: usize = 16;
+const AHEAD: usize = 8;
+/// This many heads are read together, since a growing cache has them side by side.
+const MOST_HEADS: usize = 8;
 
 pub fn attend(machine: &Machine, problem: &Attention, y: &mut [f32]) -> Result<()> {
     let ([batch, keys, kv_heads, width], rows) = (problem.k.shape, problem.rows());
     let (spans, v_width) = (keys.div_ceil(SPAN), problem.v.shape[3]);
     // For each row and span: the greatest score, the total of the weights, and the sums.
-    let (line, room) = (2 + v_width, rows.saturating_mul(width.saturating_add(SPAN)));
+    let (line, together) = (2 + v_width, kv_heads.min(MOST_HEADS));
+    let room = (together * rows).saturating_mul(width.saturating_add(SPAN));
     let count = (batch * kv_heads * rows * line).saturating_mul(spans);
     ensure_room(count.saturating_add(room), size_of::<f32>())?;
     let mut partials = vec![0.0; count];
     let cost = problem.cost().saturating_mul(4);
     machine.for_rows(&mut partials, rows * line, cost, &|first, partials| {
         with_workspace(room, |memory| {
-            // A span's heads come in turn, since a growing cache has them side by side.
-            for (item, partials) in (first..).zip(partials.chunks_mut(rows * line)) {
+            let (mut item, mut rest) = (first, partials);
+            while !rest.is_empty() {
                 let (batch, kv_head) = (item / kv_heads / spans, item % kv_heads);
+                let heads = together.min(kv_heads - kv_head).min(rest.len() / (rows * line));
+                let (partials, kv_heads_here) =
+                    (take(&mut rest, heads * rows * line), kv_head..kv_head + heads);
                 let start = item / kv_heads % spans * SPAN;
                 let seen = |index| problem.visible(problem.row(batch, kv_head, index));
                 let part = within(&(seen(0).start..seen(rows - 1).end), &(start..start + SPAN));
-                let span =
-                    Span { problem, batch, kv_head, keys: start + part.start..start + part.end };
+                let keys = start + part.start..start + part.end;
+                let span = Span { problem, batch, kv_heads: kv_heads_here, keys };
+                item += heads;
                 // SAFETY: a `Simd` holds only a level whose features were detected.
                 with_floats!(machine.simd, V => {
                     V::enter(#[inline(always)] |fma| span.run(V::splat(0.0), fma, memory, partials))
@@ -71,11 +78,11 @@ pub fn attend(machine: &Machine, problem: &Attention, y: &mut [f32]) -> Result<(
     Ok(())
 }
 
-/// Some keys of one head of K and V.
+/// Some keys of some heads of K and V.
 struct Span<'a> {
     problem: &'a Attention<'a>,
     batch: usize,
-    kv_head: usize,
+    kv_heads: Range<usize>,
     keys: Range<usize>,
 }
 
@@ -85,23 +92,26 @@ impl<'a> Span<'a> {
     fn run<V: Lanes>(&self, zero: V, fma: Fma, mut memory: &mut [f32], partials: &mut [f32]) {
         let (problem, count, rows) = (self.problem, self.keys.len(), self.problem.rows());
         let [width, v_width] = problem.widths();
-        let (scores, queries) = (take(&mut memory, rows * SPAN), take(&mut memory, rows * width));
-        for index in 0..rows {
-            let Row { batch, head, query } = problem.row(self.batch, self.kv_head, index);
+        let (all, line) = (self.kv_heads.len() * rows, 2 + v_width);
+        let (scores, queries) = (take(&mut memory, all * SPAN), take(&mut memory, all * width));
+        let row = |at: usize| problem.row(self.batch, self.kv_heads.start + at / rows, at % rows);
+        for index in 0..all {
+            let Row { batch, head, query } = row(index);
             let line = &mut queries[index * width..][..width];
             problem.q.read([batch, query, head, 0], line, |x| x * problem.scale);
         }
         for at in (0..count).step_by(4) {
-            let keys = self.four(&problem.k, at);
-            for index in 0..rows {
-                let products = dots(zero, &queries[index * width..][..width], keys);
-                scores[index * SPAN + at..][..4].copy_from_slice(&products);
+            for (head, kv_head) in self.kv_heads.clone().enumerate() {
+                let keys = self.four(&problem.k, kv_head, at);
+                for index in head * rows..(head + 1) * rows {
+                    let products = dots(zero, &queries[index * width..][..width], keys);
+                    scores[index * SPAN + at..][..4].copy_from_slice(&products);
+                }
             }
         }
-        let lines = scores.chunks_exact_mut(SPAN).zip(partials.chunks_exact_mut(2 + v_width));
+        let lines = scores.chunks_exact_mut(SPAN).zip(partials.chunks_exact_mut(line));
         for (index, (scores, partial)) in lines.enumerate() {
-            let row = problem.row(self.batch, self.kv_head, index);
-            partial[..2].copy_from_slice(&self.weigh(fma, row, &mut scores[..count]));
+            partial[..2].copy_from_slice(&self.weigh(fma, row(index), &mut scores[..count]));
             // The repeats of the last key share its weight, since 0 would make NaN of an infinity.
             for at in count..count.next_multiple_of(4) {
                 scores[at - 1] /= 2.0;
@@ -109,21 +119,23 @@ impl<'a> Span<'a> {
             }
         }
         for at in (0..count).step_by(4) {
-            let values = self.four(&problem.v, at);
-            let lines = scores.chunks_exact(SPAN).zip(partials.chunks_exact_mut(2 + v_width));
-            for (weights, partial) in lines {
-                add_weighted(zero, &weights[at..][..4], values, &mut partial[2..]);
+            for (head, kv_head) in self.kv_heads.clone().enumerate() {
+                let values = self.four(&problem.v, kv_head, at);
+                for index in head * rows..(head + 1) * rows {
+                    let sums = &mut partials[index * line + 2..][..v_width];
+                    add_weighted(zero, &scores[index * SPAN + at..][..4], values, sums);
+                }
             }
         }
     }
 
     /// The rows of four keys from `at` on. Past the last key they repeat it.
     #[inline(always)]
-    fn four(&self, source: &Strided<'a, f32>, at: usize) -> [&'a [f32]; 4] {
+    fn four(&self, source: &Strided<'a, f32>, kv_head: usize, at: usize) -> [&'a [f32]; 4] {
         let mut rows = [&[][..]; 4];
         for (row, key) in rows.iter_mut().zip(self.keys.start + at..) {
-            *row = source.row([self.batch, key.min(self.keys.end - 1), self.kv_head]);
-            source.prefetch([self.batch, key + AHEAD, self.kv_head]);
+            *row = source.row([self.batch, key.min(self.keys.end - 1), kv_head]);
+            source.prefetch([self.batch, key + AHEAD, kv_head]);
         }
         rows
     }
