@@ -218,6 +218,46 @@ pub mod x86 {
         _mm512_add_epi32(sum, _mm512_madd_epi16(a, b))
     }
 
+    /// AVX-512 with VNNI, which multiplies pairs and adds them to a sum in one instruction.
+    #[derive(Clone, Copy)]
+    #[repr(transparent)]
+    pub struct Vnni(pub __m512i);
+
+    /// The compiler splits the intrinsic back into a multiply and an add, to shorten its latency.
+    #[inline]
+    #[target_feature(enable = "avx512f,avx512vnni")]
+    fn add_products_vnni(a: __m512i, b: __m512i, mut sum: __m512i) -> __m512i {
+        // SAFETY: the instruction touches only these registers.
+        unsafe {
+            std::arch::asm!(
+                "vpdpwssd {}, {}, {}",
+                inout(zmm_reg) sum,
+                in(zmm_reg) a,
+                in(zmm_reg) b,
+                options(pure, nomem, nostack, preserves_flags),
+            );
+        }
+        sum
+    }
+
+    impl Vector for Vnni {
+        type Element = i32;
+        const LANES: usize = 16;
+        const IS_FUSED: bool = true;
+
+        #[target_feature(enable = "avx2,fma,avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+        unsafe fn enter<R>(body: impl FnOnce(Fma) -> R) -> R {
+            body(Fma::BASELINE)
+        }
+
+        intrinsics! {
+            [unsafe] splat(value: i32) = Self(__m512i::splat(value));
+            [unsafe] load(from: *const i32) = Self(__m512i::load(from));
+            [] add(self, other: Self) = Self(_mm512_add_epi32(self.0, other.0));
+            [] mul_add(self, factor: Self, sum: Self) = Self(add_products_vnni(self.0, factor.0, sum.0));
+        }
+    }
+
     impl Floats for __m256 {
         intrinsics! {
             [unsafe] load_evens(from: *const f32) = {

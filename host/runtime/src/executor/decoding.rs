@@ -128,7 +128,8 @@ fn read(executable: &Executable, step: &Step, index: usize, slot: usize) -> Read
         Read::Settled
     } else if definition.is_some_and(|it| it.reads_only_shape(index)) {
         Read::Shape
-    } else if step.varies < Varies::ByRun || definition.is_some_and(|it| it.role(index) == Role::Host)
+    } else if step.varies < Varies::ByRun
+        || definition.is_some_and(|it| it.role(index) == Role::Host)
     {
         Read::Values
     } else {

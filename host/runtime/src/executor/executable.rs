@@ -74,7 +74,18 @@ impl Executable {
             .map(|least| visits(&steps, least, live.clone()));
         let (shapes, (invariants, stretches)) =
             (ShapeCache::new(usage, visits[2].len()), Default::default());
-        Self { shapes, decoding, steps, constants, outputs, remembered, homes, invariants, visits, stretches }
+        Self {
+            shapes,
+            decoding,
+            steps,
+            constants,
+            outputs,
+            remembered,
+            homes,
+            invariants,
+            visits,
+            stretches,
+        }
     }
 
     /// The one step, if it does nothing but apply that on the device to its inputs in order.

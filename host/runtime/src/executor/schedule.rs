@@ -115,11 +115,14 @@ fn rehearse(
     let outcome = visits.iter().try_for_each(|visit| {
         let step = &frame.executable.steps[visit.step];
         if step.varies == Varies::ByRun {
-            return frame.visit(&context, visit).map(|()| steps.resize(dry_run.launches(), visit.step));
+            return frame
+                .visit(&context, visit)
+                .map(|()| steps.resize(dry_run.launches(), visit.step));
         }
         frame.visit(&for_real, visit)?;
         held.extend(step.outputs.iter().map(|&slot| frame.slots[slot].clone()));
-        let too_large = || Error::new(Code::ResourceExhausted, "its constants are too large to keep");
+        let too_large =
+            || Error::new(Code::ResourceExhausted, "its constants are too large to keep");
         frame.made_little(step).then_some(()).ok_or_else(too_large)
     });
     let outputs = stretch.outputs.iter().filter_map(|&slot| frame.slots[slot].take()).collect();

@@ -19,14 +19,16 @@ use plugbay_api::{DType, Result};
 use self::epilogue::Epilogue;
 pub use self::format::{Format, Widens};
 pub use self::matrix::{Batch, Matrix};
-pub use self::microkernel::{CACHE_LINE, HEIGHT, MOST_COLUMNS, Microkernel, Panels, Tiled, prefetch};
+pub use self::microkernel::{
+    CACHE_LINE, HEIGHT, MOST_COLUMNS, Microkernel, Panels, Tiled, prefetch,
+};
 pub use self::pack::pack;
 use self::stored::Stored;
 pub use self::stored::vectors_across;
 pub use self::streams::{STREAMS, abreast, read_ahead, share_panels};
 use self::thin::Thin;
 use self::tiling::Finish;
-pub use self::tiling::{Encoded, PRODUCTS_PER_COST, Right, multiply, multiply_and_add};
+pub use self::tiling::{Encoded, PRODUCTS_PER_COST, Right, multiply_and_add};
 use crate::activation::Activation;
 use crate::kernels::{Call, Input, Kernels, Setup, Spec, output, with_type};
 use crate::machine::Machine;

@@ -13,7 +13,14 @@ mod rotary;
 use super::*;
 
 pub(super) fn ops() -> Vec<Definition> {
-    let families =
-        [attention::ops, dynamic::ops, fused::ops, grouped_query::ops, norms::ops, qoperators::ops, rotary::ops];
+    let families = [
+        attention::ops,
+        dynamic::ops,
+        fused::ops,
+        grouped_query::ops,
+        norms::ops,
+        qoperators::ops,
+        rotary::ops,
+    ];
     families.into_iter().flat_map(|family| family()).collect()
 }
