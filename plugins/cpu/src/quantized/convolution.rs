@@ -8,6 +8,8 @@ use plugbay_api::{DType, Error, Result};
 use super::depthwise::{Depthwise, Layout};
 use super::gemm::{Block, COLUMNS, Product, SLACK, cost, for_products};
 use super::panels::{Panels, Weights};
+#[cfg(target_arch = "x86_64")]
+use super::planar::Planar;
 use super::runs::Steps;
 use super::windows::Windows;
 use super::{BYTES, Requantizer, bytes, flip};
@@ -150,10 +152,20 @@ impl Prepared {
             ),
         };
         let (products, x) = (groups * x.shape()[0] as usize, input::<u8>(call, 0)?);
+        let steps = Steps { flip: x_flip, zero };
+        #[cfg(target_arch = "x86_64")]
+        let planar = match &results {
+            Results::Bytes(y, it) => Planar::new(self.simd, (x, steps), (&w_zeros, bias), (y, it)),
+            Results::Sums(_) => None,
+        };
         if let Some(layout) = Layout::of(axes).filter(|_| filters.is_depthwise()) {
             ensure_room(layout.room(), 2 * machine.pool.threads())?;
-            let (steps, filters) = (Steps { flip: x_flip, zero }, bytes(w)?);
-            let (flip, zeros) = (w_flip, &w_zeros[..]);
+            let (filters, flip, zeros) = (bytes(w)?, w_flip, &w_zeros[..]);
+            #[cfg(target_arch = "x86_64")]
+            if let Some(planar) = planar.filter(|_| count == 1) {
+                planar.depthwise(machine, layout, groups, (filters, flip));
+                return Ok(());
+            }
             Depthwise { layout, x, steps, filters, flip, zeros, each: count, bias }
                 .compute(machine, &results);
             return Ok(());
@@ -171,6 +183,12 @@ impl Prepared {
             (x.len() / (products * channels).max(1), product(axes, |it| it.output));
         // Where each window is its own pixel, turning the image is all that it takes.
         let is_pointwise = axes.iter().all(|it| (it.taps, it.stride, it.pads) == (1, 1, [0; 2]));
+        #[cfg(target_arch = "x86_64")]
+        if let Some(planar) = planar.filter(|_| is_pointwise && groups == 1)
+            && planar.pointwise(machine, pixels, (&panels[0], units))
+        {
+            return Ok(());
+        }
         let (mut images, mut windows) = (x, None);
         if channels > 0 && !is_pointwise {
             let turned = call.scratch(DType::U8, x.len() + SLACK)?.values::<u8>()?;

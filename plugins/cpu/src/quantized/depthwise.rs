@@ -17,8 +17,8 @@ const WIDENED: usize = 1 << 12;
 /// The two axes of a plane.
 #[derive(Clone, Copy)]
 pub struct Layout {
-    down: Axis,
-    along: Axis,
+    pub down: Axis,
+    pub along: Axis,
     /// The elements from one widened row to the next, and in a widened plane.
     pitch: usize,
     size: usize,

@@ -8,6 +8,8 @@ mod linear;
 mod lstm;
 mod packed;
 mod panels;
+#[cfg(target_arch = "x86_64")]
+mod planar;
 mod product;
 mod runs;
 #[cfg(test)]

@@ -61,7 +61,9 @@ impl Weights<'_> {
         let time = |kernel: &Kernel| {
             let (mut repeats, each) = (<[Repeats; 2]>::default(), 4 * kernel.method.units());
             let samples = if kernel.method.limits_weights() { blocks.min(SAMPLES) } else { 0 };
-            for block in (0..samples).map(|sample| sample * blocks / samples) {
+            for sample in 0..samples {
+                // Even spacing alone could land on the same step of every panel.
+                let block = sample * blocks / samples + sample % (blocks / samples);
                 let mut terms = [[0; WIDEST]; STEP];
                 self.read(simd, [block % steps * STEP, block / steps * width], width, &mut terms);
                 terms.chunks_mut(each).for_each(|step| limit(kernel, step, 0, &mut repeats));

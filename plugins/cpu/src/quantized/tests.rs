@@ -55,7 +55,8 @@ fn every_method_is_exact_for_any_weights() {
         };
         let want: Vec<_> = (0..m * n).map(sum).collect();
         for machine in machines() {
-            for &kernel in Kernel::all(machine.simd).iter().chain([&emulated::VNNI]) {
+            let kernels = [&Kernel::all(machine.simd)[..1], Kernel::of(machine.simd, false)];
+            for &kernel in kernels.into_iter().flatten().chain([&emulated::VNNI]) {
                 let mut panels = Panels::new(kernel, k, n);
                 let mut units = vec![-1; panels.units()];
                 panels.pack(machine, Weights { values: b, flip: 0 }, &mut units);

@@ -7,7 +7,7 @@ use std::array::from_fn;
 use std::hint::black_box;
 
 use crate::matmul::prefetch;
-use crate::simd::{Level, Simd};
+use crate::simd::Simd;
 use crate::vector::Vector;
 
 /// The most columns in a panel, at any level.
@@ -15,6 +15,7 @@ pub const WIDEST: usize = 32;
 
 /// How the terms are multiplied and added up. Each is exact for the weights that it is given.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(target_arch = "x86_64"), allow(dead_code))]
 pub enum Method {
     /// In 16 bits, by Winograd's inner product: (a₀ + b₁)(a₁ + b₀) is two of the products, plus a₀a₁ and
     /// b₀b₁. That halves the multiplications. B is unsigned, and each unit of A is widened to two: its
@@ -224,11 +225,20 @@ macro_rules! without_vnni {
 impl Kernel {
     /// Those that the level has. The first puts no limit on the weights.
     pub fn all(simd: Simd) -> &'static [Self] {
+        Self::of(simd, true)
+    }
+
+    /// With VNNI, if that is allowed and the CPU has it.
+    #[cfg_attr(not(target_arch = "x86_64"), allow(unused_variables))]
+    pub fn of(simd: Simd, vnni: bool) -> &'static [Self] {
         #[cfg(target_arch = "x86_64")]
         use std::arch::x86_64::*;
+
+        #[cfg(any(target_arch = "x86_64", test))]
+        use crate::simd::Level;
         match simd.level() {
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 if is_x86_feature_detected!("avx512vnni") => &[kernel!(
+            Level::Avx512 if vnni && is_x86_feature_detected!("avx512vnni") => &[kernel!(
                 Dot, __m512i, "avx512f,avx512bw,avx512vnni", [1 2 3 4 5 6],
                 |sum, [a], [b]| _mm512_dpbusd_epi32(sum, a, b)
             )],
@@ -243,7 +253,7 @@ impl Kernel {
                 )
             }
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 if is_x86_feature_detected!("avxvnni") => &[kernel!(
+            Level::Avx2 if vnni && is_x86_feature_detected!("avxvnni") => &[kernel!(
                 Dot, __m256i, "avx2,avxvnni", [1 2 3 4 5 6],
                 |sum, [a], [b]| _mm256_dpbusd_avx_epi32(sum, a, b)
             )],

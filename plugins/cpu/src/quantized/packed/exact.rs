@@ -12,11 +12,15 @@ use crate::matmul::{
     CACHE_LINE, Encoded, HEIGHT, MOST_COLUMNS, Matrix, PRODUCTS_PER_COST, Right, STREAMS, abreast,
     multiply_and_add, read_ahead, share_panels, vectors_across,
 };
+#[cfg(any(target_arch = "x86_64", test))]
 use crate::simd::Level;
 use crate::vector::{Floats, Vector};
 
 /// Up to this many rows are each multiplied alone.
 const FEW_ROWS: usize = 2;
+/// A run is added up before it is scaled, so its sum may be this many times A's peak. Where that
+/// overflows, the row is multiplied again, divided by this.
+const HEADROOM: f32 = (256 * LONGEST_RUN) as f32;
 
 /// Chooses `$function::<V, BITS>` for a layout.
 macro_rules! for_layout {
@@ -66,7 +70,14 @@ pub fn multiply_row(product: &Product, row: usize, panels: Range<usize>, y: &mut
         let b = group.map(|panel| product.weights.panel(panel));
         let mut sums = [[0.0; MOST_COLUMNS]; STREAMS];
         // SAFETY: the function is for the layout, and the panels are whole and long enough.
-        unsafe { sum(layout, a, &b[..count], &mut sums) };
+        let add = |a: &[f32], sums: &mut _| unsafe { sum(layout, a, &b[..count], sums) };
+        add(a, &mut sums);
+        if !sums.as_flattened().iter().fold(true, |all, sum| all & sum.is_finite()) {
+            let mut again = [[0.0; MOST_COLUMNS]; STREAMS];
+            add(&Vec::from_iter(a.iter().map(|a| a / HEADROOM)), &mut again);
+            let pairs = sums.as_flattened_mut().iter_mut().zip(again.as_flattened());
+            pairs.filter(|it| !it.0.is_finite()).for_each(|(sum, again)| *sum = again * HEADROOM);
+        }
         for (&panel, sums) in group[..count].iter().zip(&sums) {
             product.finish(panel, sums, &mut y[(panel - panels.start) * layout.width..]);
         }

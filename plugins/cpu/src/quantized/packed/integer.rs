@@ -19,7 +19,7 @@ use crate::matmul::{
     share_panels, vectors_across,
 };
 use crate::room::ensure_room;
-use crate::simd::{Level, Simd};
+use crate::simd::Simd;
 use crate::vector::{Floats, Vector};
 use crate::workspace::with_workspace;
 
@@ -44,8 +44,11 @@ type Tile = unsafe fn(&Layout, &[i32], &[*const u8], &mut Totals);
 #[derive(Clone, Copy)]
 pub struct Tiles([Tile; 2]);
 
-/// `None` at the portable level, whose integer products are no faster than its floats.
-pub fn tiles(simd: Simd, bits: usize) -> Option<Tiles> {
+/// `None` at the portable level, whose integer products are no faster than its floats. VNNI is used
+/// if that is allowed and the CPU has it.
+#[cfg_attr(not(target_arch = "x86_64"), allow(unused))]
+pub fn tiles(simd: Simd, bits: usize, vnni: bool) -> Option<Tiles> {
+    use crate::simd::Level;
     macro_rules! of {
         ($V:ty) => {
             Some(Tiles(match bits {
@@ -56,7 +59,9 @@ pub fn tiles(simd: Simd, bits: usize) -> Option<Tiles> {
     }
     match simd.level() {
         #[cfg(target_arch = "x86_64")]
-        Level::Avx512 if is_x86_feature_detected!("avx512vnni") => of!(crate::vector::x86::Vnni),
+        Level::Avx512 if vnni && is_x86_feature_detected!("avx512vnni") => {
+            of!(crate::vector::x86::Vnni)
+        }
         #[cfg(target_arch = "x86_64")]
         Level::Avx512 => of!(std::arch::x86_64::__m512i),
         #[cfg(target_arch = "x86_64")]

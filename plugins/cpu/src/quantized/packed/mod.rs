@@ -116,7 +116,7 @@ impl Product<'_> {
 }
 
 fn multiply(machine: &Machine, product: Product, may_quantize: bool, y: &mut [f32]) -> Result<()> {
-    match integer::tiles(machine.simd, product.weights.layout.bits).filter(|_| may_quantize) {
+    match integer::tiles(machine.simd, product.weights.layout.bits, true).filter(|_| may_quantize) {
         Some(tiles) => integer::multiply(machine, tiles, product, y),
         None => {
             exact::multiply(machine, product, y);

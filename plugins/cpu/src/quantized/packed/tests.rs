@@ -51,6 +51,12 @@ impl Case {
         let (a, weights) = (Matrix::dense(&self.a, m, k), Weights::new(layout, &memory));
         let product = Product { a, weights, bias: self.bias.as_deref() };
         multiply(machine, product, may_quantize, &mut y).unwrap();
+        if let Some(tiles) = integer::tiles(machine.simd, *bits, false).filter(|_| may_quantize) {
+            let mut without_vnni = vec![f32::NAN; m * n];
+            integer::multiply(machine, tiles, product, &mut without_vnni).unwrap();
+            let bits = |y: &[f32]| Vec::from_iter(y.iter().map(|y| y.to_bits()));
+            assert!(bits(&y) == bits(&without_vnni));
+        }
         y
     }
 
@@ -136,6 +142,20 @@ fn the_largest_codes_do_not_saturate() {
         case.zeros.iter_mut().for_each(|zeros| zeros.fill(0));
         case.a.iter_mut().enumerate().for_each(|(at, a)| *a = [1.0, -1.0][at / 256 % 2]);
         case.check();
+    }
+}
+
+#[test]
+fn a_row_of_huge_numbers_does_not_overflow_before_it_is_scaled() {
+    for bits in [4, 8] {
+        let mut case = Case::new([1, 70, 40], bits, 32, false);
+        let want = case.plain_product(&case.a);
+        case.a.iter_mut().for_each(|a| *a *= 1e38);
+        case.scales.iter_mut().for_each(|scale| *scale *= 1e-8);
+        for (machine, may_quantize) in machines().zip([false, true].into_iter().cycle()) {
+            let y = Vec::from_iter(case.product(machine, may_quantize).iter().map(|y| y * 1e-30));
+            assert_close(&y, &want, 1e-4);
+        }
     }
 }
 

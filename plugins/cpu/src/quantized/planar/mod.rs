@@ -1,0 +1,85 @@
+//! Pointwise and depthwise `QLinearConv` with AVX-512 VNNI, on planes as they lie.
+//!
+//! These have so few products for each output that turning the image, or widening it, would take
+//! longer than they do. Here a vector holds neighbouring pixels, and sums become bytes in registers.
+
+mod depthwise;
+mod pointwise;
+
+use std::arch::x86_64::*;
+
+use super::Requantizer;
+use super::runs::Steps;
+use crate::disjoint::Disjoint;
+use crate::simd::{Level, Simd};
+
+/// The bytes in a vector.
+const CHUNK: usize = 64;
+
+/// Holding one is the proof that the CPU has AVX-512 and VNNI. No filter has a zero point.
+#[derive(Clone, Copy)]
+pub struct Planar<'a> {
+    x: &'a [u8],
+    steps: Steps,
+    bias: Option<&'a [i32]>,
+    y: &'a Disjoint<'a, u8>,
+    requantizer: &'a Requantizer,
+}
+
+impl<'a> Planar<'a> {
+    pub fn new(
+        simd: Simd,
+        (x, steps): (&'a [u8], Steps),
+        (w_zeros, bias): (&[i32], Option<&'a [i32]>),
+        (y, requantizer): (&'a Disjoint<'a, u8>, &'a Requantizer),
+    ) -> Option<Self> {
+        let suits = simd.level() == Level::Avx512
+            && is_x86_feature_detected!("avx512vnni")
+            && w_zeros.iter().all(|&zero| zero == 0);
+        suits.then_some(Self { x, steps, bias, y, requantizer })
+    }
+
+    /// What the sums of a filter start from, if its weights come to `total`.
+    #[inline(always)]
+    fn initial(&self, filter: usize, total: i32) -> i32 {
+        let bias = self.bias.map_or(0, |bias| bias[filter]);
+        bias.wrapping_sub(total.wrapping_mul(self.steps.zero.into()))
+    }
+}
+
+#[inline(always)]
+fn first(count: usize) -> __mmask64 {
+    if count < CHUNK { (1 << count) - 1 } else { !0 }
+}
+
+/// Up to a vector of bytes, and then zeros.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn load(bytes: &[u8]) -> __m512i {
+    // SAFETY: the mask keeps to the slice.
+    unsafe { _mm512_maskz_loadu_epi8(first(bytes.len()), bytes.as_ptr().cast()) }
+}
+
+/// Writes as much of a vector as fits.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn store(bytes: &mut [u8], vector: __m512i) {
+    // SAFETY: the mask keeps to the slice.
+    unsafe { _mm512_mask_storeu_epi8(bytes.as_mut_ptr().cast(), first(bytes.len()), vector) }
+}
+
+/// Rounds as [`Run::bytes`](super::runs::Run::bytes) does. Each 16 bytes of the result have four from
+/// each vector in turn. Where there are fewer than four vectors, the last is repeated.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+fn requantize<const N: usize>(mut sums: [__m512i; N], factor: f32, steps: Steps) -> __m512i {
+    for sum in &mut sums {
+        let scaled = _mm512_mul_ps(_mm512_cvtepi32_ps(*sum), _mm512_set1_ps(factor));
+        *sum = _mm512_cvtps_epi32(_mm512_min_ps(_mm512_set1_ps(256.0), scaled));
+    }
+    let words = |at: usize| {
+        let words = _mm512_packs_epi32(sums[at.min(N - 1)], sums[(at + 1).min(N - 1)]);
+        _mm512_add_epi16(words, _mm512_set1_epi16(steps.zero.into()))
+    };
+    _mm512_xor_si512(_mm512_packus_epi16(words(0), words(2)), _mm512_set1_epi8(steps.flip as i8))
+}
