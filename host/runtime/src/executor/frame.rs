@@ -1,5 +1,7 @@
 //! The values of one run, and a step that is worked out on them as it comes.
 
+use std::sync::Arc;
+
 use smallvec::smallvec;
 
 use super::bodies::Bodies;
@@ -54,12 +56,18 @@ impl<'a> Frame<'a> {
         slots.iter().map(|&slot| self.get(Ref::Slot(slot)).clone()).collect()
     }
 
-    /// Whether what is left of a step's results is small enough for a schedule to keep.
+    /// Whether what is left of a step's results is small enough for a schedule to keep. A view holds all
+    /// of its storage, which costs nothing only if the executable holds that too.
     pub(super) fn made_little(&self, step: &Step) -> bool {
+        let held =
+            || self.executable.constants.iter().chain(self.known[0]).flat_map(Datum::storages);
         step.outputs.iter().filter_map(|&slot| self.slots[slot].as_ref()).all(|datum| {
             let Operand { dtype, shape, .. } = datum.source().operand();
             matches!(datum, Datum::View(_) | Datum::Array(_))
                 && shape::byte_size(dtype, shape).is_ok_and(|size| size <= SMALL)
+                && datum
+                    .storages()
+                    .all(|it| it.size <= SMALL || held().any(|own| Arc::ptr_eq(own, it)))
         })
     }
 

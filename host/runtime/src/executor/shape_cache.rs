@@ -56,7 +56,10 @@ impl Key {
         match (read, source) {
             (_, Source::Described(_) | Source::Sequence(_) | Source::Nothing) => return None,
             (Read::Layout, Source::View(view)) => self.0.extend_from_slice(view.layout.strides()),
-            (Read::Values, Source::View(view)) if !view.is_on(context.device.cpu().queue()) => {
+            // A schedule may keep what it read, and a view holds all of its storage.
+            (Read::Values, Source::View(view))
+                if view.storage.size > SMALL || !view.is_on(context.device.cpu().queue()) =>
+            {
                 return None;
             }
             (Read::Values, _) if shape::product(operand.shape) > MAX_RANK as i64 => return None,

@@ -11,6 +11,7 @@ use crate::formats::onnx::{RemoteWeights, Report};
 use crate::ir::Module;
 use crate::ops::Type;
 use crate::plugin::cancellation;
+use crate::tensor::four_bit;
 use crate::{Array, Code, Device, Error, Result, Tensor, ValueInfo, spelling};
 
 /// The weights as they were loaded or traced. Functions that differ only in their outputs share them.
@@ -154,7 +155,7 @@ impl Function {
                 Err(_) if !is_input => {
                     let message = format!(
                         "{name:?} is a constant of {}, and only floating-point ones are weights",
-                        old.dtype
+                        four_bit::name(old.dtype)
                     );
                     return Err(Error::new(Code::FailedPrecondition, message));
                 }

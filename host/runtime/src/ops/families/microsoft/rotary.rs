@@ -36,6 +36,24 @@ fn rotary_embedding(
         let tokens = b.extent(x, rank - 2)?;
         let counted = formula!(b, Add({ b.counting(tokens, 0)? }, first))?;
         positions = b.with_axes(counted, 0, 1)?;
+    } else {
+        // ONNX's op would broadcast too few.
+        positions =
+            b.private_op(op, "positions", &[Some(positions), None, Some(x)]).reshape(|site| {
+                let (ids, x) = (site.input(0).shape, site.input(2).shape);
+                let wanted = [x[0], x[x.len() - 2]];
+                if ids
+                    .iter()
+                    .zip(wanted)
+                    .any(|(&size, wanted)| shape::unify(size, wanted).is_none())
+                {
+                    let (wanted, ids) = (Shown(&wanted), Shown(ids));
+                    return Err(Error::invalid(format!(
+                        "position_ids must be one number or have the shape {wanted}, but has {ids}"
+                    )));
+                }
+                site.unchanged()
+            })?;
     }
     let angles = [formula!(b, Gather(cos, positions))?, formula!(b, Gather(sin, positions))?];
     let (interleaved, part) = (op.int("interleaved"), op.int("rotary_embedding_dim"));

@@ -239,10 +239,5 @@ fn check(site: &Site<'_>) -> Result<()> {
     if slides(site.op) {
         return sequences::check_capacity(site.op, past);
     }
-    match total.filter(|&total| past >= 0 && tokens >= 0 && total > past.saturating_add(tokens)) {
-        Some(total) => Err(Error::invalid(format!(
-            "total_sequence_length is {total}, but past_key has only {past} tokens and the query {tokens}"
-        ))),
-        None => Ok(()),
-    }
+    total.map_or(Ok(()), |total| sequences::check_total(total, past, tokens))
 }

@@ -22,6 +22,16 @@ pub(super) fn check_capacity(op: &Op, capacity: i64) -> Result<()> {
     }
 }
 
+/// Refuses more tokens in all than there are.
+pub(super) fn check_total(total: i64, past: i64, tokens: i64) -> Result<()> {
+    if past >= 0 && tokens >= 0 && total > past.saturating_add(tokens) {
+        return Err(Error::invalid(format!(
+            "total_sequence_length is {total}, but past_key has only {past} tokens and the query {tokens}"
+        )));
+    }
+    Ok(())
+}
+
 /// How many of `count` tokens have left a sliding cache. When it is full, all but the window go.
 fn evicted(op: &Op, capacity: i64, count: i64) -> i64 {
     let at_once = capacity - op.int("local_window_size") + 1;
@@ -185,7 +195,10 @@ fn cache_of(site: &Site<'_>, length: i64) -> Result<Types> {
 /// A buffer with room to spare keeps its length.
 pub(super) fn infer_cache(site: &Site<'_>) -> Result<Types> {
     match (site.input(0).shape[2], site.integer(TOTAL)?) {
-        (past @ 0.., Some(total)) => cache_of(site, past.max(total)),
+        (past @ 0.., Some(total)) => {
+            check_total(total, past, site.input(1).shape[1])?;
+            cache_of(site, past.max(total))
+        }
         _ => cache_of(site, UNKNOWN),
     }
 }
