@@ -34,6 +34,7 @@ def case(random, shapes):
     w, zeros = random.integers(-128, 128, w_shape), random.integers(0, 256, 2)
     bias = random.integers(-9000, 9000, filters)
     scales = random.uniform(0.004, 0.02, filters).astype(F32) / F32(np.sqrt(w[0].size))
+    scales[0] *= random.choice([1, 1, 1, 40, 1e9])
     centred = {"x": (x - zeros[0]).astype(F32), "w": w.astype(F32)}
     # Sums of these integers are exact in float32.
     sums = reference(model([node("Conv", "x w", "y", **how)], centred, ["y"]), centred)["y"]

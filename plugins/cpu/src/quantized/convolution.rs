@@ -139,8 +139,9 @@ impl Prepared {
         let axes = &Axis::all(call, &w.shape()[2..])?;
         let zeros = |at| call.optional_input(at).map_or(Ok(&[0][..]), bytes);
         let zero = zeros(2)?[0] ^ x_flip;
-        let w_zeros = zeros(self.w[1])?.iter().cycle().take(groups * count);
-        let w_zeros: Vec<_> = w_zeros.map(|zero| i32::from((zero ^ w_flip) as i8)).collect();
+        let w_zeros = zeros(self.w[1])?.iter();
+        let mut w_zeros: Vec<_> = w_zeros.map(|zero| i32::from((zero ^ w_flip) as i8)).collect();
+        w_zeros.resize(groups * count, w_zeros[0]);
         let (results, bias) = match call.describe_output(0)?.dtype() {
             DType::I32 => (Results::Sums(Disjoint::new(output(call)?)), None),
             _ => (

@@ -1,5 +1,5 @@
 //! Runs of sixteen elements on their way between bytes, words, sums and floats. The compiler vectorises such changes of
-//! width poorly, so they are written out for AVX2, which AVX-512 uses too.
+//! width poorly, so they are written out for AVX2 and AVX-512.
 
 use std::array::from_fn;
 
@@ -11,7 +11,7 @@ pub const RUN: usize = 16;
 /// How a byte is read as a whole number of steps from its zero point, or is made of one.
 #[derive(Clone, Copy)]
 pub struct Steps {
-    /// What a byte is XORed with, so that it keeps its order as a `u8`.
+    /// What a byte is XORed with, which is 0 or 128, so that it keeps its order as a `u8`.
     pub flip: u8,
     /// As such a `u8`.
     pub zero: u8,
@@ -225,6 +225,81 @@ pub mod x86 {
             }
         }
     }
+
+    #[derive(Clone, Copy)]
+    pub struct Avx512(__m512);
+
+    macro_rules! wide_arithmetic {
+        ($($name:ident $intrinsic:ident),*) => {$(
+            #[inline(always)]
+            fn $name(self, other: Self) -> Self {
+                // SAFETY: a run exists only if the CPU has its level.
+                unsafe { Self($intrinsic(self.0, other.0)) }
+            }
+        )*};
+    }
+
+    impl Run for Avx512 {
+        #[inline(always)]
+        unsafe fn load(values: &[f32; RUN]) -> Self {
+            // SAFETY: the caller's promise.
+            unsafe { Self(_mm512_loadu_ps(values.as_ptr())) }
+        }
+
+        #[inline(always)]
+        unsafe fn of_bytes(bytes: &[u8; RUN], Steps { flip, zero }: Steps) -> Self {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let wide =
+                    _mm512_cvtepu8_epi32(_mm_xor_si128(cast(*bytes), _mm_set1_epi8(flip as i8)));
+                Self(_mm512_cvtepi32_ps(_mm512_sub_epi32(wide, _mm512_set1_epi32(zero.into()))))
+            }
+        }
+
+        #[inline(always)]
+        unsafe fn of_sums(sums: &[i32; RUN], offsets: &[i32; RUN]) -> Self {
+            // SAFETY: the caller's promise.
+            unsafe {
+                let (sums, offsets) =
+                    (_mm512_loadu_epi32(sums.as_ptr()), _mm512_loadu_epi32(offsets.as_ptr()));
+                Self(_mm512_cvtepi32_ps(_mm512_add_epi32(sums, offsets)))
+            }
+        }
+
+        wide_arithmetic!(add _mm512_add_ps, mul _mm512_mul_ps, div _mm512_div_ps);
+
+        #[inline(always)]
+        fn floats(self) -> [f32; RUN] {
+            let mut values = [0.0; RUN];
+            // SAFETY: a run exists only if the CPU has its level.
+            unsafe { _mm512_storeu_ps(values.as_mut_ptr(), self.0) };
+            values
+        }
+
+        #[inline(always)]
+        unsafe fn words(bytes: &[u8; RUN], steps: Steps, mask: &[i16; RUN]) -> [i16; RUN] {
+            // SAFETY: the caller's promise.
+            unsafe { Avx2::words(bytes, steps, mask) }
+        }
+
+        #[inline(always)]
+        unsafe fn windows(first: *const i16, taps: &[Taps], stride: usize) -> [i32; RUN] {
+            // SAFETY: the caller's promise.
+            unsafe { Avx2::windows(first, taps, stride) }
+        }
+
+        #[inline(always)]
+        fn bytes(self, Steps { flip, zero }: Steps) -> [u8; RUN] {
+            // SAFETY: a run exists only if the CPU has its level.
+            unsafe {
+                let steps = _mm512_max_ps(self.0, _mm512_set1_ps(-f32::from(zero)));
+                let steps = _mm512_min_ps(steps, _mm512_set1_ps(f32::from(!zero)));
+                let bytes = _mm512_cvtepi32_epi8(_mm512_cvtps_epi32(steps));
+                // XORing the highest bit is the same as adding it.
+                cast(_mm_add_epi8(bytes, _mm_set1_epi8((zero ^ flip) as i8)))
+            }
+        }
+    }
 }
 
 /// Evaluates `$body` with `$R` as the level's [`Run`], which it may make. It takes what it uses by
@@ -234,6 +309,14 @@ macro_rules! with_runs {
         // SAFETY: a `Simd` holds only a level whose features were detected.
         unsafe {
             match $simd {
+                #[cfg(target_arch = "x86_64")]
+                simd if simd.level() == crate::simd::Level::Avx512 => crate::simd::with_avx512(
+                    #[inline(always)]
+                    move |_| {
+                        type $R = crate::quantized::runs::x86::Avx512;
+                        $body
+                    },
+                ),
                 #[cfg(target_arch = "x86_64")]
                 simd if simd.has_avx2() => crate::simd::with_avx2(
                     #[inline(always)]

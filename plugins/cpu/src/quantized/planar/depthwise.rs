@@ -17,6 +17,9 @@ const PADDED: usize = 8 << 10;
 /// How far past its first window's last unit a chunk of outputs reads.
 const REACH: usize = 3 * CHUNK;
 
+/// Where some taps lie from the first, and their weights in every lane.
+type Unit = (usize, __m512i);
+
 /// How the outputs of a plane are covered by lines, and what lies where in a padded plane.
 struct Plan {
     down: Axis,
@@ -25,9 +28,8 @@ struct Plan {
     size: usize,
     /// A line is one row. For short ones it is the whole plane, with gaps between its rows, and this long.
     whole: Option<usize>,
-    /// Where each unit lies from the first, and for each tap its unit and the bit that it starts at.
-    offsets: Vec<usize>,
-    taps: Vec<(usize, u32)>,
+    /// Where each unit lies from the first, and its taps.
+    units: Vec<(usize, Range<usize>)>,
     /// Where the four vectors of a chunk start, and the shuffles that put their results in order.
     starts: [usize; 4],
     order: ([u8; CHUNK], [u64; 8]),
@@ -37,12 +39,12 @@ impl Plan {
     fn new(Layout { down, along, .. }: Layout) -> Self {
         let padded = |axis: Axis| axis.unpadded().end + axis.pads[1];
         let (pitch, size) = (padded(along), padded(along) * padded(down));
-        let (mut offsets, mut taps) = (Vec::new(), Vec::new());
+        let (mut units, most) = (Vec::new(), if along.dilation == 1 { 4 } else { 1 });
         for row in 0..down.taps {
-            for column in (0..along.taps).map(|tap| tap * along.dilation) {
-                let offset = row * down.dilation * pitch + column / 4 * 4;
-                offsets.extend((offsets.last() != Some(&offset)).then_some(offset));
-                taps.push((offsets.len() - 1, column as u32 % 4 * 8));
+            for column in (0..along.taps).step_by(most) {
+                let tap = row * along.taps + column;
+                let offset = row * down.dilation * pitch + column * along.dilation;
+                units.push((offset, tap..tap + most.min(along.taps - column)));
             }
         }
         let whole = Some((down.output - 1) * pitch + along.output).filter(|whole| {
@@ -56,41 +58,45 @@ impl Plan {
             let bytes = from_fn(|at| (at & 8 | at % 2 * 4 | at / 2 % 4) as u8);
             ([0, 2, CHUNK, CHUNK + 2], (bytes, [0, 2, 4, 6, 1, 3, 5, 7]))
         };
-        Self { down, along, pitch, size, whole, offsets, taps, starts, order }
-    }
-
-    /// Writes the results of the windows that follow one another from the start of `x`.
-    #[inline]
-    #[target_feature(enable = "avx512bw,avx512vnni")]
-    fn line(&self, x: &[u8], units: &[(usize, i32)], filter: (i32, f32, Steps), y: &mut [u8]) {
-        let ((initial, factor, steps), stride) = (filter, self.along.stride);
-        let furthest = units.iter().fold(0, |most, unit| unit.0.max(most));
-        let x = x[..(y.len() - 1) * stride + furthest + REACH].as_ptr();
-        for (chunk, y) in y.chunks_mut(CHUNK).enumerate() {
-            let mut sums = [_mm512_set1_epi32(initial); 4];
-            for &(offset, unit) in units {
-                for (sum, start) in sums.iter_mut().zip(self.starts) {
-                    // SAFETY: a vector at any of the starts ends within `REACH`, which was checked.
-                    let x = unsafe {
-                        _mm512_loadu_si512(x.add(chunk * CHUNK * stride + offset + start).cast())
-                    };
-                    *sum = _mm512_dpbusd_epi32(*sum, x, _mm512_set1_epi32(unit));
-                }
-            }
-            let bytes = _mm512_shuffle_epi8(requantize(sums, factor, steps), load(&self.order.0));
-            store(y, _mm512_permutexvar_epi64(load(bytes_of(&self.order.1)), bytes));
-        }
+        Self { down, along, pitch, size, whole, units, starts, order }
     }
 
     /// Convolves the padded plane that `x` starts with. The target has the gaps of a whole line.
     #[inline]
     #[target_feature(enable = "avx512bw,avx512vnni")]
-    fn plane(&self, x: &[u8], units: &[(usize, i32)], filter: (i32, f32, Steps), y: &mut [u8]) {
-        let length = self.whole.unwrap_or(self.along.output);
-        let mut start = 0;
+    fn plane(
+        &self,
+        x: &[u8],
+        units: impl AsRef<[Unit]>,
+        (bias, zero): (i32, u8),
+        (factor, steps): (f32, Steps),
+        y: &mut [u8],
+    ) {
+        let (mut surplus, mut furthest) = (_mm512_setzero_si512(), 0);
+        for &(offset, unit) in units.as_ref() {
+            surplus = _mm512_dpbusd_epi32(surplus, _mm512_set1_epi8(zero as i8), unit);
+            furthest = offset.max(furthest);
+        }
+        let initial = _mm512_sub_epi32(_mm512_set1_epi32(bias), surplus);
+        let order = [load(&self.order.0), load(bytes_of(&self.order.1))];
+        let Self { starts, along: Axis { stride, output, .. }, .. } = *self;
+        let (length, mut top) = (self.whole.unwrap_or(output), 0_usize);
         for y in y.chunks_mut(length) {
-            self.line(&x[start..], units, filter, y);
-            start = start.wrapping_add(self.down.stride.wrapping_mul(self.pitch));
+            let mut x = x[top..][..(length - 1) * stride + furthest + REACH].as_ptr();
+            for y in y.chunks_mut(CHUNK) {
+                let mut sums = [initial; 4];
+                for &(offset, unit) in units.as_ref() {
+                    for (sum, start) in sums.iter_mut().zip(starts) {
+                        // SAFETY: a vector at any of the starts ends within `REACH`, which was checked.
+                        let x = unsafe { _mm512_loadu_si512(x.add(offset + start).cast()) };
+                        *sum = _mm512_dpbusd_epi32(*sum, x, unit);
+                    }
+                }
+                let bytes = _mm512_shuffle_epi8(requantize(sums, factor, steps), order[0]);
+                store(y, _mm512_permutexvar_epi64(order[1], bytes));
+                x = x.wrapping_add(CHUNK * stride);
+            }
+            top = top.wrapping_add(self.down.stride.wrapping_mul(self.pitch));
         }
     }
 }
@@ -127,16 +133,15 @@ impl Planar<'_> {
         let planes = self.x.len() / (plan.down.input * plan.along.input);
         let at_once = (PADDED / plan.size).max(1);
         let lengths = [at_once * plan.size + REACH, at_once * plan.whole.unwrap_or(0)];
-        let cost = (planes * plan.size).saturating_mul(plan.offsets.len()) / 3;
+        let cost = (planes * plan.size).saturating_mul(plan.units.len()) / 3;
         machine.for_ranges(planes, cost, &|planes| {
             with_workspace(lengths.iter().sum(), |memory: &mut [u8]| {
                 let (padded, lines) = memory.split_at_mut(lengths[0]);
                 padded.fill(self.steps.zero);
-                let units = &mut Vec::from_iter(plan.offsets.iter().map(|&offset| (offset, 0)));
                 for first in planes.clone().step_by(at_once) {
                     let some = first..planes.end.min(first + at_once);
                     // SAFETY: the CPU has the instructions, and each task has planes of its own.
-                    unsafe { self.planes(plan, (some, channels), w, (padded, lines, units)) };
+                    unsafe { self.planes(plan, (some, channels), w, (padded, lines)) };
                 }
             });
         });
@@ -150,7 +155,7 @@ impl Planar<'_> {
         plan: &Plan,
         (planes, channels): (Range<usize>, usize),
         (weights, flip): (&[u8], u8),
-        (padded, lines, units): (&mut [u8], &mut [u8], &mut [(usize, i32)]),
+        (padded, lines): (&mut [u8], &mut [u8]),
     ) {
         let Plan { down, along, pitch, size, .. } = *plan;
         let (input, output) = (down.input * along.input, down.output * along.output);
@@ -166,23 +171,22 @@ impl Planar<'_> {
             None => (&mut *y, output),
         };
         let filters = (planes.start % channels..channels).chain((0..channels).cycle());
-        for ((at, y), filter) in
-            results.chunks_mut(length).take(planes.len()).enumerate().zip(filters)
-        {
-            let mut total = 0_i32;
-            units.iter_mut().for_each(|unit| unit.1 = 0);
-            for (&(unit, bit), weight) in plan.taps.iter().zip(&weights[filter * plan.taps.len()..])
-            {
-                units[unit].1 |= i32::from(weight ^ flip) << bit;
-                total = total.wrapping_add(((weight ^ flip) as i8).into());
-            }
-            let Requantizer { factors, steps } = self.requantizer;
-            let (x, filter) =
-                (&padded[at * size..], (self.initial(filter, total), factors[filter], *steps));
+        let (taps, mut all) = (down.taps * along.taps, Vec::new());
+        for ((at, y), filter) in (0..planes.len()).zip(results.chunks_mut(length)).zip(filters) {
+            let unit = |(offset, own): &(usize, Range<usize>)| {
+                let weights = weights[filter * taps..][own.clone()].iter();
+                let unit = weights.rfold(0, |unit, weight| unit << 8 | i32::from(weight ^ flip));
+                (*offset, _mm512_set1_epi32(unit))
+            };
+            let (x, start) = (&padded[at * size..], (self.bias(filter), self.steps.zero));
+            let end = (self.requantizer.factors[filter], self.requantizer.steps);
             // The units of a filter of 3 by 3 stay in registers.
-            match <[_; 3]>::try_from(&*units) {
-                Ok(three) => plan.plane(x, &three, filter, y),
-                Err(_) => plan.plane(x, units, filter, y),
+            if let [a, b, c] = &plan.units[..] {
+                plan.plane(x, [unit(a), unit(b), unit(c)], start, end, y);
+            } else {
+                all.clear();
+                all.extend(plan.units.iter().map(unit));
+                plan.plane(x, &all, start, end, y);
             }
         }
         if plan.whole.is_some() {

@@ -16,7 +16,8 @@ use crate::simd::{Level, Simd};
 /// The bytes in a vector.
 const CHUNK: usize = 64;
 
-/// Holding one is the proof that the CPU has AVX-512 and VNNI. No filter has a zero point.
+/// Holding one is the proof that the CPU has AVX-512 and VNNI. No filter has a zero point, and
+/// every factor is below 1, so a scaled sum still fits 32 bits.
 #[derive(Clone, Copy)]
 pub struct Planar<'a> {
     x: &'a [u8],
@@ -35,15 +36,14 @@ impl<'a> Planar<'a> {
     ) -> Option<Self> {
         let suits = simd.level() == Level::Avx512
             && is_x86_feature_detected!("avx512vnni")
-            && w_zeros.iter().all(|&zero| zero == 0);
+            && w_zeros.iter().fold(0, |any, zero| any | zero) == 0
+            && requantizer.factors.iter().fold(true, |all, factor| all & (factor.abs() < 1.0));
         suits.then_some(Self { x, steps, bias, y, requantizer })
     }
 
-    /// What the sums of a filter start from, if its weights come to `total`.
     #[inline(always)]
-    fn initial(&self, filter: usize, total: i32) -> i32 {
-        let bias = self.bias.map_or(0, |bias| bias[filter]);
-        bias.wrapping_sub(total.wrapping_mul(self.steps.zero.into()))
+    fn bias(&self, filter: usize) -> i32 {
+        self.bias.map_or(0, |bias| bias[filter])
     }
 }
 
@@ -75,11 +75,11 @@ fn store(bytes: &mut [u8], vector: __m512i) {
 fn requantize<const N: usize>(mut sums: [__m512i; N], factor: f32, steps: Steps) -> __m512i {
     for sum in &mut sums {
         let scaled = _mm512_mul_ps(_mm512_cvtepi32_ps(*sum), _mm512_set1_ps(factor));
-        *sum = _mm512_cvtps_epi32(_mm512_min_ps(_mm512_set1_ps(256.0), scaled));
+        *sum = _mm512_cvtps_epi32(scaled);
     }
     let words = |at: usize| {
         let words = _mm512_packs_epi32(sums[at.min(N - 1)], sums[(at + 1).min(N - 1)]);
-        _mm512_add_epi16(words, _mm512_set1_epi16(steps.zero.into()))
+        _mm512_adds_epi16(words, _mm512_set1_epi16(steps.zero.into()))
     };
     _mm512_xor_si512(_mm512_packus_epi16(words(0), words(2)), _mm512_set1_epi8(steps.flip as i8))
 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::*;
 use crate::machine::{Machine, share_in_units};
+use crate::matmul::{CACHE_LINE, prefetch};
 use crate::quantized::gemm::cost;
 use crate::quantized::panels::Panels;
 use crate::quantized::tile::WIDEST;
@@ -115,9 +116,17 @@ impl Planar<'_> {
         for top in filters.clone().step_by(FILTERS) {
             let (panel, count) = (top / WIDEST, FILTERS.min(filters.end - top));
             let weights = (&panels[panel * depth..][..depth], top % WIDEST / FILTERS);
+            // Each tile fetches its share of the next panel.
+            let ahead = panels.as_ptr().wrapping_add((panel + 1) * depth).cast::<u8>();
+            let share = depth * size_of::<[i32; FILTERS]>();
+            for line in (weights.1 * share..(weights.1 + 1) * share).step_by(CACHE_LINE) {
+                prefetch(ahead.wrapping_add(line));
+            }
             let (mut initial, mut factors) = ([0; FILTERS], [0.0; FILTERS]);
             for (at, filter) in (top..top + count).enumerate() {
-                initial[at] = self.initial(filter, w.panels[panel].sums[filter % WIDEST]);
+                let total = w.panels[panel].sums[filter % WIDEST];
+                initial[at] =
+                    self.bias(filter).wrapping_sub(total.wrapping_mul(self.steps.zero.into()));
                 factors[at] = self.requantizer.factors[filter];
             }
             for (units, left) in units.chunks(depth).zip(own.clone().step_by(CHUNK)) {
