@@ -3,6 +3,7 @@
 Each session imports its own runtime, so that a process which measures memory has only one.
 """
 
+import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,13 +29,26 @@ def request(new: Sequence[int], past: int, positions: bool) -> dict[str, NDArray
     return inputs | ({"position_ids": np.arange(past, total)[None]} if positions else {})
 
 
+def first_length(model: Path, past: str) -> int:
+    """A sliding cache has room for its window from the start. Any other starts empty."""
+    config = model.with_name("genai_config.json")
+    decoder = json.loads(config.read_bytes())["model"]["decoder"] if config.exists() else {}
+    sliding = decoder.get("sliding_window", {"layers": []})
+    return int(sliding["window_size"]) if int(past.split(".")[1]) in sliding["layers"] else 0
+
+
 class Session(ABC):
-    def __init__(self, inputs: Sequence[tuple[str, Any, Any]], outputs: Sequence[str]) -> None:
+    def __init__(
+        self, model: Path, inputs: Sequence[tuple[str, Any, Any]], outputs: Sequence[str]
+    ) -> None:
         """`inputs` are names, dtypes and shapes."""
         self.positions = any(name == "position_ids" for name, _, _ in inputs)
         self.pasts = [name.replace(PRESENT, PAST) for name in outputs[1:]]
         past = [it for it in inputs if it[0].startswith(PAST)]
-        cache = {name: np.zeros((1, shape[1], 0, WIDTH), dtype) for name, dtype, shape in past}
+        cache = {
+            name: np.zeros((1, shape[1], first_length(model, name), WIDTH), dtype)
+            for name, dtype, shape in past
+        }
         self.state = State(0, cache)
 
     @abstractmethod
@@ -61,7 +75,7 @@ class PlugbaySession(Session):
 
         self.model = plugbay.load(model, runtime=plugbay.Runtime(threads=threads))
         inputs = [(it.name, it.dtype, it.shape) for it in self.model.inputs]
-        super().__init__(inputs, [it.name for it in self.model.outputs])
+        super().__init__(model, inputs, [it.name for it in self.model.outputs])
 
     def run(self, inputs: dict[str, Any]) -> tuple[NDArray[Any], Sequence[Any]]:
         logits, *presents = self.model(**inputs)
@@ -79,7 +93,7 @@ class OrtSession(Session):
         self.session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         dtypes = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
         inputs = [(it.name, dtypes.get(it.type), it.shape) for it in self.session.get_inputs()]
-        super().__init__(inputs, [it.name for it in self.session.get_outputs()])
+        super().__init__(model, inputs, [it.name for it in self.session.get_outputs()])
 
     def run(self, inputs: dict[str, Any]) -> tuple[NDArray[Any], Sequence[Any]]:
         logits, *presents = self.session.run(None, inputs)

@@ -67,16 +67,12 @@ def make(model: str, kind: str, target: Path) -> list[Arrays]:
 
 
 def make_decoder(model: str, kind: str, target: Path) -> list[Arrays]:
-    """Its samples are a token after a random cache, and a prompt."""
+    """Its samples are a token after the cache that ONNX Runtime made of a prompt, and a prompt."""
     exporter, packages = ("optimum", OPTIMUM) if kind == "float32" else ("genai", GENAI)
     checkpoint = smollm2.checkpoint()
     source = checkpoint if model == "smollm2" else model
     run_beside_torch(packages, "decoder_export.py", exporter, source, target.parent, checkpoint)
-    session, tokens, random = OrtSession(target, 1), smollm2.tokens(64), np.random.default_rng(0)
-    empty = session.state.cache
-    cache = {
-        name: random.standard_normal((*array.shape[:2], 40, array.shape[3]), np.float32)
-        for name, array in empty.items()
-    }
-    positions = session.positions
-    return [request(tokens[:1], 40, positions) | cache, request(tokens, 0, positions) | empty]
+    session, tokens = OrtSession(target, 1), smollm2.tokens(64)
+    prompt = request(tokens, 0, session.positions) | session.state.cache
+    session.predict(tokens[:40])
+    return [request(tokens[40:41], 40, session.positions) | session.state.cache, prompt]

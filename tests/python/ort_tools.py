@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+from onnx import version_converter
 
 from ort import onnxruntime
 
@@ -32,11 +33,19 @@ class Calibration:
         return next(self.samples, None)
 
 
+def at_least(opset: int, source: Path) -> onnx.ModelProto:
+    """The quantisers write ops of a newer opset without upgrading the rest."""
+    model = onnx.load(source)
+    own = next(it.version for it in model.opset_import if not it.domain)
+    return version_converter.convert_version(model, opset) if own < opset else model
+
+
 def static(source: Path, target: Path, samples: Sequence[str], **options: Any) -> None:
+    model = at_least(13, source)
     # A mask's lowest float would become a tensor's range, so a transformer's products are all.
-    if not any(node.op_type == "Conv" for node in onnx.load(source).graph.node):
+    if not any(node.op_type == "Conv" for node in model.graph.node):
         options["op_types_to_quantize"] = ["MatMul", "Gemm"]
-    quantization.quantize_static(source, target, Calibration(samples), **options)
+    quantization.quantize_static(model, target, Calibration(samples), **options)
 
 
 def dynamic(source: Path, target: Path, _: Sequence[str]) -> None:
@@ -45,8 +54,8 @@ def dynamic(source: Path, target: Path, _: Sequence[str]) -> None:
     quantization.quantize_dynamic(model, target)
 
 
-def four_bits(source: Path, target: Path, _: Sequence[str], **options: Any) -> None:
-    quantizer = nbits.MatMulNBitsQuantizer(onnx.load(source), block_size=32, **options)
+def four_bits(source: Path, target: Path, _: Sequence[str], opset: int = 0, **options: Any) -> None:
+    quantizer = nbits.MatMulNBitsQuantizer(at_least(opset, source), block_size=32, **options)
     quantizer.process()
     quantizer.model.save_model_to_file(str(target))
 
@@ -78,7 +87,7 @@ KINDS: dict[str, Callable[[Path, Path, Sequence[str]], None]] = {
     "qdq": partial(static, quant_format=Format.QDQ, activation_type=Type.QUInt8, per_channel=True),
     "qoperator": partial(static, quant_format=Format.QOperator, activation_type=Type.QUInt8),
     "q4": partial(four_bits, is_symmetric=True),
-    "int4qdq": partial(four_bits, is_symmetric=False, quant_format=Format.QDQ),
+    "int4qdq": partial(four_bits, opset=21, is_symmetric=False, quant_format=Format.QDQ),
     "optimized": optimized,
     "extended": extended,
 }

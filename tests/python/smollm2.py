@@ -14,6 +14,7 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 
 
+@functools.cache
 def checkpoint() -> Path:
     files = ["*.json", "model.safetensors", "merges.txt"]
     cache = TOOLS / "models"

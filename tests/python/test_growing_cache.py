@@ -179,7 +179,8 @@ def test_a_loop_inside_a_model_appends_in_place_too(queue_runtime, tmp_path):
 
 # `quarter` is the same for four tokens in a row, so it seems steady, as a value and as a size.
 DECODER = parse("""
-g (float[b, n, 4] past, float[b, m, 4] x) => (float[b, ?, 4] present, float[b, m, 4] y, float[?] z) {
+g (float[b, n, 4] past, float[b, m, 4] x) => (float[b, ?, 4] present, float[b, m, 4] y, float[?] z)
+{
     one = Constant<value = int64 {1}>()
     four = Constant<value = int64 {4}>()
     zeros = Constant<value = int64[1] {0}>()

@@ -53,7 +53,7 @@ def test_every_output_is_the_rounded_exact_sum(plugbay, shapes, simd):
     random, nodes, inputs, weights, wanted = np.random.default_rng(0), [], {}, {}, {}
     for index in range(120):
         arrays, how, wanted[f"y{index}"] = case(random, shapes)
-        names = [f"{name}{index}" for name in "x sx zx w sw zw sy zy bias".split()]
+        names = [f"input{index}_{at}" for at in range(len(arrays))]
         nodes.append(node("QLinearConv", " ".join(names), f"y{index}", **how))
         inputs[names[0]] = arrays[0]
         weights |= dict(zip(names[1:], arrays[1:], strict=True))

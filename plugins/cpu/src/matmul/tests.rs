@@ -198,7 +198,8 @@ fn a_row_has_the_same_bits_whatever_the_threads_the_other_rows_and_the_packing()
 
 #[test]
 fn stored_weights_give_the_bits_of_plain_ones_in_every_format() {
-    let roundings: [(_, fn(f32) -> f32); 3] = [
+    type Rounding = fn(f32) -> f32;
+    let roundings: [(_, Rounding); 3] = [
         (Format::F32, |x| x),
         (Format::F16, |x| half::f16::from_f32(x).to_f32()),
         (Format::BF16, |x| half::bf16::from_f32(x).to_f32()),

@@ -24,7 +24,8 @@ type Finish<'a> = &'a (dyn Fn(usize, Block) + Sync);
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
     let scaled = Spec::new("ScaledMatMul", BYTES).domain("plugbay");
-    let ops: [(_, _, fn(&Prepared, &Call) -> _); 3] = [
+    type Compute = fn(&Prepared, &Call) -> Result<()>;
+    let ops: [(_, _, Compute); 3] = [
         (Spec::new("MatMulInteger", BYTES).strided(), [1, 2, 3], integer),
         (Spec::new("QLinearMatMul", BYTES), [3, 2, 5], requantized),
         (scaled.supports(|node| Activation::of(node).map(drop)), [1, 5, 6], scaled_product),

@@ -117,7 +117,7 @@ impl Ending {
         let clamped = (y.named("y"))
             .maybe(|y| unary("Relu", y.clone()).named("relu") | binary("Max", y, any("least")))
             .maybe(|y| binary("Min", y, any("most")));
-        let inputs = vec![clamped, any("scale"), any("zero point")];
+        let inputs = [clamped, any("scale"), any("zero point")];
         let quantized = |count| Pattern::Op("QuantizeLinear", Some(inputs[..count].to_vec()));
         quantized(3) | quantized(2)
     }

@@ -55,7 +55,7 @@ impl Plan {
             let bytes = from_fn(|at| (at % 4 * 4 + at / 4 % 4) as u8);
             ([0, 1, 2, 3], (bytes, [0, 1, 2, 3, 4, 5, 6, 7]))
         } else {
-            let bytes = from_fn(|at| (at & 8 | at % 2 * 4 | at / 2 % 4) as u8);
+            let bytes = from_fn(|at| (at / 8 % 2 * 8 + at % 2 * 4 + at / 2 % 4) as u8);
             ([0, 2, CHUNK, CHUNK + 2], (bytes, [0, 2, 4, 6, 1, 3, 5, 7]))
         };
         Self { down, along, pitch, size, whole, units, starts, order }
