@@ -47,9 +47,11 @@ def case(random, shapes):
     return [np.asarray(it) for it in inputs], how, y
 
 
-@pytest.mark.parametrize("simd", [[], ["--option", "cpu.simd=portable"]], ids=["best", "portable"])
+@pytest.mark.parametrize(
+    "options", [["--threads", 1], ["--threads", 7], ["--option", "cpu.simd=portable"]], ids=str
+)
 @pytest.mark.parametrize("shapes", [pointwise, depthwise])
-def test_every_output_is_the_rounded_exact_sum(plugbay, shapes, simd):
+def test_every_output_is_the_rounded_exact_sum(plugbay, shapes, options):
     random, nodes, inputs, weights, wanted = np.random.default_rng(0), [], {}, {}, {}
     for index in range(120):
         arrays, how, wanted[f"y{index}"] = case(random, shapes)
@@ -58,6 +60,6 @@ def test_every_output_is_the_rounded_exact_sum(plugbay, shapes, simd):
         inputs[names[0]] = arrays[0]
         weights |= dict(zip(names[1:], arrays[1:], strict=True))
     path = save(model(nodes, inputs, list(wanted), weights, opset=21), plugbay.folder / "m.onnx")
-    outputs = plugbay.run(path, inputs, *simd).outputs
+    outputs = plugbay.run(path, inputs, *options).outputs
     for name, y in wanted.items():
         np.testing.assert_array_equal(outputs[name], y, name, strict=True)

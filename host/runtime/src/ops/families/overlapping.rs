@@ -149,7 +149,7 @@ fn stated_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
         || x[2..2 + rank].iter().any(|size| *size != UNKNOWN && !is_step(size))
     {
         return Err(Error::invalid(
-            "X must be [N, C, kernel.., blocks..], with a kernel size, a stride and a dilation from 1 to 2^31 for each spatial axis",
+            "X must be [N, C, kernel.., blocks..], with a kernel size, a stride and a dilation from 1 to 2^31 - 1 for each spatial axis",
         ));
     }
     let (sizes, pads) = (list(1)?, list(2)?);
@@ -244,7 +244,7 @@ fn transposed_axes(site: &Site<'_>) -> Result<Vec<Overlap>> {
             Ok(Some(&list[list.len() - rank..]))
         }
         Some(list) => Err(Error::invalid(format!(
-            "{name} must have {rank} values, from 0 to 2^31, but is {list:?}"
+            "{name} must have {rank} values, from 0 to 2^31 - 1, but is {list:?}"
         ))),
         None => Ok(None),
     };

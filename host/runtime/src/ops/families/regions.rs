@@ -55,7 +55,7 @@ fn pooled(site: &Site<'_>) -> Result<Dims> {
     let [height, width] = BINS.map(|name| op.int(name));
     if !(0..1 << 31).contains(&op.int("sampling_ratio")) || height < 1 || width < 1 {
         return Err(Error::invalid(
-            "output_height and output_width must be positive, and sampling_ratio from 0 to 2^31",
+            "output_height and output_width must be positive, and sampling_ratio from 0 to 2^31 - 1",
         ));
     }
     let y = Dims::from_slice(&[rois[0].max(batch[0]), x[1], height, width]);

@@ -76,7 +76,7 @@ fn complete(op: &mut Op, rank: usize) -> Result<()> {
                     && values.iter().all(|value| (least..LIMIT).contains(value)) => {}
             Some(values) => {
                 return Err(Error::invalid(format!(
-                    "{name} must have {length} values, from {least} to 2^31, but is {values:?}"
+                    "{name} must have {length} values, from {least} to 2^31 - 1, but is {values:?}"
                 )));
             }
         }
@@ -146,7 +146,9 @@ fn window(op: &Op, x: &[i64], filters: Option<&[i64]>) -> Result<Dims> {
     }
     if window.iter().any(|&size| size == 0 || size >= LIMIT) {
         let window = Shown(window);
-        return Err(Error::invalid(format!("a window's sizes are from 1 to 2^31, not {window}")));
+        return Err(Error::invalid(format!(
+            "a window's sizes are from 1 to 2^31 - 1, not {window}"
+        )));
     }
     Ok(window.into())
 }

@@ -49,7 +49,7 @@ fn rotary_embedding(
                 {
                     let (wanted, ids) = (Shown(&wanted), Shown(ids));
                     return Err(Error::invalid(format!(
-                        "position_ids must be one number or have the shape {wanted}, but has {ids}"
+                        "position_ids with two axes must have the shape {wanted}, but has {ids}"
                     )));
                 }
                 site.unchanged()
