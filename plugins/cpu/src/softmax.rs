@@ -16,10 +16,14 @@ const BLOCK: usize = 256;
 const FEW: usize = 32;
 /// How many lines with few neighbours are copied side by side, and the longest that are.
 const GATHERED: [usize; 2] = [64, 256];
+/// About how many elements of an input that is in place are set aside at a time.
+const SET_ASIDE: usize = 4 << 10;
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    kernels.add(Spec::new("Softmax", FLOATS), |machine, call| run(machine, call, false))?;
-    kernels.add(Spec::new("LogSoftmax", FLOATS), |machine, call| run(machine, call, true))
+    kernels
+        .add(Spec::new("Softmax", FLOATS).in_place(0), |machine, call| run(machine, call, false))?;
+    kernels
+        .add(Spec::new("LogSoftmax", FLOATS).in_place(0), |machine, call| run(machine, call, true))
 }
 
 fn run(machine: &Machine, call: &Call, log: bool) -> Result<()> {
@@ -28,7 +32,13 @@ fn run(machine: &Machine, call: &Call, log: bool) -> Result<()> {
         ensure_room(inner, 32 * machine.tasks_at_once(outer, 6 * outer * n * inner))?;
     }
     with_type!(call.input(0)?.dtype(), floats, T => {
-        softmax::<T>(machine, input(call, 0)?, n, inner, log, output(call)?);
+        let x = if call.in_place().is_some() {
+            ensure_room(n * inner, size_of::<T>() * machine.tasks_at_once(outer, 6 * outer * n * inner))?;
+            None
+        } else {
+            Some(input(call, 0)?)
+        };
+        softmax::<T>(machine, x, n, inner, log, output(call)?);
         Ok(())
     })
 }
@@ -84,12 +94,19 @@ fn weight<T: Float>(power: T, scale: T, least: T) -> T {
     (if power < least { T::ZERO } else { power }).mul(scale)
 }
 
-fn softmax<T: Float>(machine: &Machine, x: &[T], n: usize, inner: usize, log: bool, y: &mut [T]) {
+/// Without `x`, `y` starts with its values.
+fn softmax<T: Float>(
+    machine: &Machine,
+    x: Option<&[T]>,
+    n: usize,
+    inner: usize,
+    log: bool,
+    y: &mut [T],
+) {
     let (slab, simd) = (n * inner, machine.simd);
     // A few short rows are not worth setting up the columns for.
-    let by_rows = inner == 1 && (n >= FEW || x.len() < FEW * n);
-    machine.for_rows(y, slab, 6 * x.len(), &|first, y| {
-        let x = &x[first * slab..][..y.len()];
+    let by_rows = inner == 1 && (n >= FEW || y.len() < FEW * n);
+    let slabs = |x: &[T], y: &mut [T]| {
         if by_rows {
             simd.run(
                 #[inline(always)]
@@ -105,6 +122,16 @@ fn softmax<T: Float>(machine: &Machine, x: &[T], n: usize, inner: usize, log: bo
             let mut columns = Columns::new(inner);
             for (x, y) in x.chunks(slab).zip(y.chunks_mut(slab)) {
                 columns.normalize(simd, x, log, y);
+            }
+        }
+    };
+    machine.for_rows(y, slab, 6 * y.len(), &|first, y| match x {
+        Some(x) => slabs(&x[first * slab..][..y.len()], y),
+        None => {
+            let mut x = Vec::new();
+            for y in y.chunks_mut(SET_ASIDE.next_multiple_of(slab)) {
+                y.clone_into(&mut x);
+                slabs(&x, y);
             }
         }
     });
@@ -245,9 +272,9 @@ mod tests {
         let plain: Vec<f64> = logs.iter().map(|log| log.exp()).collect();
         for machine in machines() {
             for (log, want) in [(false, &plain), (true, &logs)] {
-                let (mut single, mut double) = (vec![0.0; x.len()], vec![0.0; x.len()]);
-                softmax(machine, x, n, inner, log, &mut single);
-                softmax(machine, &wide, n, inner, log, &mut double);
+                let (mut single, mut double) = (vec![0.0; x.len()], wide.clone());
+                softmax(machine, Some(x), n, inner, log, &mut single);
+                softmax(machine, None, n, inner, log, &mut double);
                 assert_close(&single, want, 4e-7);
                 assert_close(&double, want, 1e-13);
                 assert!(!single.iter().any(|y| y.is_subnormal()));
@@ -283,7 +310,7 @@ mod tests {
         let sum: f64 = x.iter().map(|&x| f64::from(x).exp()).sum();
         for machine in machines() {
             let mut y = vec![0.0; x.len()];
-            softmax(machine, &x, x.len(), 1, false, &mut y);
+            softmax(machine, Some(&x), x.len(), 1, false, &mut y);
             for (&x, &y) in x.iter().zip(&y) {
                 let want = Some(f64::from(x).exp() / sum).filter(|&y| (y as f32).is_normal());
                 assert!(
