@@ -25,7 +25,7 @@ pub use self::microkernel::{
 pub use self::pack::pack;
 use self::stored::Stored;
 pub use self::stored::vectors_across;
-pub use self::streams::{STREAMS, abreast, read_ahead, share_panels};
+pub use self::streams::{STREAMS, abreast, read_ahead, share_panels, start_streams};
 use self::thin::Thin;
 use self::tiling::Finish;
 pub use self::tiling::{Encoded, PRODUCTS_PER_COST, Right, multiply_and_add};

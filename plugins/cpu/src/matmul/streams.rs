@@ -4,12 +4,14 @@
 use std::array::from_fn;
 use std::ops::Range;
 
+use super::CACHE_LINE;
 use crate::machine::{Machine, share};
 
 /// How many panels are read side by side.
 pub const STREAMS: usize = 4;
-/// How far ahead of each stream its bytes are asked for.
-pub const LEAD: usize = 512;
+/// How far ahead of each stream its bytes are asked for. It has to cover the wait for a busy memory
+/// and for a page's address, and all the streams' leads stay in the L1 cache.
+pub const LEAD: usize = 3072;
 /// Streams take a while to gather speed, so a thread gets a further task only for this many bytes.
 const TASK_BYTES: usize = 1 << 20;
 
@@ -38,6 +40,13 @@ pub fn abreast(panels: Range<usize>) -> impl Iterator<Item = ([usize; STREAMS], 
         let count = (panels.len() - turn).div_ceil(turns);
         (from_fn(|place| panels.start + turn + place.min(count - 1) * turns), count)
     })
+}
+
+/// Asks for the first bytes of some streams, which reading ahead passes over.
+pub fn start_streams(starts: &[*const u8]) {
+    for behind in (1..=LEAD / CACHE_LINE).rev().map(|lines| lines * CACHE_LINE) {
+        starts.iter().for_each(|start| read_ahead(start.wrapping_sub(behind)));
+    }
 }
 
 /// Asks for the cache line that a stream will soon come to.

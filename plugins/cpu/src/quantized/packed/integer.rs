@@ -16,7 +16,7 @@ use crate::disjoint::Disjoint;
 use crate::machine::{Machine, share, share_in_units};
 use crate::matmul::{
     CACHE_LINE, HEIGHT, MOST_COLUMNS, PRODUCTS_PER_COST, STREAMS, abreast, read_ahead,
-    share_panels, vectors_across,
+    share_panels, start_streams, vectors_across,
 };
 use crate::room::ensure_room;
 use crate::simd::Simd;
@@ -126,6 +126,10 @@ impl Task<'_> {
             // SAFETY: the caller's promise.
             unsafe { self.y.slice(row * layout.columns + columns.start, columns.len()) }
         };
+        // The weights are on their way while A is quantised.
+        if let Some((group, count)) = abreast(panels.clone()).next() {
+            start_streams(&group.map(|panel| weights.panel(panel))[..count]);
+        }
         let mut is_quantized = [false; TASK_ROWS];
         with_workspace(rows.len() * row_words, |records: &mut [i32]| {
             for (index, records) in records.chunks_mut(row_words).enumerate() {
