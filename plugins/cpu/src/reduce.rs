@@ -62,12 +62,14 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(Spec::new("ReduceMax", NUMBERS_AND_BOOL), |machine, call| {
         match call.input(0)?.dtype() {
             DType::BOOL => run(machine, call, Reduction { finish: truth, ..maximum() }),
+            DType::F32 => run(machine, call, float_maximum()),
             _ => numeric!(maximum())(machine, call),
         }
     })?;
     kernels.add(Spec::new("ReduceMin", NUMBERS_AND_BOOL), |machine, call| {
         match call.input(0)?.dtype() {
             DType::BOOL => run(machine, call, Reduction { finish: truth, ..minimum() }),
+            DType::F32 => run(machine, call, float_minimum()),
             _ => numeric!(minimum())(machine, call),
         }
     })
@@ -175,6 +177,33 @@ fn maximum<T: Number>() -> Reduction<T, T> {
 
 fn minimum<T: Number>() -> Reduction<T, T> {
     reduction!(T::HIGHEST, std::convert::identity, T::minimum, |total, _| total)
+}
+
+/// Turns the bits of a float into an integer of the same order, or back.
+#[inline(always)]
+fn in_order(bits: i32) -> i32 {
+    bits ^ (bits >> 31 & i32::MAX)
+}
+
+/// Comparing integers takes one quick instruction, where floats that keep a NaN take three slow ones.
+macro_rules! float_extreme {
+    ($identity:expr, $nan:expr, $combine:expr) => {{
+        type T = f32;
+        reduction!(
+            in_order($identity.to_bits() as i32),
+            |x: T| if x.is_nan() { $nan } else { in_order(x.to_bits() as i32) },
+            $combine,
+            |total, _| f32::from_bits(in_order(total) as u32)
+        )
+    }};
+}
+
+fn float_maximum() -> Reduction<f32, i32> {
+    float_extreme!(f32::NEG_INFINITY, i32::MAX, Ord::max)
+}
+
+fn float_minimum() -> Reduction<f32, i32> {
+    float_extreme!(f32::INFINITY, i32::MIN, Ord::min)
 }
 
 fn truth(totals: &[u8], _: usize, y: &mut [u8]) {
@@ -311,9 +340,9 @@ mod tests {
                 assert_close(&y, &plain(|a, b| a + b), 1e-7);
                 product().reduce(machine, &x, n, inner, &mut y);
                 assert_close(&y, &plain(|a, b| a * b), 1e-7);
-                maximum().reduce(machine, &x, n, inner, &mut y);
+                float_maximum().reduce(machine, &x, n, inner, &mut y);
                 assert_close(&y, &plain(f64::max), 0.0);
-                minimum().reduce(machine, &x, n, inner, &mut y);
+                float_minimum().reduce(machine, &x, n, inner, &mut y);
                 assert_close(&y, &plain(f64::min), 0.0);
             }
         }
@@ -328,6 +357,8 @@ mod tests {
     fn nothing_reduces_to_the_identity() {
         assert_eq!((reduced(sum::<f32>(), &[]), reduced(product::<i8>(), &[])), (0.0, 1));
         assert_eq!(reduced(maximum::<f32>(), &[]), f32::NEG_INFINITY);
+        assert_eq!(reduced(float_maximum(), &[]), f32::NEG_INFINITY);
+        assert_eq!(reduced(float_minimum(), &[]), f32::INFINITY);
         assert_eq!(reduced(Reduction { finish: truth, ..minimum() }, &[]), 1);
         assert!(reduced(mean::<f32>(), &[]).is_nan() && reduced(mean::<i32>(), &[]) == 0);
     }
@@ -336,7 +367,8 @@ mod tests {
     fn nan_anywhere_reaches_the_extremes() {
         for at in 0..50 {
             let mut x = noise(50, 4);
-            x[at] = f32::NAN;
+            x[at] = [f32::NAN, -f32::NAN][at % 2];
+            assert!(reduced(float_maximum(), &x).is_nan() && reduced(float_minimum(), &x).is_nan());
             assert!(reduced(maximum(), &x).is_nan() && reduced(minimum(), &x).is_nan());
         }
     }
