@@ -116,6 +116,25 @@ def test_each_output_is_the_callers_own_to_change(tmp_path):
     assert all((array == number).all() for number, array in enumerate(kept))
 
 
+@pytest.mark.parametrize("is_fed", [True, False])
+def test_a_table_that_the_host_made_is_the_callers_own_too(tmp_path, is_fed):
+    inputs, constant = ("int64 bins", "") if is_fed else ("", "bins = Constant<value_int = 8>()")
+    graph = parse(f"""
+    g ({inputs}) => (y)
+    <int64 n = {{64}}, int64 rate = {{8000}}, float lo = {{0}}, float hi = {{4000}}> {{
+        {constant}
+        y = MelWeightMatrix(bins, n, rate, lo, hi)
+    }}""")
+    model, feeds = (
+        pb.load(save(graph, tmp_path / "m.onnx")),
+        {"bins": np.array(8)} if is_fed else {},
+    )
+    for _ in range(3):
+        y = model.run(feeds)["y"]
+        np.testing.assert_allclose(y, reference(graph, feeds)["y"], 1e-6)
+        y[...] = 7
+
+
 def test_an_output_is_handed_over_and_not_copied(tmp_path):
     path = save(parse("g (float[n] x) => (y) { y = Neg(x) }"), tmp_path / "model.onnx")
     model, x = pb.load(path, runtime=pb.Runtime()), np.ones(1 << 18, np.float32)

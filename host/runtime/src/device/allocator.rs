@@ -1,6 +1,7 @@
 //! The caching allocator. A freed block goes back to its own stream, where new work is queued
 //! behind the block's last use, so it can be handed out again at once.
 
+use std::any::Any;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::Arc;
@@ -43,7 +44,7 @@ pub(super) struct Block {
     /// Its size class, if it may be cached.
     class: Option<usize>,
     /// What keeps the memory alive, if it is not the device's own.
-    adopted: Option<Box<dyn Send + Sync>>,
+    adopted: Option<Box<dyn Any + Send + Sync>>,
 }
 
 // SAFETY: the ABI lets any thread use and free a handle.
@@ -96,6 +97,11 @@ impl Block {
         let mut block = Self::new(instance, handle, 0, None);
         block.adopted = Some(Box::new(owner));
         block
+    }
+
+    /// The bytes that it was [made for](Self::adopt), if nothing else has them.
+    pub(super) fn unshared_bytes(&self) -> Option<Bytes> {
+        self.adopted.as_ref()?.downcast_ref::<Bytes>().filter(|bytes| bytes.is_unique()).cloned()
     }
 
     pub(super) fn is_read_only(&self) -> bool {

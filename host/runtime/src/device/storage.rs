@@ -88,7 +88,7 @@ impl Storage {
     }
 
     #[inline]
-    fn block(&self) -> Option<&Block> {
+    pub(super) fn block(&self) -> Option<&Block> {
         match (&self.block, &self.kind) {
             (None, Kind::Prefix(buffer)) => buffer.whole.block.as_deref(),
             (block, _) => block.as_deref(),

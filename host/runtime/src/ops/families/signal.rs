@@ -215,10 +215,7 @@ fn mel_dtype(site: &Site<'_>) -> DType {
 }
 
 /// Triangles whose corners are evenly spaced in mels, and then rounded down to whole bins.
-fn mel_weights<T: crate::Element + bytemuck::Zeroable>(
-    site: &Site<'_>,
-    narrow: fn(f64) -> T,
-) -> Result<Option<Array>> {
+fn mel_weights<T: crate::Element>(site: &Site<'_>, narrow: fn(f64) -> T) -> Result<Option<Array>> {
     if !site.is_settled() {
         return Ok(None);
     }
@@ -235,9 +232,10 @@ fn mel_weights<T: crate::Element + bytemuck::Zeroable>(
     let [low, high] = [low, high].map(|hertz| (hertz / 700.0).ln_1p());
     let corner =
         |at: i64| bin(700.0 * (low + at as f64 * (high - low) / (sizes[1] as f64 + 2.0)).exp_m1());
-    let count = shape::byte_size(T::DTYPE, &sizes)? / size_of::<T>();
-    let mut weights = bytemuck::try_zeroed_vec(count).map_err(|()| {
-        let message = format!("there is no memory for a table of {count} values");
+    // As plain bytes, it can be handed to the caller with no copy.
+    let size = shape::byte_size(T::DTYPE, &sizes)?;
+    let mut weights = bytemuck::try_zeroed_vec::<u8>(size).map_err(|()| {
+        let message = format!("there is no memory for a table of {size} bytes");
         Error::new(crate::Code::ResourceExhausted, message)
     })?;
     let [rows, columns] = sizes.map(|size| size as usize);
@@ -247,9 +245,10 @@ fn mel_weights<T: crate::Element + bytemuck::Zeroable>(
         for row in left as usize..rows.min((right as usize).saturating_add(1)) {
             let (at, foot) = (row as f64, if (row as f64) < peak { left } else { right });
             let weight = if at == peak { 1.0 } else { ((at - foot) / (peak - foot)).abs() };
-            weights[row * columns + column] = narrow(weight);
+            weights[(row * columns + column) * size_of::<T>()..][..size_of::<T>()]
+                .copy_from_slice(bytemuck::bytes_of(&narrow(weight)));
         }
         (left, peak) = (peak, right);
     }
-    Array::new(&sizes, weights).map(Some)
+    Array::from_bytes(T::DTYPE, &sizes, weights).map(Some)
 }
