@@ -78,7 +78,7 @@ def main() -> None:
             for piece in chat.answer(question, args.max_tokens):
                 print(piece, end="", flush=True)
             print()
-    except (OSError, ValueError, LookupError, NotImplementedError) as error:
+    except (OSError, ValueError, LookupError, RuntimeError) as error:
         sys.exit(f"chat: {error}")
 
 
