@@ -37,6 +37,14 @@ def test_a_function_has_its_edge_values(agrees, op):
     agrees([node(op, "x", "y")], {"x": EDGES}, known=[False])
 
 
+def test_gelu_keeps_an_infinity_and_the_largest_numbers(agrees):
+    agrees([node("Gelu", "x", "y")], {"x": EDGES[EDGES != -INF]}, known=[False])
+    steps = [("Div", "x root", "t"), ("Erf", "t", "e"), ("Add", "e one", "s"), ("Mul", "x s", "p")]
+    nodes = [*(node(*step) for step in steps), node("Mul", "p half", "y")]
+    constants = {"root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)}
+    agrees(nodes, {"x": floats(INF, NAN, 1e30, 2, -1)}, constants, known=[False])
+
+
 @pytest.mark.parametrize("op", sampled(["IsNaN", *UNARY.split(), "Gelu", "HardSwish", "Sign"], 50))
 def test_a_fused_function_leaves_its_input_for_the_next(agrees, op):
     nodes = [

@@ -24,6 +24,14 @@ pub fn rewrite(nodes: &[Node], facts: &Facts, is_cautious: bool) -> (Vec<Node>, 
     (writer.nodes, writer.unfused)
 }
 
+/// With AVX-512, OpenVINO's Gelu is infinite for the largest numbers, and NaN for an infinity.
+fn gelu_overflows() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return is_x86_feature_detected!("avx512f");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Writes nodes in which every float is a float32.
 struct Writer<'a> {
     nodes: Vec<Node>,
@@ -101,6 +109,17 @@ impl Writer<'_> {
                 self.add("Not", &[&is_number]);
             }
             "Erf" if self.facts.not_added_to_one.contains(&node.output[0]) => self.erf(x),
+            // It would make a Gelu of the formula.
+            "Erf" if gelu_overflows() => {
+                let y = self.again(node, x);
+                self.disguised(&y);
+            }
+            // So large a number is its own result.
+            "Gelu" if gelu_overflows() => {
+                let (y, large) = (self.again(node, x), self.number(100.0));
+                let is_large = self.add("Greater", &[x, &large]);
+                self.add("Where", &[&is_large, x, &y]);
+            }
             // OpenVINO infers the second size, which it cannot if the first is 0.
             "Flatten" if let [..0, width] = self.facts.shapes[&node.output[0]][..] => {
                 let sizes = self.list(vec![-1, width]);
