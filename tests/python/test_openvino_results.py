@@ -56,7 +56,7 @@ def test_a_fused_function_leaves_its_input_for_the_next(agrees, op):
     agrees(nodes, {"x": noise(3, 40), "z": noise(3, 40)}, tolerance=1e-4)
 
 
-@pytest.mark.parametrize("op", sampled(BINARY.split(), 4))
+@pytest.mark.parametrize("op", BINARY.split())
 def test_an_operator_has_its_edge_values(agrees, op):
     agrees([node(op, "a b", "y")], PAIRS, known=[False])
 

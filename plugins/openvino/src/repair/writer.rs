@@ -117,7 +117,7 @@ impl Writer<'_> {
             // So large a number is its own result.
             "Gelu" if gelu_overflows() => {
                 let (y, large) = (self.again(node, x), self.number(100.0));
-                let is_large = self.add("Greater", &[x, &large]);
+                let is_large = self.add("Less", &[&large, x]);
                 self.add("Where", &[&is_large, x, &y]);
             }
             // OpenVINO infers the second size, which it cannot if the first is 0.
@@ -125,6 +125,9 @@ impl Writer<'_> {
                 let sizes = self.list(vec![-1, width]);
                 self.add("Reshape", &[x, &sizes]);
             }
+            // With AVX-512, these two hold for a NaN.
+            "Greater" => _ = self.add("Less", &[&node.input[1], x]),
+            "GreaterOrEqual" => _ = self.add("LessOrEqual", &[&node.input[1], x]),
             "IsInf" => self.is_infinite(node),
             // With nothing below 0, a window's mean is NaN only if it has one. That costs less.
             "MaxPool" if self.facts.rectified.contains(x) => {
@@ -271,7 +274,7 @@ impl Writer<'_> {
             _ => x,
         };
         let least = self.number(least);
-        self.add("GreaterOrEqual", &[&size, &least]);
+        self.add("LessOrEqual", &[&least, &size]);
     }
 
     /// OpenVINO's maximum skips NaNs, and starts from the lowest finite number. So a second one, of
