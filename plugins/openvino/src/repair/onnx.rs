@@ -53,6 +53,11 @@ impl Node {
         self.find("auto_pad").and_then(|it| it.s).is_some_and(|it| it != b"NOTSET")
     }
 
+    /// Whether a Gelu is the one by tanh.
+    pub fn is_approximate(&self) -> bool {
+        self.find("approximate").and_then(|it| it.s).is_some_and(|it| it == b"tanh")
+    }
+
     fn find(&self, name: &str) -> Option<Attribute> {
         let mut all = self.attribute.iter().filter_map(|it| Attribute::decode(&it[..]).ok());
         all.find(|it| it.name == name)

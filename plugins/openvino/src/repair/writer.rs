@@ -24,8 +24,9 @@ pub fn rewrite(nodes: &[Node], facts: &Facts, is_cautious: bool) -> (Vec<Node>, 
     (writer.nodes, writer.unfused)
 }
 
-/// With AVX-512, OpenVINO's Gelu is infinite for the largest numbers, and NaN for an infinity.
-fn gelu_overflows() -> bool {
+/// With AVX-512, OpenVINO's Gelu is infinite for the largest numbers, NaN for an infinity, and rough
+/// for negative ones.
+fn gelu_is_unsound() -> bool {
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("avx512f");
     #[cfg(not(target_arch = "x86_64"))]
@@ -109,17 +110,8 @@ impl Writer<'_> {
                 self.add("Not", &[&is_number]);
             }
             "Erf" if self.facts.not_added_to_one.contains(&node.output[0]) => self.erf(x),
-            // It would make a Gelu of the formula.
-            "Erf" if gelu_overflows() => {
-                let y = self.again(node, x);
-                self.disguised(&y);
-            }
-            // So large a number is its own result.
-            "Gelu" if gelu_overflows() => {
-                let (y, large) = (self.again(node, x), self.number(100.0));
-                let is_large = self.add("Less", &[&large, x]);
-                self.add("Where", &[&is_large, x, &y]);
-            }
+            "Erf" if gelu_is_unsound() => _ = self.unfused_erf(x),
+            "Gelu" if gelu_is_unsound() && !node.is_approximate() => self.gelu(x),
             // OpenVINO infers the second size, which it cannot if the first is 0.
             "Flatten" if let [..0, width] = self.facts.shapes[&node.output[0]][..] => {
                 let sizes = self.list(vec![-1, width]);
@@ -261,6 +253,21 @@ impl Writer<'_> {
         let limit = self.number(0.25);
         let is_near = self.add("Less", &[&square, &limit]);
         self.add("Where", &[&is_near, &near, &far]);
+    }
+
+    /// An Erf of which OpenVINO cannot make a Gelu.
+    fn unfused_erf(&mut self, x: &str) -> String {
+        let y = self.add("Erf", &[x]);
+        self.disguised(&y)
+    }
+
+    fn gelu(&mut self, x: &str) {
+        let [factor, half] = [std::f32::consts::FRAC_1_SQRT_2, 0.5].map(|it| self.number(it));
+        let scaled = self.add("Mul", &[x, &factor]);
+        let erf = self.unfused_erf(&scaled);
+        let halved = self.add("Mul", &[&erf, &half]);
+        let share = self.add("Add", &[&halved, &half]);
+        self.add("Mul", &[x, &share]);
     }
 
     /// A float16 is held as a float32, which stays finite where rounding it would not.
