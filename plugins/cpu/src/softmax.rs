@@ -106,46 +106,65 @@ fn softmax<T: Float>(
     let (slab, simd) = (n * inner, machine.simd);
     // A few short rows are not worth setting up the columns for.
     let by_rows = inner == 1 && (n >= FEW || y.len() < FEW * n);
-    let slabs = |x: &[T], y: &mut [T]| {
+    machine.for_rows(y, slab, 6 * y.len(), &|first, y| {
+        let x = x.map(|x| &x[first * slab..][..y.len()]);
         if by_rows {
-            simd.run(
-                #[inline(always)]
-                |fma| {
-                    for (x, y) in x.chunks(n).zip(y.chunks_mut(n)) {
-                        along_row(fma, x, log, y);
-                    }
-                },
-            );
+            for_slabs(x, y, slab, |x, y| {
+                simd.run(
+                    #[inline(always)]
+                    |fma| {
+                        for (x, y) in x.chunks(n).zip(y.chunks_mut(n)) {
+                            along_row(fma, x, log, y);
+                        }
+                    },
+                )
+            });
         } else if inner < FEW && n <= GATHERED[1] && y.len() > slab {
             by_gathering(simd, x, [n, inner], log, y);
         } else {
             let mut columns = Columns::new(inner);
-            for (x, y) in x.chunks(slab).zip(y.chunks_mut(slab)) {
-                columns.normalize(simd, x, log, y);
-            }
-        }
-    };
-    machine.for_rows(y, slab, 6 * y.len(), &|first, y| match x {
-        Some(x) => slabs(&x[first * slab..][..y.len()], y),
-        None => {
-            let mut x = Vec::new();
-            for y in y.chunks_mut(SET_ASIDE.next_multiple_of(slab)) {
-                y.clone_into(&mut x);
-                slabs(&x, y);
-            }
+            for_slabs(x, y, slab, |x, y| {
+                for (x, y) in x.chunks(slab).zip(y.chunks_mut(slab)) {
+                    columns.normalize(simd, x, log, y);
+                }
+            });
         }
     });
 }
 
+/// Calls `visit` with whole slabs of the input and the output. An input that is in place is set aside.
+fn for_slabs<T: Float>(
+    x: Option<&[T]>,
+    y: &mut [T],
+    slab: usize,
+    mut visit: impl FnMut(&[T], &mut [T]),
+) {
+    if let Some(x) = x {
+        return visit(x, y);
+    }
+    let mut x = Vec::new();
+    for y in y.chunks_mut(SET_ASIDE.next_multiple_of(slab)) {
+        y.clone_into(&mut x);
+        visit(&x, y);
+    }
+}
+
 /// Copies the lines of several slabs side by side, so that they fill the vectors.
-fn by_gathering<T: Float>(simd: Simd, x: &[T], [n, inner]: [usize; 2], log: bool, y: &mut [T]) {
-    let slabs = (GATHERED[0] / inner).min(x.len() / (n * inner));
+fn by_gathering<T: Float>(
+    simd: Simd,
+    x: Option<&[T]>,
+    [n, inner]: [usize; 2],
+    log: bool,
+    y: &mut [T],
+) {
+    let slabs = (GATHERED[0] / inner).min(y.len() / (n * inner));
     let (width, len) = (slabs * inner, slabs * n * inner);
     let place = |at: usize| at / inner % n * width + at / (n * inner) * inner + at % inner;
     let places: Vec<_> = (0..len).map(place).collect();
     let (mut lines, mut results) = (vec![T::ZERO; len], vec![T::ZERO; len]);
     let mut columns = Columns::new(width);
-    for (x, y) in x.chunks(len).zip(y.chunks_mut(len)) {
+    for (start, y) in (0..).step_by(len).zip(y.chunks_mut(len)) {
+        let x = x.map_or(&*y, |x| &x[start..]);
         x.iter().zip(&places).for_each(|(&x, &place)| lines[place] = x);
         columns.normalize(simd, &lines, log, &mut results);
         y.iter_mut().zip(&places).for_each(|(y, &place)| *y = results[place]);
