@@ -9,8 +9,9 @@ use super::depthwise::{Depthwise, Layout};
 use super::gemm::{Block, COLUMNS, Product, SLACK, cost, for_products};
 use super::panels::{Panels, Weights};
 #[cfg(target_arch = "x86_64")]
-use super::planar::Planar;
+use super::planar::{Planar, Repeats};
 use super::runs::Steps;
+use super::tile::Kernel;
 use super::windows::Windows;
 use super::{BYTES, Requantizer, bytes, flip};
 use crate::disjoint::Disjoint;
@@ -69,6 +70,7 @@ impl Filters {
         self,
         machine: &Machine,
         (w, flip): (&[u8], u8),
+        choose: impl FnOnce(Weights) -> Kernel,
         allocate: impl FnOnce(usize) -> Result<&'a mut [i32]>,
     ) -> Result<(Vec<Panels>, &'a [i32])> {
         let (Self { channels, taps, .. }, depth) = (self, self.channels * self.taps);
@@ -83,7 +85,7 @@ impl Filters {
             values: Matrix::dense(&turned[first * depth..], count, depth).transposed(),
             flip,
         };
-        let kernel = matrix(0, self.groups * self.count).kernel(machine.simd);
+        let kernel = choose(matrix(0, self.groups * self.count));
         let mut all: Vec<_> =
             (0..self.groups).map(|_| Panels::new(kernel, depth, self.count)).collect();
         let each = all[0].units();
@@ -105,6 +107,8 @@ struct Prepared {
     w: [usize; 2],
     /// Each group's, if W was consumed and their units lie in the retained memory.
     packed: Option<Vec<Panels>>,
+    #[cfg(target_arch = "x86_64")]
+    repeats: Option<Repeats>,
     _workspaces: Lease,
 }
 
@@ -117,14 +121,37 @@ pub enum Results<'a> {
 impl Prepared {
     fn new(simd: Simd, w: [usize; 2], setup: &Setup) -> Result<Self> {
         let (given, mut packed) = (setup.input(w[0])?, None);
+        #[cfg(target_arch = "x86_64")]
+        let mut repeats = None;
         if given.has_data() && given.count() > 0 && !Filters::of(setup, w[0])?.is_depthwise() {
             let (machine, filters) =
                 (&Machine { simd, pool: setup.host() }, Filters::of(setup, w[0])?);
             let values = (bytes(given)?, flip(given) ^ 0x80);
-            packed = Some(filters.pack(machine, values, |count| weights::retain(setup, count))?.0);
+            #[cfg(target_arch = "x86_64")]
+            let is_planar =
+                Repeats::suit(simd, filters.channels) && is_likely_planar(setup, filters, w[1])?;
+            let choose = |weights: Weights| match () {
+                #[cfg(target_arch = "x86_64")]
+                () if is_planar => weights.kernel_by_columns(simd),
+                () => weights.kernel(simd),
+            };
+            let panels =
+                filters.pack(machine, values, choose, |count| weights::retain(setup, count))?.0;
+            #[cfg(target_arch = "x86_64")]
+            if is_planar {
+                repeats = Some(Repeats::of(&panels[0]));
+            }
+            packed = Some(panels);
             setup.consume(w[0] as u32);
         }
-        Ok(Self { simd, w, packed, _workspaces: Lease })
+        Ok(Self {
+            simd,
+            w,
+            packed,
+            #[cfg(target_arch = "x86_64")]
+            repeats,
+            _workspaces: Lease,
+        })
     }
 
     fn compute(&self, call: &Call) -> Result<()> {
@@ -176,7 +203,12 @@ impl Prepared {
             Some(panels) => (panels, weights::retained(call)?),
             None => {
                 let scratch = |count| call.scratch(DType::I32, count)?.values();
-                fresh = filters.pack(machine, (bytes(w)?, w_flip), scratch)?;
+                fresh = filters.pack(
+                    machine,
+                    (bytes(w)?, w_flip),
+                    |it| it.kernel(self.simd),
+                    scratch,
+                )?;
                 (&fresh.0, fresh.1)
             }
         };
@@ -186,7 +218,7 @@ impl Prepared {
         let is_pointwise = axes.iter().all(|it| (it.taps, it.stride, it.pads) == (1, 1, [0; 2]));
         #[cfg(target_arch = "x86_64")]
         if let Some(planar) = planar.filter(|_| is_pointwise && groups == 1)
-            && planar.pointwise(machine, pixels, (&panels[0], units))
+            && planar.pointwise(machine, pixels, (&panels[0], units), self.repeats.as_ref())
         {
             return Ok(());
         }
@@ -233,6 +265,18 @@ impl Prepared {
             })
         })
     }
+}
+
+/// Whether all that is known at load suits [`Planar::pointwise`]. The filters' zero point is this input.
+#[cfg(target_arch = "x86_64")]
+fn is_likely_planar(setup: &Setup, filters: Filters, zero: usize) -> Result<bool> {
+    let Some(zeros) = setup.optional_input(zero).filter(|it| it.has_data()) else {
+        return Ok(false);
+    };
+    Ok((filters.groups, filters.taps) == (1, 1)
+        && setup.describe_output(0)?.dtype() != DType::I32
+        && setup.attribute("strides").ints()?.iter().all(|&stride| stride == 1)
+        && bytes(zeros)?.iter().all(|zero| zero ^ flip(zeros) == 0x80))
 }
 
 /// Transposes bytes, and makes them unsigned.

@@ -10,7 +10,7 @@ use crate::simd::Simd;
 use crate::transpose::transpose;
 
 /// The most that the weights of one sign may come to in a 16-bit sum: 255 times it still fits.
-const LIMIT: i16 = 128;
+pub const LIMIT: i16 = 128;
 /// The most terms in a step.
 const STEP: usize = 8;
 /// The terms of a panel that are read at a time.
@@ -55,7 +55,24 @@ impl Weights<'_> {
 
     /// The kernel that is likely to be fastest, going by a sample of the weights. Any is exact.
     pub fn kernel(&self, simd: Simd) -> Kernel {
-        let (all, Matrix { rows, columns, .. }) = (Kernel::all(simd), self.values);
+        self.fastest(simd, Kernel::all(simd), |repeats| repeats.starts.len() as f64)
+    }
+
+    /// The same among those that limit the weights, which the level must have, if each column is repeated
+    /// on its own.
+    #[cfg(target_arch = "x86_64")]
+    pub fn kernel_by_columns(&self, simd: Simd) -> Kernel {
+        let all = &Kernel::all(simd)[1..];
+        // A tile waits for the column that has the most.
+        let share = 1.5 / all[0].lanes as f64;
+        self.fastest(simd, all, |it| {
+            share * it.weights.iter().filter(|&&it| it != 0).count() as f64
+        })
+    }
+
+    /// `count` says as how many whole vectors of units some repeats count.
+    fn fastest(&self, simd: Simd, all: &[Kernel], count: impl Fn(&Repeats) -> f64) -> Kernel {
+        let Matrix { rows, columns, .. } = self.values;
         let (width, steps) = (all[0].width(), rows.div_ceil(STEP));
         let blocks = steps * columns.div_ceil(width);
         let time = |kernel: &Kernel| {
@@ -68,14 +85,14 @@ impl Weights<'_> {
                 self.read(simd, [block % steps * STEP, block / steps * width], width, &mut terms);
                 terms.chunks_mut(each).for_each(|step| limit(kernel, step, 0, &mut repeats));
             }
-            let repeated: usize = repeats.iter().map(|it| it.starts.len()).sum();
+            let repeated: f64 = repeats.iter().map(&count).sum();
             // Measured with AVX2, in picoseconds for each product.
             let usual = match kernel.method {
-                Method::Words => 12.3,
-                Method::Pairs => 10.2,
-                Method::Quads | Method::Dot => 8.4,
+                Method::Words => 13.8,
+                Method::Pairs => 10.6,
+                Method::Quads | Method::Dot => 9.0,
             };
-            usual * (1.0 + 1.2 * repeated as f64 / (2 * samples * STEP / each).max(1) as f64)
+            usual + 12.5 * repeated / (2 * samples * STEP / 4).max(1) as f64
         };
         let timed = all.iter().map(|kernel| (time(kernel), *kernel));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(all[0], |best| best.1)
@@ -112,19 +129,18 @@ fn interleave(rows: &[Row]) -> [i32; WIDEST] {
     units
 }
 
-/// Brings the step at unit `start` within the method's limit, and has it repeated for the rest.
+/// Brings the step at unit `start` within the method's limit, and has its units repeated for the rest.
+/// That is seldom in any but the last.
 #[inline(always)]
 fn limit(kernel: &Kernel, step: &mut [Row], start: usize, repeats: &mut [Repeats; 2]) {
-    let mut rest = take_excess(step);
-    while rest != [[0; WIDEST]; STEP] {
-        let mut again = rest;
-        rest = take_excess(&mut again[..step.len()]);
-        for (vector, repeats) in repeats.iter_mut().enumerate() {
-            let lanes = vector * kernel.lanes..(vector + 1) * kernel.lanes;
-            if again.iter().any(|row| row[lanes.clone()].iter().any(|&weight| weight != 0)) {
-                repeats.starts.push(start);
-                for rows in again[..step.len()].chunks(4) {
-                    repeats.weights.extend(&interleave(rows)[lanes.clone()]);
+    for (unit, rest) in (start..).zip(take_excess(step).as_chunks_mut::<4>().0) {
+        while *rest != [[0; WIDEST]; 4] {
+            let mut again = *rest;
+            rest.copy_from_slice(&take_excess(&mut again)[..4]);
+            for (weights, repeats) in interleave(&again).chunks(kernel.lanes).zip(&mut *repeats) {
+                if weights.iter().any(|&weights| weights != 0) {
+                    repeats.starts.push(unit);
+                    repeats.weights.extend(weights);
                 }
             }
         }

@@ -1,25 +1,27 @@
-//! Pointwise and depthwise `QLinearConv` with AVX-512 VNNI, on planes as they lie.
+//! Pointwise and depthwise `QLinearConv`, on planes as they lie.
 //!
-//! These have so few products for each output that turning the image, or widening it, would take
-//! longer than they do. Here a vector holds neighbouring pixels, and sums become bytes in registers.
+//! These have so few products for each output that turning the image would take about as long as
+//! they do. Here a vector holds neighbouring pixels, and sums become bytes in registers.
 
-mod depthwise;
-mod pointwise;
+mod avx2;
+mod lines;
+mod vnni;
 
-use std::arch::x86_64::*;
-
+pub use self::avx2::Repeats;
 use super::Requantizer;
+use super::depthwise::Layout;
+use super::panels::Panels;
 use super::runs::Steps;
 use crate::disjoint::Disjoint;
+use crate::machine::Machine;
 use crate::simd::{Level, Simd};
 
-/// The bytes in a vector.
-const CHUNK: usize = 64;
-
-/// Holding one is the proof that the CPU has AVX-512 and VNNI. No filter has a zero point, and
-/// every factor is below 1, so a scaled sum still fits 32 bits.
+/// Holding one is the proof that the CPU has AVX2. No filter has a zero point, and every factor is
+/// below 1, so a scaled sum still fits 32 bits.
 #[derive(Clone, Copy)]
 pub struct Planar<'a> {
+    /// Whether it has AVX-512 and VNNI too.
+    has_vnni: bool,
     x: &'a [u8],
     steps: Steps,
     bias: Option<&'a [i32]>,
@@ -34,52 +36,47 @@ impl<'a> Planar<'a> {
         (w_zeros, bias): (&[i32], Option<&'a [i32]>),
         (y, requantizer): (&'a Disjoint<'a, u8>, &'a Requantizer),
     ) -> Option<Self> {
-        let suits = simd.level() == Level::Avx512
-            && is_x86_feature_detected!("avx512vnni")
+        let has_vnni = simd.level() == Level::Avx512 && is_x86_feature_detected!("avx512vnni");
+        let suits = simd.has_avx2()
             && w_zeros.iter().fold(0, |any, zero| any | zero) == 0
             && requantizer.factors.iter().fold(true, |all, factor| all & (factor.abs() < 1.0));
-        suits.then_some(Self { x, steps, bias, y, requantizer })
+        suits.then_some(Self { has_vnni, x, steps, bias, y, requantizer })
+    }
+
+    /// Convolves each of these channels with a filter of its own, whose weights are XORed with a byte
+    /// to be `i8`.
+    pub fn depthwise(&self, machine: &Machine, layout: Layout, channels: usize, w: (&[u8], u8)) {
+        if self.has_vnni {
+            self.depthwise_with_vnni(machine, layout, channels, w);
+        } else {
+            avx2::depthwise(self, machine, layout, channels, w);
+        }
+    }
+
+    /// Convolves images of this many pixels with one group of filters. Says whether that suited them.
+    pub fn pointwise(
+        &self,
+        machine: &Machine,
+        pixels: usize,
+        w: (&Panels, &[i32]),
+        repeats: Option<&Repeats>,
+    ) -> bool {
+        if self.has_vnni {
+            self.pointwise_with_vnni(machine, pixels, w)
+        } else {
+            repeats.is_some_and(|repeats| {
+                avx2::pointwise(
+                    self,
+                    machine,
+                    pixels,
+                    avx2::Filters { panels: w.0, units: w.1, repeats },
+                )
+            })
+        }
     }
 
     #[inline(always)]
     fn bias(&self, filter: usize) -> i32 {
         self.bias.map_or(0, |bias| bias[filter])
     }
-}
-
-#[inline(always)]
-fn first(count: usize) -> __mmask64 {
-    if count < CHUNK { (1 << count) - 1 } else { !0 }
-}
-
-/// Up to a vector of bytes, and then zeros.
-#[inline]
-#[target_feature(enable = "avx512bw")]
-fn load(bytes: &[u8]) -> __m512i {
-    // SAFETY: the mask keeps to the slice.
-    unsafe { _mm512_maskz_loadu_epi8(first(bytes.len()), bytes.as_ptr().cast()) }
-}
-
-/// Writes as much of a vector as fits.
-#[inline]
-#[target_feature(enable = "avx512bw")]
-fn store(bytes: &mut [u8], vector: __m512i) {
-    // SAFETY: the mask keeps to the slice.
-    unsafe { _mm512_mask_storeu_epi8(bytes.as_mut_ptr().cast(), first(bytes.len()), vector) }
-}
-
-/// Rounds as [`Run::bytes`](super::runs::Run::bytes) does. Each 16 bytes of the result have four from
-/// each vector in turn. Where there are fewer than four vectors, the last is repeated.
-#[inline]
-#[target_feature(enable = "avx512bw")]
-fn requantize<const N: usize>(mut sums: [__m512i; N], factor: f32, steps: Steps) -> __m512i {
-    for sum in &mut sums {
-        let scaled = _mm512_mul_ps(_mm512_cvtepi32_ps(*sum), _mm512_set1_ps(factor));
-        *sum = _mm512_cvtps_epi32(scaled);
-    }
-    let words = |at: usize| {
-        let words = _mm512_packs_epi32(sums[at.min(N - 1)], sums[(at + 1).min(N - 1)]);
-        _mm512_adds_epi16(words, _mm512_set1_epi16(steps.zero.into()))
-    };
-    _mm512_xor_si512(_mm512_packus_epi16(words(0), words(2)), _mm512_set1_epi8(steps.flip as i8))
 }

@@ -9,6 +9,7 @@ use bytemuck::bytes_of;
 use super::*;
 use crate::machine::Machine;
 use crate::quantized::depthwise::Layout;
+use crate::quantized::planar::lines::Lines;
 use crate::window::Axis;
 use crate::workspace::with_workspace;
 
@@ -20,45 +21,23 @@ const REACH: usize = 3 * CHUNK;
 /// Where some taps lie from the first, and their weights in every lane.
 type Unit = (usize, __m512i);
 
-/// How the outputs of a plane are covered by lines, and what lies where in a padded plane.
 struct Plan {
-    down: Axis,
-    along: Axis,
-    pitch: usize,
-    size: usize,
-    /// A line is one row. For short ones it is the whole plane, with gaps between its rows, and this long.
-    whole: Option<usize>,
-    /// Where each unit lies from the first, and its taps.
-    units: Vec<(usize, Range<usize>)>,
+    lines: Lines,
     /// Where the four vectors of a chunk start, and the shuffles that put their results in order.
     starts: [usize; 4],
     order: ([u8; CHUNK], [u64; 8]),
 }
 
 impl Plan {
-    fn new(Layout { down, along, .. }: Layout) -> Self {
-        let padded = |axis: Axis| axis.unpadded().end + axis.pads[1];
-        let (pitch, size) = (padded(along), padded(along) * padded(down));
-        let (mut units, most) = (Vec::new(), if along.dilation == 1 { 4 } else { 1 });
-        for row in 0..down.taps {
-            for column in (0..along.taps).step_by(most) {
-                let tap = row * along.taps + column;
-                let offset = row * down.dilation * pitch + column * along.dilation;
-                units.push((offset, tap..tap + most.min(along.taps - column)));
-            }
-        }
-        let whole = Some((down.output - 1) * pitch + along.output).filter(|whole| {
-            down.stride == along.stride
-                && 3 * whole.div_ceil(CHUNK) < 2 * down.output * along.output.div_ceil(CHUNK)
-        });
-        let (starts, order) = if along.stride == 1 {
+    fn new(layout: Layout) -> Self {
+        let (starts, order) = if layout.along.stride == 1 {
             let bytes = from_fn(|at| (at % 4 * 4 + at / 4 % 4) as u8);
             ([0, 1, 2, 3], (bytes, [0, 1, 2, 3, 4, 5, 6, 7]))
         } else {
             let bytes = from_fn(|at| (at / 8 % 2 * 8 + at % 2 * 4 + at / 2 % 4) as u8);
             ([0, 2, CHUNK, CHUNK + 2], (bytes, [0, 2, 4, 6, 1, 3, 5, 7]))
         };
-        Self { down, along, pitch, size, whole, units, starts, order }
+        Self { lines: Lines::new(layout, CHUNK, 4), starts, order }
     }
 
     /// Convolves the padded plane that `x` starts with. The target has the gaps of a whole line.
@@ -79,8 +58,8 @@ impl Plan {
         }
         let initial = _mm512_sub_epi32(_mm512_set1_epi32(bias), surplus);
         let order = [load(&self.order.0), load(bytes_of(&self.order.1))];
-        let Self { starts, along: Axis { stride, output, .. }, .. } = *self;
-        let (length, mut top) = (self.whole.unwrap_or(output), 0_usize);
+        let (starts, Axis { stride, output, .. }) = (self.starts, self.lines.along);
+        let (length, mut top) = (self.lines.whole.unwrap_or(output), 0_usize);
         for y in y.chunks_mut(length) {
             let mut x = x[top..][..(length - 1) * stride + furthest + REACH].as_ptr();
             for y in y.chunks_mut(CHUNK) {
@@ -96,7 +75,7 @@ impl Plan {
                 store(y, _mm512_permutexvar_epi64(order[1], bytes));
                 x = x.wrapping_add(CHUNK * stride);
             }
-            top = top.wrapping_add(self.down.stride.wrapping_mul(self.pitch));
+            top = top.wrapping_add(self.lines.down.stride.wrapping_mul(self.lines.pitch));
         }
     }
 }
@@ -126,14 +105,18 @@ fn copy_rows(
 }
 
 impl Planar<'_> {
-    /// Convolves each of these channels with a filter of its own, whose weights are XORed with `flip`
-    /// to be `i8`.
-    pub fn depthwise(&self, machine: &Machine, layout: Layout, channels: usize, w: (&[u8], u8)) {
+    pub(in super::super) fn depthwise_with_vnni(
+        &self,
+        machine: &Machine,
+        layout: Layout,
+        channels: usize,
+        w: (&[u8], u8),
+    ) {
         let plan = &Plan::new(layout);
-        let planes = self.x.len() / (plan.down.input * plan.along.input);
-        let at_once = (PADDED / plan.size).max(1);
-        let lengths = [at_once * plan.size + REACH, at_once * plan.whole.unwrap_or(0)];
-        let cost = (planes * plan.size).saturating_mul(plan.units.len()) / 3;
+        let planes = self.x.len() / (plan.lines.down.input * plan.lines.along.input);
+        let at_once = (PADDED / plan.lines.size).max(1);
+        let lengths = [at_once * plan.lines.size + REACH, at_once * plan.lines.whole.unwrap_or(0)];
+        let cost = (planes * plan.lines.size).saturating_mul(plan.lines.units.len()) / 3;
         machine.for_ranges(planes, cost, &|planes| {
             with_workspace(lengths.iter().sum(), |memory: &mut [u8]| {
                 let (padded, lines) = memory.split_at_mut(lengths[0]);
@@ -157,7 +140,7 @@ impl Planar<'_> {
         (weights, flip): (&[u8], u8),
         (padded, lines): (&mut [u8], &mut [u8]),
     ) {
-        let Plan { down, along, pitch, size, .. } = *plan;
+        let Lines { down, along, pitch, size, .. } = plan.lines;
         let (input, output) = (down.input * along.input, down.output * along.output);
         let x = self.x[planes.start * input..planes.end * input].chunks(input);
         for (x, padded) in x.zip(padded.chunks_mut(size)) {
@@ -166,7 +149,7 @@ impl Planar<'_> {
         }
         // SAFETY: the caller's promise.
         let y = unsafe { self.y.slice(planes.start * output, planes.len() * output) };
-        let (results, length) = match plan.whole {
+        let (results, length) = match plan.lines.whole {
             Some(whole) => (&mut *lines, whole),
             None => (&mut *y, output),
         };
@@ -181,15 +164,15 @@ impl Planar<'_> {
             let (x, start) = (&padded[at * size..], (self.bias(filter), self.steps.zero));
             let end = (self.requantizer.factors[filter], self.requantizer.steps);
             // The units of a filter of 3 by 3 stay in registers.
-            if let [a, b, c] = &plan.units[..] {
+            if let [a, b, c] = &plan.lines.units[..] {
                 plan.plane(x, [unit(a), unit(b), unit(c)], start, end, y);
             } else {
                 all.clear();
-                all.extend(plan.units.iter().map(unit));
+                all.extend(plan.lines.units.iter().map(unit));
                 plan.plane(x, &all, start, end, y);
             }
         }
-        if plan.whole.is_some() {
+        if plan.lines.whole.is_some() {
             for (line, y) in lines.chunks(length).zip(y.chunks_mut(output)) {
                 copy_rows([down.output, along.output], 0, (line, pitch), (y, along.output));
             }

@@ -35,8 +35,12 @@ fn swap_digits(units: __m512i) -> __m512i {
 }
 
 impl Planar<'_> {
-    /// Convolves images of this many pixels with one group of filters. Says whether that suited them.
-    pub fn pointwise(&self, machine: &Machine, pixels: usize, w: (&Panels, &[i32])) -> bool {
+    pub(in super::super) fn pointwise_with_vnni(
+        &self,
+        machine: &Machine,
+        pixels: usize,
+        w: (&Panels, &[i32]),
+    ) -> bool {
         let (channels, filters) = (w.0.terms, w.0.columns);
         if pixels < LANES || !(1..=MOST_CHANNELS).contains(&channels) {
             return false;
