@@ -10,6 +10,7 @@ mod activation;
 mod arg_extreme;
 mod arg_pool;
 mod attention;
+mod byte_pool;
 mod cast;
 mod conv;
 mod conv_transpose;

@@ -3,8 +3,10 @@
 use plugbay_api::{DType, Result};
 
 use crate::arg_pool::greatest_doubles;
+use crate::byte_pool::BytePool;
 use crate::kernels::{Call, Kernels, Spec, input, output};
 use crate::machine::Machine;
+use crate::room::ensure_room;
 use crate::window::{Axis, Fold, Planes, product, within};
 
 /// About how many bytes of the input are widened at a time.
@@ -34,11 +36,17 @@ fn run(machine: &Machine, call: &Call, kind: Pool) -> Result<()> {
     }
 }
 
-/// Pools a few planes at a time as floats. `flip` turns a byte into an unsigned one of the same rank.
+/// What [`BytePool`] does not take goes as floats, a few planes at a time. `flip` turns a byte into an
+/// unsigned one of the same rank.
 fn greatest_bytes(machine: &Machine, call: &Call, axes: &[Axis], flip: u8) -> Result<()> {
     // The low byte of the sum of this and a whole number is that number.
     const SHIFT: f32 = (1 << 23) as f32;
     let (x, y) = (input::<u8>(call, 0)?, output::<u8>(call)?);
+    if let Some(pool) = BytePool::new(axes) {
+        ensure_room(pool.room(), machine.pool.threads())?;
+        pool.compute(machine, (x, flip), y);
+        return Ok(());
+    }
     let (input, output) = (product(axes, |axis| axis.input), product(axes, |axis| axis.output));
     let count = (WIDENED / input.max(output)).max(machine.pool.threads()).min(y.len() / output);
     let planes = Planes::new(machine, axes, [count, 1])?;

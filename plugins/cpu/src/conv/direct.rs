@@ -27,8 +27,7 @@ pub fn convolve(
 ) -> Result<()> {
     let Convolution { batch, groups, channels, filters, ref axes, x, .. } = *convolution;
     // A 1 × 1 convolution reads the input as it is, each plane as one row.
-    let is_pointwise =
-        axes.iter().all(|axis| (axis.taps, axis.stride, axis.pads) == (1, 1, [0; 2]));
+    let is_pointwise = axes.iter().all(Axis::is_pointwise);
     let size = product(axes, |axis| axis.output);
     let flat = [Axis { input: size, output: size, ..axes[0] }];
     let staging = Staging::new(if is_pointwise { &flat } else { axes })?;

@@ -30,6 +30,21 @@ pub struct Axis {
 }
 
 impl Axis {
+    /// One or two axes as two, down and along a plane.
+    pub fn plane(axes: &[Self]) -> Option<[Self; 2]> {
+        let single = Self { input: 1, output: 1, taps: 1, stride: 1, dilation: 1, pads: [0; 2] };
+        match *axes {
+            [along] => Some([single, along]),
+            [down, along] => Some([down, along]),
+            _ => None,
+        }
+    }
+
+    /// Whether each window is its own pixel.
+    pub fn is_pointwise(&self) -> bool {
+        (self.taps, self.stride, self.pads) == (1, 1, [0; 2])
+    }
+
     /// The spatial axes of a call whose window has these sizes, and whose last input is the pads.
     pub fn all(call: &Call, window: &[i64]) -> Result<Vec<Self>> {
         let (x, y) = (call.input(0)?.shape(), call.describe_output(0)?.shape());
