@@ -128,8 +128,8 @@ impl Prepared {
                 (&Machine { simd, pool: setup.host() }, Filters::of(setup, w[0])?);
             let values = (bytes(given)?, flip(given) ^ 0x80);
             #[cfg(target_arch = "x86_64")]
-            let is_planar =
-                Repeats::suit(simd, filters.channels) && is_likely_planar(setup, filters, w[1])?;
+            let is_planar = Repeats::suit(simd, filters.channels * filters.taps)
+                && is_likely_planar(setup, filters, w[1])?;
             let choose = |weights: Weights| match () {
                 #[cfg(target_arch = "x86_64")]
                 () if is_planar => weights.kernel_by_columns(simd),
@@ -214,16 +214,15 @@ impl Prepared {
         };
         let (pixels, outputs) =
             (x.len() / (products * channels).max(1), product(axes, |it| it.output));
-        // Where each window is its own pixel, turning the image is all that it takes.
-        let is_pointwise = axes.iter().all(|it| (it.taps, it.stride, it.pads) == (1, 1, [0; 2]));
         #[cfg(target_arch = "x86_64")]
-        if let Some(planar) = planar.filter(|_| is_pointwise && groups == 1)
-            && planar.pointwise(machine, pixels, (&panels[0], units), self.repeats.as_ref())
+        if let Some(planar) = planar.filter(|_| groups == 1)
+            && planar.product(machine, (axes, channels), (&panels[0], units), self.repeats.as_ref())
         {
             return Ok(());
         }
         let (mut images, mut windows) = (x, None);
-        if channels > 0 && !is_pointwise {
+        // Where each window is its own pixel, turning the image is all that it takes.
+        if channels > 0 && !axes.iter().all(Axis::is_pointwise) {
             let turned = call.scratch(DType::U8, x.len() + SLACK)?.values::<u8>()?;
             turn_all(machine, (x, x_flip), [channels, pixels], turned);
             (images, windows) = (turned, Some(Windows::new(axes, channels)?));
@@ -267,15 +266,16 @@ impl Prepared {
     }
 }
 
-/// Whether all that is known at load suits [`Planar::pointwise`]. The filters' zero point is this input.
+/// Whether all that is known at load suits [`Planar::product`]. The filters' zero point is this input.
 #[cfg(target_arch = "x86_64")]
 fn is_likely_planar(setup: &Setup, filters: Filters, zero: usize) -> Result<bool> {
     let Some(zeros) = setup.optional_input(zero).filter(|it| it.has_data()) else {
         return Ok(false);
     };
-    Ok((filters.groups, filters.taps) == (1, 1)
+    // With more channels, a window's are long enough runs for turning the image to pay.
+    Ok(filters.groups == 1
+        && (filters.taps == 1 || filters.channels <= 4)
         && setup.describe_output(0)?.dtype() != DType::I32
-        && setup.attribute("strides").ints()?.iter().all(|&stride| stride == 1)
         && bytes(zeros)?.iter().all(|zero| zero ^ flip(zeros) == 0x80))
 }
 

@@ -32,12 +32,7 @@ impl Layout {
 
     /// `None` for more axes, for a longer stride along the last, and for planes that are mostly padding.
     pub fn of(axes: &[Axis]) -> Option<Self> {
-        let single = Axis { input: 1, output: 1, taps: 1, stride: 1, dilation: 1, pads: [0; 2] };
-        let [down, along] = match *axes {
-            [along] => [single, along],
-            [down, along] => [down, along],
-            _ => return None,
-        };
+        let [down, along] = Axis::plane(axes)?;
         let padded = |axis: Axis| axis.unpadded().end.saturating_add(axis.pads[1]);
         let pitch = padded(along).max(along.pads[0] + along.input.next_multiple_of(RUN));
         let (size, input) = (pitch.saturating_mul(padded(down)), down.input * along.input);

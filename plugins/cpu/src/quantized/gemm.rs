@@ -3,7 +3,6 @@
 //! The tiles multiply the bytes as they are. The zero points come off afterwards, by the sums of the
 //! rows and of the columns. All of that wraps alike, so the result is exact whenever it fits.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::cast_slice_mut;
@@ -160,9 +159,10 @@ impl Product<'_> {
             |_| {
                 for (at, panel) in (0..).step_by(width).zip(panels) {
                     // Each writes over the excess of the one before.
-                    let own: [_; WIDEST] = from_fn(|at| {
-                        panel.sums[at].wrapping_mul(-zero).wrapping_sub(panel.surplus[at])
-                    });
+                    let mut own = panel.sums;
+                    for (own, surplus) in own.iter_mut().zip(panel.surplus) {
+                        *own = own.wrapping_mul(-zero).wrapping_sub(surplus);
+                    }
                     offsets[at..][..WIDEST].copy_from_slice(&own);
                 }
             },

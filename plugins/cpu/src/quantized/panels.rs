@@ -92,7 +92,7 @@ impl Weights<'_> {
                 Method::Pairs => 10.6,
                 Method::Quads | Method::Dot => 9.0,
             };
-            usual + 12.5 * repeated / (2 * samples * STEP / 4).max(1) as f64
+            usual * (1.0 + 1.2 * repeated / (2 * samples * STEP / 4).max(1) as f64)
         };
         let timed = all.iter().map(|kernel| (time(kernel), *kernel));
         timed.min_by(|a, b| a.0.total_cmp(&b.0)).map_or(all[0], |best| best.1)
@@ -139,11 +139,37 @@ fn limit(kernel: &Kernel, step: &mut [Row], start: usize, repeats: &mut [Repeats
             rest.copy_from_slice(&take_excess(&mut again)[..4]);
             for (weights, repeats) in interleave(&again).chunks(kernel.lanes).zip(&mut *repeats) {
                 if weights.iter().any(|&weights| weights != 0) {
-                    repeats.starts.push(unit);
-                    repeats.weights.extend(weights);
+                    repeats.push(kernel, unit, weights);
                 }
             }
         }
+    }
+}
+
+impl Repeats {
+    /// Adds a unit, to the last step if that has room and stays within the limit.
+    fn push(&mut self, kernel: &Kernel, start: usize, weights: &[i32]) {
+        if !self.starts.len().is_multiple_of(kernel.method.units()) {
+            let last = cast_slice::<_, [i8; 2]>(&self.weights[self.weights.len() - kernel.lanes..]);
+            let fits = |(a, b): (&[i8; 2], &[i8; 2])| {
+                let all = [a[0], a[1], b[0], b[1]].map(i16::from);
+                [1, -1]
+                    .iter()
+                    .all(|sign| all.iter().map(|it| (sign * it).max(0)).sum::<i16>() <= LIMIT)
+            };
+            if !last.iter().zip(cast_slice(weights)).all(fits) {
+                self.end_step(kernel);
+            }
+        }
+        self.starts.push(start);
+        self.weights.extend(weights);
+    }
+
+    /// Fills the last step with weights of 0.
+    fn end_step(&mut self, kernel: &Kernel) {
+        let units = self.starts.len().next_multiple_of(kernel.method.units());
+        self.starts.resize(units, 0);
+        self.weights.resize(units * kernel.lanes, 0);
     }
 }
 
@@ -226,6 +252,7 @@ impl Panel {
                 }
             }
         }
+        self.repeats.iter_mut().for_each(|repeats| repeats.end_step(kernel));
         (self.sums, self.surplus) = (sums, surplus);
     }
 }

@@ -49,7 +49,7 @@ impl Method {
 /// Units that one vector of a panel takes again, with what the method's limit left of their weights.
 #[derive(Clone, Default)]
 pub struct Repeats {
-    /// Which they are.
+    /// Which they are. They make up whole steps, each within the limit.
     pub starts: Vec<usize>,
     pub weights: Vec<i32>,
 }
@@ -106,17 +106,17 @@ unsafe fn multiply_tile<
         for (row, sums) in sums.iter_mut().enumerate() {
             *sums = [V::splat(*tile.initial.add(top + row)); 2];
         }
-        // Adds some units of A and of B to some of the two vectors, each given with its first unit of B.
+        // Adds a step to some of the two vectors, each given with where its first unit of B is.
         macro_rules! add_step {
-            ($start:expr, [$a_units:expr, $b_units:expr], $($vector:literal: $b:expr),*) => {
+            ($starts:expr, $b_stride:expr, $($vector:literal: $b:expr),*) => {
                 for (a, sums) in rows.iter().zip(&mut sums) {
                     let (mut left, mut right) = ([zero; A], [zero; B]);
-                    for (unit, left) in left[..$a_units].iter_mut().enumerate() {
-                        *left = V::splat(*a.add($start + unit));
+                    for (left, start) in left.iter_mut().zip($starts) {
+                        *left = V::splat(*a.add(start));
                     }
                     $(
-                        for (unit, right) in right[..$b_units].iter_mut().enumerate() {
-                            *right = V::load($b.add(unit * 2 * V::LANES));
+                        for (unit, right) in right.iter_mut().enumerate() {
+                            *right = V::load($b.add(unit * $b_stride));
                         }
                         sums[$vector] = add_products(sums[$vector], left, right);
                     )*
@@ -126,16 +126,16 @@ unsafe fn multiply_tile<
         let (mut start, mut b, ahead_step) = (0, tile.b, tile.ahead.1);
         while start < tile.depth {
             prefetch(*ahead);
-            add_step!(start, [A, B], 0: b, 1: b.add(V::LANES));
+            add_step!(start.., 2 * V::LANES, 0: b, 1: b.add(V::LANES));
             (start, b) = (start + A, b.add(2 * B * V::LANES));
             *ahead = ahead.wrapping_add(ahead_step);
         }
         let [low, high] = tile.repeats;
-        for (index, &start) in low.starts.iter().enumerate() {
-            add_step!(start, [1, 1], 0: low.weights.as_ptr().add(index * V::LANES));
+        for (index, &starts) in low.starts.as_chunks::<B>().0.iter().enumerate() {
+            add_step!(starts, V::LANES, 0: low.weights.as_ptr().add(index * B * V::LANES));
         }
-        for (index, &start) in high.starts.iter().enumerate() {
-            add_step!(start, [1, 1], 1: high.weights.as_ptr().add(index * V::LANES));
+        for (index, &starts) in high.starts.as_chunks::<B>().0.iter().enumerate() {
+            add_step!(starts, V::LANES, 1: high.weights.as_ptr().add(index * B * V::LANES));
         }
         for (row, [low, high]) in (top..).zip(sums) {
             low.store(tile.y.add(row * tile.y_stride));

@@ -1,4 +1,4 @@
-//! Pointwise and depthwise `QLinearConv`, on planes as they lie.
+//! Pointwise, depthwise and first-layer `QLinearConv`, on planes as they lie.
 //!
 //! These have so few products for each output that turning the image would take about as long as
 //! they do. Here a vector holds neighbouring pixels, and sums become bytes in registers.
@@ -15,6 +15,7 @@ use super::runs::Steps;
 use crate::disjoint::Disjoint;
 use crate::machine::Machine;
 use crate::simd::{Level, Simd};
+use crate::window::{Axis, product};
 
 /// Holding one is the proof that the CPU has AVX2. No filter has a zero point, and every factor is
 /// below 1, so a scaled sum still fits 32 bits.
@@ -53,25 +54,25 @@ impl<'a> Planar<'a> {
         }
     }
 
-    /// Convolves images of this many pixels with one group of filters. Says whether that suited them.
-    pub fn pointwise(
+    /// Convolves images of this many channels with one group of filters. Says whether that suited them.
+    pub fn product(
         &self,
         machine: &Machine,
-        pixels: usize,
-        w: (&Panels, &[i32]),
+        (axes, channels): (&[Axis], usize),
+        (panels, units): (&Panels, &[i32]),
         repeats: Option<&Repeats>,
     ) -> bool {
-        if self.has_vnni {
-            self.pointwise_with_vnni(machine, pixels, w)
-        } else {
-            repeats.is_some_and(|repeats| {
-                avx2::pointwise(
-                    self,
-                    machine,
-                    pixels,
-                    avx2::Filters { panels: w.0, units: w.1, repeats },
-                )
-            })
+        match repeats {
+            Some(repeats) => avx2::product(
+                self,
+                machine,
+                (axes, channels),
+                avx2::Filters { panels, units, repeats },
+            ),
+            None if self.has_vnni && axes.iter().all(Axis::is_pointwise) => {
+                self.pointwise_with_vnni(machine, product(axes, |it| it.output), (panels, units))
+            }
+            None => false,
         }
     }
 

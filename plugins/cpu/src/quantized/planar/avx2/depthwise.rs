@@ -2,6 +2,7 @@
 //! one place in a padded plane serves every fourth window, or with a stride of 2 every other.
 
 use std::array::from_fn;
+use std::hint::select_unpredictable;
 use std::ops::Range;
 
 use super::*;
@@ -10,6 +11,7 @@ use crate::matmul::{CACHE_LINE, prefetch};
 use crate::quantized::depthwise::Layout;
 use crate::quantized::panels::LIMIT;
 use crate::quantized::planar::lines::Lines;
+use crate::quantized::tile::EVEN;
 use crate::workspace::with_workspace;
 
 /// The outputs that are made at once.
@@ -88,17 +90,17 @@ fn pad(lines: &Lines, (x, steps): (&[u8], Steps), planes: usize, padded: &mut [u
     }
 }
 
-/// Adds units that are exact for these taps, whose pairs of products are added in 16 bits.
+/// Writes one or two units that are exact for these taps, whose pairs of products are added in 16 bits.
+/// Says how many. It has no branches, since they could not be predicted.
 #[inline(always)]
-fn add_units(offset: usize, [a, b, c, d]: [i8; 4], units: &mut Vec<Unit>) {
-    let fits = |a: i8, b: i8| (i16::from(a) + i16::from(b)).abs() <= LIMIT;
-    if fits(a, b) && fits(c, d) {
-        units.push((LEAD + offset, cast([a, b, c, d])));
-    } else if d == 0 && fits(b, c) {
-        units.push((LEAD + offset - 1, cast([0, a, b, c])));
-    } else {
-        units.extend([[a, 0, c, 0], [0, b, 0, d]].map(|it| (LEAD + offset, cast(it))));
-    }
+fn split(offset: usize, taps: i32, units: &mut [Unit; 2]) -> usize {
+    let [a, b, c, d] = cast::<_, [i8; 4]>(taps).map(i16::from);
+    let fits = |sum: i16| sum.abs() <= LIMIT;
+    let (is_exact, may_shift) = (fits(a + b) & fits(c + d), (d == 0) & fits(b + c));
+    let other = select_unpredictable(may_shift, taps << 8, taps & EVEN);
+    let start = LEAD + offset - usize::from(!is_exact & may_shift);
+    *units = [(start, select_unpredictable(is_exact, taps, other)), (start, taps & !EVEN)];
+    2 - usize::from(is_exact | may_shift)
 }
 
 /// Writes the results of some padded planes to the start of `y`, and may overwrite what follows them.
@@ -112,8 +114,11 @@ fn convolve_planes(
     y: &mut [u8],
 ) {
     let Lines { down, along, pitch, size, .. } = *lines;
-    let (taps, output, units) =
-        (down.taps * along.taps, down.output * along.output, &mut Vec::new());
+    let (taps, output, units) = (
+        down.taps * along.taps,
+        down.output * along.output,
+        &mut vec![(0, 0); 2 * lines.units.len()],
+    );
     // Another core may have had these last.
     let x = planar.x[planes.end * down.input * along.input..].as_ptr();
     let ahead = &mut [x, y.as_ptr().wrapping_add(PADDED / 4)];
@@ -123,24 +128,33 @@ fn convolve_planes(
     };
     let filters = (planes.start % channels..channels).chain((0..channels).cycle());
     for (at, filter) in (0..planes.len()).zip(filters) {
-        let (weights, mut total) = (&weights[filter * taps..][..taps], 0_i32);
-        units.clear();
+        let (mut count, mut total) = (0, 0_i32);
         for (offset, own) in &lines.units {
-            let own = &weights[own.clone()];
-            let own = from_fn(|at| own.get(at).map_or(0, |weight| (weight ^ flip) as i8));
-            total = total.wrapping_add(own.iter().map(|&weight| i32::from(weight)).sum());
-            add_units(*offset, own, units);
+            let rest = &weights[filter * taps + own.start..];
+            let four = rest
+                .first_chunk()
+                .copied()
+                .unwrap_or_else(|| from_fn(|at| rest.get(at).copied().unwrap_or(0)));
+            let taps = (u32::from_le_bytes(four) ^ u32::from_le_bytes([flip; 4]))
+                & u32::MAX >> (32 - 8 * own.len());
+            total = total.wrapping_add(cast::<_, [i8; 4]>(taps).into_iter().map(i32::from).sum());
+            count += split(
+                *offset,
+                taps as i32,
+                units[count..].first_chunk_mut().expect("there are two for each"),
+            );
         }
+        let units = &units[..count];
         let initial =
             planar.bias(filter).wrapping_sub(total.wrapping_mul(planar.steps.zero.into()));
         let end = (planar.requantizer.factors[filter], planar.requantizer.steps);
         let (x, y) = (&padded[at * size..], &mut results[at * length..]);
         // The units of most filters of 3 by 3 stay in registers.
-        match (along.stride, <[Unit; 3]>::try_from(&units[..])) {
+        match (along.stride, <[Unit; 3]>::try_from(units)) {
             (1, Ok(three)) => convolve::<1>(lines, (x, ahead), (three, initial), end, y),
-            (1, Err(_)) => convolve::<1>(lines, (x, ahead), (&units, initial), end, y),
+            (1, Err(_)) => convolve::<1>(lines, (x, ahead), (units, initial), end, y),
             (_, Ok(three)) => convolve::<2>(lines, (x, ahead), (three, initial), end, y),
-            (_, Err(_)) => convolve::<2>(lines, (x, ahead), (&units, initial), end, y),
+            (_, Err(_)) => convolve::<2>(lines, (x, ahead), (units, initial), end, y),
         }
     }
     if lines.whole.is_some() {
@@ -150,9 +164,9 @@ fn convolve_planes(
                     (plane * length + row * pitch, plane * output + row * along.output);
                 let mut left = 0;
                 while left < along.output {
-                    let batch = gapped[from + left..].first_chunk().expect("there is one to spare");
-                    store(&mut y[to + left..], *batch);
-                    left += BATCH;
+                    let half = gapped[from + left..].first_chunk().expect("there is one to spare");
+                    store::<{ BATCH / 2 }>(&mut y[to + left..], *half);
+                    left += BATCH / 2;
                 }
             }
         }
@@ -202,16 +216,16 @@ fn convolve<const STRIDE: usize>(
             if STRIDE == 2 {
                 bytes = _mm256_permute4x64_epi64::<0b11_01_10_00>(bytes);
             }
-            store(&mut y[line * length + left..], cast(bytes));
+            store::<BATCH>(&mut y[line * length + left..], cast(bytes));
             left += BATCH;
         }
     }
     *ahead = [next_x, next_y];
 }
 
-/// Writes as much of a batch as fits.
+/// Writes as many of some results as fit.
 #[inline(always)]
-fn store(y: &mut [u8], batch: [u8; BATCH]) {
+fn store<const N: usize>(y: &mut [u8], batch: [u8; N]) {
     match y.first_chunk_mut() {
         Some(whole) => *whole = batch,
         None => y.copy_from_slice(&{ batch }[..y.len()]),

@@ -1,14 +1,15 @@
 //! With AVX2, which multiplies bytes in pairs and adds each pair in 16 bits.
 
 mod depthwise;
-mod pointwise;
+mod product;
+mod unfold;
 
 use std::arch::x86_64::*;
 
 use bytemuck::cast;
 
 pub use self::depthwise::depthwise;
-pub use self::pointwise::{Filters, Repeats, pointwise};
+pub use self::product::{Filters, Repeats, product};
 use super::Planar;
 use crate::quantized::runs::Steps;
 

@@ -1,10 +1,12 @@
-//! The filters times the pixels. A unit of a filter is broadcast, and meets four channels of each pixel.
+//! The filters times the pixels. A unit of a filter is broadcast, and meets four terms of each pixel:
+//! its channels, or those of the few that its window has.
 //!
 //! Products are added in 16 bits, as the panels' method has it. Since a vector serves one filter, what
 //! passed that method's limit is repeated for that filter alone, and not for all that lie beside it.
 
 use std::ops::Range;
 
+use super::unfold::{RUN, unfold};
 use super::*;
 use crate::machine::{Machine, share, share_in_units};
 use crate::matmul::{CACHE_LINE, prefetch};
@@ -12,6 +14,7 @@ use crate::quantized::gemm::cost;
 use crate::quantized::panels::Panels;
 use crate::quantized::tile::{Kernel, Method};
 use crate::simd::Simd;
+use crate::window::{self, Axis};
 use crate::workspace::with_workspace;
 
 /// The pixels and the filters in a tile, and the tiles of filters in a panel.
@@ -22,14 +25,16 @@ const TILES: usize = 2 * LANES / FILTERS;
 /// the fewest chunks, which share the fetching of the filters.
 const SPAN: usize = 16 << 10;
 const LEAST_CHUNKS: usize = 8;
-/// With more channels, those chunks would not stay in the L2 cache.
-const MOST_CHANNELS: usize = 2048;
+/// With more terms, those chunks would not stay in the L2 cache.
+const MOST_TERMS: usize = 2048;
 /// The fewest chunks for which a thread is given pixels of its own, and not filters.
 const OWN_CHUNKS: usize = 4;
+/// The fewest filters that make up for a thread's interleaving all the pixels.
+const OWN_FILTERS: usize = 32;
 
-/// Four channels of a chunk of pixels.
+/// Four terms of a chunk of pixels.
 type Units = [[i32; LANES]; 2];
-/// The same four channels of a panel's filters.
+/// The same four terms of a panel's filters.
 type Weights = [[i32; FILTERS]; TILES];
 /// For each of a tile's filters, a unit that it takes again, and the weights. Those may be 0.
 type Repeat = [(u32, i32); FILTERS];
@@ -38,10 +43,10 @@ type Repeat = [(u32, i32); FILTERS];
 pub struct Repeats(Vec<Vec<Repeat>>);
 
 impl Repeats {
-    /// Whether this level multiplies so, with filters of this many channels.
-    pub fn suit(simd: Simd, channels: usize) -> bool {
+    /// Whether this level multiplies so, with filters of this many terms.
+    pub fn suit(simd: Simd, terms: usize) -> bool {
         let suits = |it: &Kernel| it.method.limits_weights() && it.lanes == LANES;
-        Kernel::all(simd).iter().any(suits) && (1..=MOST_CHANNELS).contains(&channels)
+        Kernel::all(simd).iter().any(suits) && (1..=MOST_TERMS).contains(&terms)
     }
 
     /// For panels of such a kernel.
@@ -74,21 +79,37 @@ pub struct Filters<'a> {
     pub repeats: &'a Repeats,
 }
 
-pub fn pointwise(planar: &Planar, machine: &Machine, pixels: usize, w: Filters) -> bool {
-    let (channels, filters, depth) = (w.panels.terms, w.panels.columns, w.panels.depth());
-    if pixels < CHUNK {
+/// Convolves images of this many channels. Says whether that suited them.
+pub fn product(
+    planar: &Planar,
+    machine: &Machine,
+    (axes, channels): (&[Axis], usize),
+    w: Filters,
+) -> bool {
+    let (terms, filters, depth) = (w.panels.terms, w.panels.columns, w.panels.depth());
+    let (pixels, size) =
+        (window::product(axes, |it| it.output), window::product(axes, |it| it.input) * channels);
+    let is_pointwise = axes.iter().all(Axis::is_pointwise);
+    let windows = Axis::plane(axes).filter(|_| !is_pointwise);
+    if pixels < CHUNK || size == 0 || !is_pointwise && windows.is_none() {
         return false;
     }
-    let images = planar.x.len() / (channels * pixels);
-    let cost = cost(images * pixels, channels, filters);
+    let images = planar.x.len() / size;
+    let cost = cost(images * pixels, terms, filters);
     let (threads, chunks) = (machine.tasks_at_once(usize::MAX, cost), pixels / CHUNK);
     let span = (SPAN / (depth * size_of::<Units>())).max(LEAST_CHUNKS).min(chunks);
+    // A depthwise convolution usually follows such filters, and then finds its planes in its core's cache.
+    let expands = images == 1 && filters >= (2 * terms).max(OWN_FILTERS * threads);
     let (spans, parts) = match chunks.div_ceil(span) {
-        spans if images * chunks < OWN_CHUNKS * threads => (spans, threads),
+        spans if expands || images * chunks < OWN_CHUNKS * threads => (spans, threads),
         spans => (spans.next_multiple_of(threads.div_ceil(images)).min(chunks), 1),
     };
+    let interleaved = (span + 1) * depth * CHUNK;
+    let unfolded = if windows.is_some() { interleaved + RUN } else { 0 };
     machine.for_ranges(parts * images * spans, cost, &|tasks| {
-        with_workspace((span + 1) * depth * CHUNK, |memory: &mut [i32]| {
+        with_workspace(interleaved + unfolded, |memory: &mut [i32]| {
+            let (memory, unfolded) = memory.split_at_mut(interleaved);
+            let unfolded: &mut [u8] = bytemuck::cast_slice_mut(unfolded);
             let units = memory.as_chunks_mut().0.as_chunks_mut().0;
             for task in tasks {
                 let (part, image) = (task / spans / images, task / spans % images);
@@ -96,11 +117,18 @@ pub fn pointwise(planar: &Planar, machine: &Machine, pixels: usize, w: Filters) 
                 let own = share(chunks, spans, task % spans);
                 let end = if own.end == chunks { pixels } else { own.end * CHUNK };
                 let (own, planes) = (own.start * CHUNK..end, (image * filters, pixels));
-                let x = &planar.x[image * channels * pixels..][..channels * pixels];
+                let x = &planar.x[image * size..][..size];
                 let some = share_in_units(filters, FILTERS, parts, part);
                 // SAFETY: a `Planar` proves AVX2, and the tasks' outputs do not overlap.
                 unsafe {
-                    interleave((x, pixels), planar.steps.flip, own.clone(), (units, depth));
+                    let Steps { flip, zero } = planar.steps;
+                    if let Some(axes) = windows {
+                        unfold((x, zero ^ flip), (axes, channels), own.clone(), unfolded);
+                        let x = (&unfolded[..terms * own.len()], own.len());
+                        interleave(x, flip, 0..own.len(), (units, depth));
+                    } else {
+                        interleave((x, pixels), flip, own.clone(), (units, depth));
+                    }
                     match w.panels.kernel.method {
                         Method::Quads => multiply::<2>(planar, planes, (units, own), w, some),
                         _ => multiply::<1>(planar, planes, (units, own), w, some),
@@ -122,7 +150,7 @@ fn interleave(
 ) {
     let (last, flip) = (x.len() / pixels - 1, _mm_set1_epi8(flip as i8));
     for unit in 0..depth {
-        // A channel that is not there has weights of 0.
+        // A term that is not there has weights of 0.
         let plane = |at: usize| &x[(4 * unit + at).min(last) * pixels..][own.clone()];
         let planes = [plane(0), plane(1), plane(2), plane(3)];
         for chunk in 0..own.len().div_ceil(CHUNK) {
