@@ -1,6 +1,8 @@
 """Times each kind of file that people download, in Plugbay and in ONNX Runtime, in turn.
 
-python downloads.py [MODEL-KIND...]
+python downloads.py [--exact] [MODEL-KIND...]
+
+With --exact, ONNX Runtime's sums of bytes do not saturate on a CPU without VNNI.
 """
 
 import statistics
@@ -28,7 +30,7 @@ def milliseconds(run: Callable[[], object]) -> float:
     return statistics.median(b - a for a, b in pairwise(marks)) * 1e3
 
 
-def compare(name: str, threads: int) -> str:
+def compare(name: str, threads: int, is_exact: bool) -> str:
     import plugbay
 
     file = downloaded(name)
@@ -36,6 +38,7 @@ def compare(name: str, threads: int) -> str:
     model = plugbay.load(file.model, runtime=plugbay.Runtime(threads=threads))
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = threads, 3
+    options.add_session_config_entry("session.x64quantprecision", str(int(is_exact)))
     session = onnxruntime.InferenceSession(file.model, options, ["CPUExecutionProvider"])
     sides = (lambda: model.run(inputs)), (lambda: session.run(None, inputs))
     for run in sides * 2:
@@ -50,8 +53,10 @@ def main() -> None:
     sys.path.insert(0, str(staging.stage()))
     print("| File | 1 thread | ONNX Runtime | Ratio | 2 threads | ONNX Runtime | Ratio |")
     print("|---|---|---|---|---|---|---|")
-    for name in sys.argv[1:] or NAMES:
-        print(f"| {name} | {compare(name, 1)} | {compare(name, 2)} |", flush=True)
+    is_exact = sys.argv[1:2] == ["--exact"]
+    for name in sys.argv[1 + is_exact :] or NAMES:
+        one, two = (compare(name, threads, is_exact) for threads in (1, 2))
+        print(f"| {name} | {one} | {two} |", flush=True)
 
 
 if __name__ == "__main__":

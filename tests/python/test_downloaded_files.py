@@ -29,6 +29,8 @@ def peer(model, level):
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.log_severity_level = 3
+    # Otherwise its sums of bytes saturate on a CPU without VNNI.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
 
 
