@@ -161,9 +161,30 @@ fn logistic(x: f32, decay: f32) -> f32 {
     (if x < 0.0 { decay } else { 1.0 }) / (1.0 + decay)
 }
 
+/// e^-|x|.
+#[inline(always)]
+fn decay(fma: Fma, x: f32) -> f32 {
+    let (m, rounded) = split_exp(fma, at_least(-x.abs(), -104.0));
+    // The first factor is a normal number, and the second reaches the denormals.
+    m * power_of_two(rounded.to_bits().wrapping_add(64) as i32) * power_of_two(-64)
+}
+
 #[inline(always)]
 pub fn sigmoid(fma: Fma, x: f32) -> f32 {
-    logistic(x, exp(fma, -x.abs()))
+    logistic(x, decay(fma, x))
+}
+
+/// [`sigmoid`] of each element, in two passes for the reason that [`gelu_in_place`] gives.
+#[inline(always)]
+pub fn sigmoid_of_each(fma: Fma, x: &[f32], y: &mut [f32]) {
+    for (x, y) in x.chunks(256).zip(y.chunks_mut(256)) {
+        for (y, &x) in y.iter_mut().zip(x) {
+            *y = decay(fma, x);
+        }
+        for (y, &x) in y.iter_mut().zip(x) {
+            *y = logistic(x, *y);
+        }
+    }
 }
 
 /// x·Φ(x), as max(x, 0) - |x|·Φ(-|x|): one formula for both signs, with no cancellation.

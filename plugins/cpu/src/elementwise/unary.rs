@@ -58,10 +58,13 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     // A function with a vectorised form for f32 and a scalar one for f64.
     macro_rules! transcendental {
         ($single:path, $double:path) => {
+            transcendental!(@loop each!(|fma, x| $single(fma, x)), $double)
+        };
+        (@loop $single:expr, $double:path) => {
             |machine: &Machine, call: &Call<'_>| {
                 type T = f32;
                 if call.input(0)?.dtype() == plugbay_api::DType::F32 {
-                    return run(machine, call, POLYNOMIAL, each!(|fma, x| $single(fma, x)));
+                    return run::<T, T>(machine, call, POLYNOMIAL, $single);
                 }
                 run::<f64, f64>(machine, call, SCALAR_CALL, &|_, x, y| {
                     y.iter_mut().zip(x).for_each(|(y, &x)| *y = $double(x));
@@ -74,7 +77,13 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
     kernels.add(spec("Log1p", FLOATS, 1), transcendental!(math::log1p, f64::ln_1p))?;
     kernels.add(spec("Erf", FLOATS, 1), transcendental!(math::erf, libm::erf))?;
     kernels.add(spec("Tanh", FLOATS, 1), transcendental!(math::tanh, f64::tanh))?;
-    kernels.add(spec("Sigmoid", FLOATS, 1), transcendental!(math::sigmoid, double::sigmoid))?;
+    const SIGMOID: Loop<f32> = &|simd, x, y| {
+        simd.run(
+            #[inline(always)]
+            |fma| math::sigmoid_of_each(fma, x, y),
+        )
+    };
+    kernels.add(spec("Sigmoid", FLOATS, 1), transcendental!(@loop SIGMOID, double::sigmoid))?;
     let gelu = spec("Gelu", FLOATS, 1).supports(|node| is_tanh_form(node).map(drop));
     kernels.add(gelu, |machine, call| match is_tanh_form(call)? {
         false => transcendental!(math::gelu, double::gelu)(machine, call),
