@@ -13,14 +13,14 @@ pub struct BytePool {
 }
 
 impl BytePool {
-    /// `None` for more axes, for empty planes, and for planes that are mostly padding.
+    /// `None` for more axes, for empty planes, and where most of a row is padding or starts no window.
     pub fn new(axes: &[Axis]) -> Option<Self> {
         let [down, along] = Axis::plane(axes)?;
         let reach = (along.taps - 1).checked_mul(along.dilation)?;
         let last = (along.output - 1).checked_mul(along.stride)?.checked_add(reach)?;
         let pitch = last.saturating_add(1).max(along.unpadded().end);
         let fits = down.input * along.input > 0
-            && pitch / 4 <= along.input
+            && pitch / 4 <= along.input.min(4 * along.output)
             && down.output / 4 <= down.input;
         fits.then_some(Self { down, along, pitch, reach })
     }
@@ -34,7 +34,9 @@ impl BytePool {
     pub fn compute(&self, machine: &Machine, (x, flip): (&[u8], u8), y: &mut [u8]) {
         let (input, output) =
             (self.down.input * self.along.input, self.down.output * self.along.output);
-        machine.for_rows(y, output, x.len() / 2, &|first, y| {
+        let cost =
+            (x.len() / 12).saturating_mul(self.down.taps.min(self.down.input) + self.along.taps);
+        machine.for_rows(y, output, cost, &|first, y| {
             with_workspace(self.room(), |memory: &mut [u8]| {
                 let (columns, windows) = memory.split_at_mut(self.room() / 2);
                 machine.simd.at_most_avx2().run(

@@ -272,10 +272,15 @@ fn is_likely_planar(setup: &Setup, filters: Filters, zero: usize) -> Result<bool
     let Some(zeros) = setup.optional_input(zero).filter(|it| it.has_data()) else {
         return Ok(false);
     };
+    let y = setup.describe_output(0)?;
+    let plane = y.shape().get(2..).unwrap_or_default();
+    // A size that is not known yet is taken to be large.
+    let pixels = plane.iter().fold(1, |all: usize, &size| all.saturating_mul(size as usize));
     // With more channels, a window's are long enough runs for turning the image to pay.
     Ok(filters.groups == 1
-        && (filters.taps == 1 || filters.channels <= 4)
-        && setup.describe_output(0)?.dtype() != DType::I32
+        && (filters.taps == 1 || filters.channels <= 4 && plane.len() <= 2)
+        && pixels >= Repeats::LEAST_PIXELS
+        && y.dtype() != DType::I32
         && bytes(zeros)?.iter().all(|zero| zero ^ flip(zeros) == 0x80))
 }
 

@@ -43,6 +43,9 @@ type Repeat = [(u32, i32); FILTERS];
 pub struct Repeats(Vec<Vec<Repeat>>);
 
 impl Repeats {
+    /// Smaller planes of outputs do not use them.
+    pub const LEAST_PIXELS: usize = CHUNK;
+
     /// Whether this level multiplies so, with filters of this many terms.
     pub fn suit(simd: Simd, terms: usize) -> bool {
         let suits = |it: &Kernel| it.method.limits_weights() && it.lanes == LANES;
