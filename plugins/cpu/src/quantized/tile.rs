@@ -153,6 +153,18 @@ fn split<const LANES: usize>(units: [i32; LANES]) -> [[i32; LANES]; 2] {
     [from_fn(|lane| units[lane] & EVEN), from_fn(|lane| units[lane] >> 8 & EVEN)]
 }
 
+/// Multiplying by this adds the two halves of a unit.
+#[cfg(any(target_arch = "x86_64", test))]
+const ONES: i32 = 0x0001_0001;
+
+/// Adds to each sum the two 16-bit halves of its lane.
+#[cfg(any(target_arch = "x86_64", test))]
+#[inline(always)]
+pub fn add_halves<V: Vector<Element = i32>>(sums: V, halves: V) -> V {
+    // SAFETY: a vector exists only if the CPU has its level.
+    halves.mul_add(unsafe { V::splat(ONES) }, sums)
+}
+
 /// A step of [`Method::Words`]. No half of a unit carries into the other.
 #[inline(always)]
 fn cross<V: Vector>(sum: V, a: [V; 2], b: [V; 2]) -> V {
@@ -160,10 +172,30 @@ fn cross<V: Vector>(sum: V, a: [V; 2], b: [V; 2]) -> V {
 }
 
 #[cfg(target_arch = "x86_64")]
-mod x86 {
+pub mod x86 {
+    use std::arch::asm;
     use std::arch::x86_64::*;
 
-    use super::EVEN;
+    use super::{EVEN, ONES};
+
+    /// As [`super::add_halves`], but the factor stays in memory. With it in a register, a tile that takes
+    /// two units at a time spills a sum, and is three times slower if that slot crosses a page.
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn add_halves_256(sums: __m256i, mut halves: __m256i) -> __m256i {
+        // SAFETY: any bits are a vector.
+        static FACTOR: __m256i = unsafe { std::mem::transmute([ONES; 8]) };
+        // SAFETY: it reads one vector, which is there.
+        unsafe {
+            asm!(
+                "vpmaddwd {0}, {0}, [{1}]",
+                inout(ymm_reg) halves,
+                in(reg) &raw const FACTOR,
+                options(pure, readonly, nostack, preserves_flags),
+            );
+        }
+        _mm256_add_epi32(sums, halves)
+    }
 
     #[inline]
     #[target_feature(enable = "avx2")]
@@ -207,16 +239,14 @@ macro_rules! kernel {
 /// The kernels of a level that has no VNNI, from its instructions.
 #[cfg(any(target_arch = "x86_64", test))]
 macro_rules! without_vnni {
-    ($V:ty, $($features:literal)?, $bytes:ident, $add_words:ident, $split:path) => {{
-        /// Multiplying by this adds the two halves of a unit.
-        const ONES: i32 = 0x0001_0001;
+    ($V:ty, $($features:literal)?, $bytes:ident, $add_words:ident, $add_halves:path, $split:path) => {{
         &[
             kernel!(Words, $V, $($features)?, [1 2 3 4], |sum, a, [b]| cross(sum, a, $split(b))),
             kernel!(Pairs, $V, $($features)?, [1 2 3 4], |sum, [a], [b]| {
-                $bytes(a, b).mul_add(<$V>::splat(ONES), sum)
+                add_halves(sum, $bytes(a, b))
             }),
             kernel!(Quads, $V, $($features)?, [1 2 3 4], |sum, a, b| {
-                $add_words($bytes(a[0], b[0]), $bytes(a[1], b[1])).mul_add(<$V>::splat(ONES), sum)
+                $add_halves(sum, $add_words($bytes(a[0], b[0]), $bytes(a[1], b[1])))
             }),
         ]
     }};
@@ -249,6 +279,7 @@ impl Kernel {
                     "avx512f,avx512bw",
                     _mm512_maddubs_epi16,
                     _mm512_add_epi16,
+                    add_halves,
                     x86::split_512
                 )
             }
@@ -263,6 +294,7 @@ impl Kernel {
                 "avx2",
                 _mm256_maddubs_epi16,
                 _mm256_add_epi16,
+                x86::add_halves_256,
                 x86::split_256
             ),
             #[cfg(test)]
@@ -338,7 +370,8 @@ pub mod emulated {
 
     type Lanes = [i32; 16];
 
-    pub const WITHOUT_VNNI: &[Kernel] = without_vnni!(Lanes, , multiply_bytes, add_words, split);
+    pub const WITHOUT_VNNI: &[Kernel] =
+        without_vnni!(Lanes, , multiply_bytes, add_words, add_halves, split);
     pub const VNNI: Kernel = kernel!(Dot, Lanes, , [1 2 3 4 5 6], |sum, [a], [b]| {
         let terms = products(a, b);
         sum.add(from_fn(|lane| terms[4 * lane..][..4].iter().sum()))

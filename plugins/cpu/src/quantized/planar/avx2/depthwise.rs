@@ -209,7 +209,7 @@ fn convolve<const STRIDE: usize>(
                     // SAFETY: a vector at any of the starts ends within `REACH`, which was checked.
                     let x =
                         unsafe { _mm256_loadu_si256(x.add(left * STRIDE + offset + start).cast()) };
-                    *sum = add_pairs(*sum, _mm256_maddubs_epi16(x, _mm256_set1_epi32(weights)));
+                    *sum = add_halves(*sum, _mm256_maddubs_epi16(x, _mm256_set1_epi32(weights)));
                 }
             }
             let mut bytes = _mm256_shuffle_epi8(requantize(sums, [factor; 4], steps), cast(order));

@@ -12,16 +12,10 @@ pub use self::depthwise::depthwise;
 pub use self::product::{Filters, Repeats, product};
 use super::Planar;
 use crate::quantized::runs::Steps;
+use crate::quantized::tile::add_halves;
 
 /// The sums in a vector.
 const LANES: usize = 8;
-
-/// Adds to each sum the two halves of its lane of `pairs`.
-#[inline]
-#[target_feature(enable = "avx2")]
-fn add_pairs(sums: __m256i, pairs: __m256i) -> __m256i {
-    _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)))
-}
 
 /// Rounds as [`Run::bytes`](crate::quantized::runs::Run::bytes) does, each vector with its own factor.
 /// Each half of the result has four bytes from each vector in turn.

@@ -12,6 +12,7 @@ use crate::machine::{Machine, share, share_in_units};
 use crate::matmul::{CACHE_LINE, prefetch};
 use crate::quantized::gemm::cost;
 use crate::quantized::panels::Panels;
+use crate::quantized::tile::x86::add_halves_256;
 use crate::quantized::tile::{Kernel, Method};
 use crate::simd::Simd;
 use crate::window::{self, Axis};
@@ -260,12 +261,14 @@ fn tile<const STEP: usize, const VECTORS: usize>(
     let product = |units: &Units, vector: usize, weights: i32| {
         _mm256_maddubs_epi16(cast(units[2 - VECTORS + vector]), _mm256_set1_epi32(weights))
     };
+    let add_step =
+        |sum, pairs| if STEP > 1 { add_halves_256(sum, pairs) } else { add_halves(sum, pairs) };
     for (units, weights) in units.as_chunks::<STEP>().0.iter().zip(panel.as_chunks::<STEP>().0) {
         for (filter, sums) in sums.iter_mut().enumerate() {
             for (vector, sum) in sums.iter_mut().enumerate() {
                 let unit =
                     |at: usize| product(&units[at], vector, weights[at][place % TILES][filter]);
-                *sum = add_pairs(
+                *sum = add_step(
                     *sum,
                     (1..STEP).fold(unit(0), |words, at| _mm256_add_epi16(words, unit(at))),
                 );
@@ -275,7 +278,7 @@ fn tile<const STEP: usize, const VECTORS: usize>(
     for repeat in repeats {
         for (sums, &(unit, weights)) in sums.iter_mut().zip(repeat) {
             for (vector, sum) in sums.iter_mut().enumerate() {
-                *sum = add_pairs(*sum, product(&units[unit as usize], vector, weights));
+                *sum = add_halves(*sum, product(&units[unit as usize], vector, weights));
             }
         }
     }
