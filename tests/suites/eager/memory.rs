@@ -6,7 +6,7 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use plugbay::{Tape, custom_gradient};
+use plugbay::{Array, Bytes, DType, Tape, custom_gradient};
 use plugbay_tests::gradients::random;
 
 use super::*;
@@ -111,5 +111,22 @@ fn a_one_shot_tape_frees_activations_on_the_way_back_and_keeps_only_those_it_nee
     };
     assert_eq!(in_use(Tape::new())?, [20, 1]);
     assert_eq!(in_use(Tape::persistent())?, [20, 21]);
+    Ok(())
+}
+
+#[test]
+fn a_slice_that_is_handed_over_does_not_keep_the_rest_of_its_buffer() -> Result<()> {
+    const PART: usize = 1 << 20;
+    let cpu = isolated().threads(NonZeroUsize::MIN).build()?.device("cpu")?;
+    let before = HELD.get();
+    let whole = Bytes::from(Vec::from_iter((0..16 * PART).map(|at| (at / PART) as u8)));
+    let start = 5 * PART + whole.as_ptr().align_offset(4096);
+    let wanted = whole[start..][..PART].to_vec();
+    let part = Array::from_bytes(DType::U8, &[PART as i64], whole.slice(start..start + PART))?;
+    let tensor = cpu.upload(&part)?;
+    drop((whole, part));
+    let mut bytes = tensor.into_bytes()?;
+    assert!(bytes.as_mut() == wanted);
+    assert!(HELD.get() - before < 3 * PART as isize);
     Ok(())
 }

@@ -3,15 +3,13 @@
 use std::slice;
 use std::sync::Arc;
 
-use bytes::BytesMut;
-
 use super::Storage;
 
 pub(crate) enum HandedOver {
     /// The only reference to a storage that the host can address. Dropping it frees the block.
     Storage(Arc<Storage>),
     /// The host's own memory, which a storage had in place.
-    Bytes(BytesMut),
+    Bytes(Box<[u8]>),
 }
 
 impl Storage {
@@ -20,7 +18,8 @@ impl Storage {
         let is_alone = size == self.size && Arc::strong_count(&self) == 1;
         if let Some(bytes) = self.block().filter(|_| is_alone).and_then(|it| it.unshared_bytes()) {
             drop(self);
-            return Ok(HandedOver::Bytes(bytes.into()));
+            // If they are a slice of a larger buffer, this frees the rest.
+            return Ok(HandedOver::Bytes(Vec::from(bytes).into()));
         }
         let is_free = self.queue.instance.is_addressable() && self.is_reusable(&self.queue);
         if size == self.size && (size == 0 || is_free) {
