@@ -234,6 +234,8 @@ def test_rotary_embedding(check):
         (rotary((1, 3, 8), ints(0), 3), "is not made of heads of 6"),
         (rotary((3, 8), ints(0), 4), "input must have 3 or 4 axes"),
         (rotary((1, 3, 8), ints(10), 4), "out of range"),
+        (rotary((1, 3, 8), ints(-1), 4), "-1 is out of range"),
+        (rotary((1, 3, 8), ints(0, -1, 1)[None], 4), "-1 is out of range"),
         (rotary((2, 3, 8), ints(1, 2)[:, None], 4), "have the shape [2, 3], but has [2, 1]"),
     ],
     ids=lambda it: it if isinstance(it, str) else "",

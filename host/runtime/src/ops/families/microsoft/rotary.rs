@@ -1,6 +1,7 @@
 //! ONNX Runtime's rotary embeddings, as ONNX's.
 
 use super::super::attention::form::SWAP;
+use super::super::gathering::checked;
 use super::super::heads::{REST, expect_rank, per_head, unpack};
 use super::refusals::only_defaults;
 use super::*;
@@ -55,6 +56,7 @@ fn rotary_embedding(
                 site.unchanged()
             })?;
     }
+    let positions = checked(b, positions, (cos, 0), false)?;
     let angles = [formula!(b, Gather(cos, positions))?, formula!(b, Gather(sin, positions))?];
     let (interleaved, part) = (op.int("interleaved"), op.int("rotary_embedding_dim"));
     let mut heads = op.int("num_heads");
