@@ -491,8 +491,9 @@ struct PlugbayDeviceKind {
     // Returns a table that lasts until `close`, or null. Does not block. If null, there are none.
     const void *(*extension)(void *device, PlugbayStr name);
     // Readies the calling thread for the `create`, `compute` or `destroy` of a kernel that uses a
-    // native interface, for instance by making a driver context current. Should not block. If
-    // null, nothing is called.
+    // native interface, for instance by making a driver context current. A device that publishes
+    // `record.v1` is also entered around a replay and its copies, so its calls may nest. Should not
+    // block. If null, nothing is called.
     PlugbayError *(*enter)(void *device);
     // Undoes a successful `enter`, on the same thread. If null, nothing is called.
     void (*leave)(void *device);
@@ -673,8 +674,8 @@ struct PlugbayCall {
     const PlugbayAttribute *const *attributes;
     // The inputs, in the form's order. An optional one that was left out is null or past the count.
     const PlugbayTensor *const *inputs;
-    // The outputs. In `compute` they are allocated, contiguous unless the form says otherwise, and
-    // hold anything; at least one is not empty. Elsewhere, and with
+    // The outputs. In `compute` they are allocated, contiguous unless the form or a flag says
+    // otherwise, and hold anything; at least one is not empty. Elsewhere, and with
     // `PLUGBAY_KERNEL_DEFINES_OUTPUTS`, they are descriptions. In `PlugbayOp.infer` all are null.
     const PlugbayTensor *const *outputs;
     // In `compute`, the memory that `create` got from `allocate`, in that order, for reading.
@@ -722,6 +723,11 @@ struct PlugbayCall {
 // Since 1.1. `compute` does nothing but queue work on the call's stream, and what it queues does
 // not depend on when it is called. It may then be recorded: see `PlugbayRecorder`.
 #define PLUGBAY_KERNEL_RECORDABLE 8
+// Since 1.1, with `PLUGBAY_KERNEL_STRIDED`. Output 0 may be channels-last: it has no gaps, and
+// axis 1 is its innermost. A convolution's is so from rank 3. That of a pool or an elementwise op
+// is so when an input is, as is a Concat's result if `Copy` has this flag. For other ops it means
+// nothing.
+#define PLUGBAY_KERNEL_CHANNELS_LAST 16
 
 // Runs one form of one op on one kind of device. Only `compute` is required. Every slot may be
 // called from several threads at once.

@@ -56,6 +56,7 @@ KERNEL_FAULTS = [
     ("assumes-aligned-offsets", SYNCHRONOUS, "Add/offsets", "before its offset"),
     ("drops-negative-strides", SYNCHRONOUS, "Add/strides", "-1]"),
     ("copy-writes-densely", SYNCHRONOUS, "plugbay.Copy/strides", "with strides"),
+    ("writes-channels-first", SYNCHRONOUS, "Add/channels-last", "output 0 at"),
     ("no-zero-strides", SYNCHRONOUS, "Add/broadcasts", "with strides [0]"),
     ("nothing-for-empty-input", SYNCHRONOUS, "ReduceSum/empty-inputs", "it was not written"),
     ("max-drops-nan", SYNCHRONOUS, "Max/edge-values", "to be NaN"),

@@ -75,7 +75,8 @@ pub trait Device: Sized + Send + Sync + 'static {
         None
     }
 
-    /// Readies this thread for a kernel that uses a native interface.
+    /// Readies this thread for a kernel that uses a native interface, or for a [`Recorder`]'s replay
+    /// and its copies. With a recorder, calls may nest.
     fn enter(&self) -> Result<()> {
         Ok(())
     }

@@ -117,6 +117,14 @@ impl<D> KernelSpec<D> {
         Self { flags: self.flags | raw::PLUGBAY_KERNEL_RECORDABLE, ..self }
     }
 
+    /// The kernel follows strides, and output 0 may be channels-last: with no gaps, and with axis 1
+    /// innermost. A convolution always gets such an output, and a pool or an elementwise op when an
+    /// input is so. On `Copy`, this has Concat keep that order.
+    #[must_use]
+    pub fn channels_last(self) -> Self {
+        Self { flags: self.flags | raw::PLUGBAY_KERNEL_CHANNELS_LAST, ..self }.strided()
+    }
+
     /// The host may use the memory of this input, one of the first 64, for output 0. See
     /// [`Call::in_place`].
     #[must_use]

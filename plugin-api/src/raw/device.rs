@@ -215,8 +215,9 @@ pub struct PlugbayDeviceKind {
     pub extension:
         Option<unsafe extern "C" fn(device: *mut c_void, name: PlugbayStr) -> *const c_void>,
     /// Readies the calling thread for the `create`, `compute` or `destroy` of a kernel that uses a
-    /// native interface, for instance by making a driver context current. Should not block. If
-    /// null, nothing is called.
+    /// native interface, for instance by making a driver context current. A device that publishes
+    /// `record.v1` is also entered around a replay and its copies, so its calls may nest. Should not
+    /// block. If null, nothing is called.
     pub enter: Option<unsafe extern "C" fn(device: *mut c_void) -> *mut PlugbayError>,
     /// Undoes a successful `enter`, on the same thread. If null, nothing is called.
     pub leave: Option<unsafe extern "C" fn(device: *mut c_void)>,

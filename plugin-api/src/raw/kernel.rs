@@ -119,8 +119,8 @@ pub struct PlugbayCall {
     pub attributes: *const *const PlugbayAttribute,
     /// The inputs, in the form's order. An optional one that was left out is null or past the count.
     pub inputs: *const *const PlugbayTensor,
-    /// The outputs. In `compute` they are allocated, contiguous unless the form says otherwise, and
-    /// hold anything; at least one is not empty. Elsewhere, and with
+    /// The outputs. In `compute` they are allocated, contiguous unless the form or a flag says
+    /// otherwise, and hold anything; at least one is not empty. Elsewhere, and with
     /// `PLUGBAY_KERNEL_DEFINES_OUTPUTS`, they are descriptions. In `PlugbayOp.infer` all are null.
     pub outputs: *const *const PlugbayTensor,
     /// In `compute`, the memory that `create` got from `allocate`, in that order, for reading.
@@ -176,6 +176,11 @@ pub const PLUGBAY_KERNEL_DEFINES_OUTPUTS: u32 = 4;
 /// Since 1.1. `compute` does nothing but queue work on the call's stream, and what it queues does
 /// not depend on when it is called. It may then be recorded: see `PlugbayRecorder`.
 pub const PLUGBAY_KERNEL_RECORDABLE: u32 = 8;
+/// Since 1.1, with `PLUGBAY_KERNEL_STRIDED`. Output 0 may be channels-last: it has no gaps, and
+/// axis 1 is its innermost. A convolution's is so from rank 3. That of a pool or an elementwise op
+/// is so when an input is, as is a Concat's result if `Copy` has this flag. For other ops it means
+/// nothing.
+pub const PLUGBAY_KERNEL_CHANNELS_LAST: u32 = 16;
 
 /// Runs one form of one op on one kind of device. Only `compute` is required. Every slot may be
 /// called from several threads at once.

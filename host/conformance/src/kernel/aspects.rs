@@ -1,6 +1,8 @@
 //! The cases that each kernel gets, chosen by what it declares.
 
-use plugbay_api::raw::{PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_RECORDABLE};
+use plugbay_api::raw::{
+    PLUGBAY_KERNEL_CHANNELS_LAST, PLUGBAY_KERNEL_DEFINES_OUTPUTS, PLUGBAY_KERNEL_RECORDABLE,
+};
 
 use super::layout::Order;
 use super::problem::{Problem, Set};
@@ -22,6 +24,7 @@ pub(super) const ASPECTS: &[Aspect] = &[
         |target| target.is_strided() && target.family.is_some(),
         |session| strides(session, Order::BROADCAST),
     ),
+    ("channels-last", gets_channels_last, channels_last),
     ("empty-inputs", |target| target.has(Set::Empty), |session| session.run(&[Set::Empty], &plain)),
     ("edge-values", |target| target.has(Set::Edges), |session| session.run(&[Set::Edges], &plain)),
     ("uneven-values", |target| target.has(Set::Uneven), uneven_values),
@@ -37,6 +40,13 @@ fn is_recorded(target: &Target) -> bool {
     let flags =
         target.kernel.table().flags & (PLUGBAY_KERNEL_RECORDABLE | PLUGBAY_KERNEL_DEFINES_OUTPUTS);
     flags == PLUGBAY_KERNEL_RECORDABLE && target.kernel.native_interface() != "host.v1"
+}
+
+/// Whether the host would give the kernel such an output.
+fn gets_channels_last(target: &Target) -> bool {
+    target.kernel.table().flags & PLUGBAY_KERNEL_CHANNELS_LAST != 0
+        && target.is_strided()
+        && target.form.can_be_channels_last()
 }
 
 fn plain(_: usize, _: &Problem) -> Vec<Plan> {
@@ -91,6 +101,8 @@ pub(super) fn is_used(session: &Session) -> Verdict {
         return Err(Stop::fail(expected, "the kernel does not have that flag"));
     }
     match session.refusal_of_all(&trials)? {
+        // Another of the plugin's kernels may be the one for this machine.
+        Some(reason) if !session.is_only_offer => Err(Stop::skip(reason)),
         Some(reason) => Err(Stop::fail(
             format_args!("supports to accept at least one of {} nodes", trials.len()),
             format_args!("it declined them all, so nothing can be checked: {reason}"),
@@ -147,6 +159,20 @@ fn strides(session: &Session, choices: &[Order]) -> Verdict {
         Err(Stop::Skip(_)) => Ok(()),
         verdict => verdict,
     }
+}
+
+/// The output is channels-last, and so are all the inputs or every other one. Weights may be constants.
+fn channels_last(session: &Session) -> Verdict {
+    let table = session.target.kernel.table();
+    session.run(&[Set::Ordinary, Set::Large, Set::Edges], &|number, problem| {
+        let mut orders = vec![Order::ChannelsLast; problem.inputs.len() + 1];
+        let weights = on_device(problem).skip(1).take(2).map(|input| 1 << input).sum();
+        let constants = if table.create.is_some() { weights } else { 0 };
+        let in_place = (table.in_place_inputs & 1 == 1 && number % 2 == 0).then_some(0);
+        let alike = Plan { orders: orders.clone(), constants, in_place, ..Plan::default() };
+        (number % 2..problem.inputs.len()).step_by(2).for_each(|at| orders[at] = Order::Dense);
+        vec![alike, Plan { orders, ..Plan::default() }]
+    })
 }
 
 /// A kernel may choose another algorithm once its weights are constants.

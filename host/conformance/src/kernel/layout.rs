@@ -13,6 +13,8 @@ pub(super) enum Order {
     Transposed,
     /// The last two dimensions are swapped.
     Swapped,
+    /// The second dimension is the innermost.
+    ChannelsLast,
     Reversed,
     /// Only the last dimension runs backwards.
     Mirrored,
@@ -49,6 +51,7 @@ impl Order {
         match self {
             Self::Transposed => fastest_first.reverse(),
             Self::Swapped if rank > 1 => fastest_first.swap(0, 1),
+            Self::ChannelsLast if rank > 1 => fastest_first[..rank - 1].rotate_right(1),
             _ => {}
         }
         let (mut strides, mut step) = (vec![0; rank], if self == Self::Gapped { 3 } else { 1 });

@@ -6,7 +6,7 @@
 use plugbay::{Array, Attribute, Code, DType, Device, Result, Runtime};
 
 use super::elements::{convert, from_floats};
-use super::forms::{coded, quantized, recurrent, resizing};
+use super::forms::{coded, fused_elementwise, quantized, recurrent, resizing};
 use super::problem::Problem;
 use super::tolerance::{self, Tolerance};
 
@@ -90,6 +90,9 @@ impl Reference {
             "QuantizeLinear" | "DequantizeLinear" => Ok(vec![quantized::linear_answer(problem)]),
             "ConvInteger" | "QLinearConv" | "QLinearMatMul" => {
                 Ok(vec![quantized::integer_answer(self, op, problem)?])
+            }
+            "plugbay.FusedElementwise" => {
+                Ok(vec![fused_elementwise::answer(self, dtype, problem)?])
             }
             "plugbay.ScaledMatMul" => Ok(vec![coded::scaled_answer(self, problem)?]),
             "plugbay.QLinearBinary" => Ok(vec![coded::binary_answer(problem)]),

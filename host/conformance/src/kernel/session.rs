@@ -18,6 +18,8 @@ pub(super) struct Session {
     pub target: Target,
     pub stream: Stream,
     pub launcher: Launcher,
+    /// The plugin has no other kernel for the op on this kind of device.
+    pub is_only_offer: bool,
     reference: Reference,
     seed: u64,
 }
@@ -56,7 +58,7 @@ impl Session {
                 false => Stop::skip(format_args!("{kind}:0 lacks the native interface {name}")),
             }
         })?;
-        Ok(Self { target, stream, launcher, reference: Reference::new()?, seed })
+        Ok(Self { target, stream, launcher, is_only_offer, reference: Reference::new()?, seed })
     }
 
     pub fn trials(&self, sets: &[Set], planner: Planner<'_>) -> Result<Vec<Trial>, Stop> {

@@ -17,7 +17,7 @@ pub(super) struct Target {
     pub info: KernelInfo,
     /// With its domain, if that is not ONNX's.
     pub op: String,
-    form: Form,
+    pub form: Form,
     /// The host's problems for the form. A custom op has its examples instead.
     pub family: Option<Family>,
 }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use super::cache::Cache;
 use super::event::Event;
-use super::recording::Recordings;
+use super::recording::{self, Recordings};
 use super::staging::StagingPool;
 use super::{Instance, required};
 use crate::Result;
@@ -122,7 +122,7 @@ impl Queue {
     /// Passes the fences whose work has finished, without waiting.
     pub(super) fn collect(&self) {
         // A synchronous device may be used after a fork, when this lock could be held for ever.
-        while self.instance.has_streams() {
+        while self.instance.has_streams() && !recording::is_under_way() {
             let Some(event) = self.fences.lock().front().and_then(|fence| fence.event.clone())
             else {
                 return;

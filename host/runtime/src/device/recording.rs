@@ -3,7 +3,7 @@
 //! That memory is a cache: a stream has a budget for it, and gives it up when it goes unused or when
 //! the device runs short.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -17,6 +17,16 @@ use crate::{Code, Error, Result};
 
 /// One stream's recordings keep at most this many bytes, and an eighth of the device's memory.
 const MOST_BYTES: u64 = 256 << 20;
+
+thread_local! {
+    static IS_UNDER_WAY: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Whether this thread is making a recording. It then frees nothing that another library has lent,
+/// whose deleter may wait for the whole device, which CUDA forbids during a capture.
+pub(super) fn is_under_way() -> bool {
+    IS_UNDER_WAY.get()
+}
 
 /// A slot that `recorder_of` has seen is not null.
 macro_rules! slot {
@@ -145,7 +155,9 @@ impl Recording {
         // SAFETY: the instance is open.
         unsafe { instance.check(slot!(instance, begin)(instance.handle, &mut stream))? };
         let capture = Capture { queue, stream, scratch: RefCell::default() };
+        let under_way = scopeguard::guard(IS_UNDER_WAY.replace(true), |it| IS_UNDER_WAY.set(it));
         let launched = launch(&capture, &memory);
+        drop(under_way);
         // SAFETY: the stream came from `begin`, and is not used again.
         let ended =
             unsafe { instance.check(slot!(instance, end)(instance.handle, stream, &mut handle)) };

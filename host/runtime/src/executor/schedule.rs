@@ -256,6 +256,18 @@ impl Schedule {
         executable: &Executable,
         inputs: &[&View],
     ) -> Result<Data, Failure> {
+        let run = || self.run_entered(context, executable, inputs);
+        // A replay and its copies then share whatever the device must do to make itself current.
+        if self.replay.is_some() { self.queue.instance.entered(run)? } else { run() }
+    }
+
+    #[inline]
+    fn run_entered(
+        &self,
+        context: &OpContext<'_>,
+        executable: &Executable,
+        inputs: &[&View],
+    ) -> Result<Data, Failure> {
         let queue = &self.queue;
         let mut faults = SmallVec::<[Faults; 4]>::new();
         if queue.instance.has_streams() {

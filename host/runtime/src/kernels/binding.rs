@@ -264,29 +264,42 @@ impl Binding {
             if self.defines_outputs() {
                 return self.run_defining(context, &arguments, &types, arranged);
             }
+            let layouts = arguments.iter().filter_map(|argument| match argument {
+                Argument::Data(view) => Some(&view.layout),
+                _ => None,
+            });
+            let permuted = (self.callee.gives_channels_last(&first.shape, layouts))
+                .then(|| Layout::channels_last(first.shape.clone()));
             let donor =
                 arguments.iter().enumerate().take(if spare == 0 { 0 } else { 64 }).find_map(
                     |(index, argument)| {
                         let Argument::Data(view) = argument else { return None };
                         let same = view.dtype == first.dtype
                             && view.shape() == &arranged.as_ref().unwrap_or(&first.shape)[..];
-                        (spare >> index & 1 == 1 && same && view.layout.is_contiguous())
-                            .then_some((index, view))
+                        let lies_alike = match &permuted {
+                            Some(layout) => view.layout.is_like(layout),
+                            None => view.layout.is_contiguous(),
+                        };
+                        (spare >> index & 1 == 1 && same && lies_alike).then_some((index, view))
                     },
                 );
             let mut results = Data::new();
             for (index, ty) in types.into_iter().enumerate() {
-                results.push(Datum::View(match donor.filter(|_| index == 0) {
-                    Some((_, view)) => context.reshape(view, &ty.shape)?,
-                    None => context.allocate(ty.dtype, ty.shape)?,
+                results.push(Datum::View(match (donor.filter(|_| index == 0), &permuted) {
+                    (Some((_, view)), Some(_)) => View::clone(view),
+                    (Some((_, view)), None) => context.reshape(view, &ty.shape)?,
+                    (None, Some(layout)) => {
+                        View { layout: layout.clone(), ..context.allocate(ty.dtype, ty.shape)? }
+                    }
+                    (None, None) => context.allocate(ty.dtype, ty.shape)?,
                 }));
             }
             let mut outputs = Arguments::new();
             for (index, result) in results.iter().enumerate() {
                 let view = context.view(result.source())?;
                 outputs.push(Argument::Data(match arranged.as_ref().filter(|_| index == 0) {
-                    Some(shape) => Cow::Owned(context.reshape(&view, shape)?),
-                    None => view,
+                    Some(shape) if permuted.is_none() => Cow::Owned(context.reshape(&view, shape)?),
+                    _ => view,
                 }));
             }
             self.compute(

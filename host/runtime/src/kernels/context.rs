@@ -8,9 +8,9 @@ use smallvec::{SmallVec, smallvec};
 
 use super::datum::Data;
 use super::{Binding, Datum, DryRun, Profiler, Source, Target};
-use crate::ops::{Action, Op, Role, Site};
-use crate::tensor::View;
+use crate::ops::{Action, Op, Role, Site, Type};
 use crate::tensor::shape::{self, Dims};
+use crate::tensor::{Layout, View};
 use crate::{Array, Code, DType, Error, Result};
 
 /// One step's, or one eager call's, use of a device.
@@ -281,14 +281,45 @@ impl<'a> OpContext<'a> {
                         .collect());
                 }
                 (Action::Concat, _) => {
-                    let joined = self.allocate(output.dtype, output.shape.clone())?;
-                    self.fill(&joined, site.axis()?, inputs)?;
+                    let Type { dtype, shape } = output;
+                    let mut joined = self.allocate(*dtype, shape.clone())?;
+                    let layouts = inputs.iter().flatten().filter_map(|input| match input {
+                        Source::View(view) => Some(&view.layout),
+                        _ => None,
+                    });
+                    if let Some((copy, _)) = self.device.copy_kernel(*dtype, shape.len())?
+                        && copy.callee.gives_channels_last(shape, layouts)
+                    {
+                        joined.layout = Layout::channels_last(shape.clone());
+                    }
+                    if !self.repeat(&joined, site.axis()?, inputs)? {
+                        self.fill(&joined, site.axis()?, inputs)?;
+                    }
                     Datum::View(joined)
                 }
                 _ => return Err(Error::new(Code::Internal, "the op needs a kernel")),
             };
             Ok(smallvec![one])
         })
+    }
+
+    /// Does what [`fill`](Self::fill) does in one launch, if the parts are all one view.
+    fn repeat(&self, joined: &View, axis: usize, parts: &[Option<Source<'_>>]) -> Result<bool> {
+        let [Some(Source::View(part)), rest @ ..] = parts else { return Ok(false) };
+        let is_same =
+            |it: &_| matches!(it, Some(Source::View(other)) if std::ptr::eq(*other, *part));
+        let is_queued = self.device.queue().instance.has_streams();
+        if !is_queued || !rest.iter().all(is_same) || part.shape().len() == shape::MAX_RANK {
+            return Ok(false);
+        }
+        let mut sizes = Dims::from(part.shape());
+        sizes.insert(axis, 1);
+        let once = part.layout.reshaped(&sizes);
+        sizes[axis] = parts.len() as i64;
+        let Some((once, whole)) = once.zip(joined.layout.reshaped(&sizes)) else {
+            return Ok(false);
+        };
+        self.copy(&part.with_layout(once.broadcast(&sizes)), &joined.with_layout(whole))
     }
 
     /// Copies `parts` end to end along an axis of a new tensor.

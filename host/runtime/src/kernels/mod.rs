@@ -9,6 +9,7 @@ mod append;
 mod arrange;
 mod binding;
 mod cache;
+mod channels_last;
 mod compiler;
 mod context;
 mod datum;
@@ -27,6 +28,7 @@ mod widening;
 
 pub(crate) use binding::Binding;
 pub(crate) use cache::Cache;
+pub(crate) use channels_last::can_be_channels_last;
 pub(crate) use compiler::{Compiler, Description, Graph, Part, as_kernel, lend_node, part_of};
 pub(crate) use context::OpContext;
 pub(crate) use datum::{Data, Datum, Source, Sources};
@@ -36,7 +38,9 @@ pub(crate) use launch::{Base, Callee};
 pub(crate) use profiler::Profiler;
 pub(crate) use retype::{arithmetic_inputs, retyped};
 pub use route::Route;
-pub(crate) use route::{Selection, choose, has_kernel, is_widened, rewritten, runs_on};
+pub(crate) use route::{
+    Selection, choose, follows_strides, has_kernel, is_widened, rewritten, runs_on,
+};
 pub(crate) use synchronous::SYNCHRONOUS;
 pub use synchronous::synchronous;
 pub(crate) use target::{Dispatcher, Target};

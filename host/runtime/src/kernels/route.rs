@@ -74,12 +74,22 @@ pub(crate) fn has_kernel(device: &Target, program: &Program, node: &Node) -> Res
     {
         return Ok(true);
     }
+    Ok(kernel_for(device, program, node)?.is_some())
+}
+
+/// Whether the device has a kernel of its own for the node, which reads strided inputs in place.
+pub(crate) fn follows_strides(device: &Target, program: &Program, node: &Node) -> Result<bool> {
+    let kernel = kernel_for(device, program, node)?;
+    Ok(kernel.is_some_and(|it| it.kernel.table.flags & PLUGBAY_KERNEL_STRIDED != 0))
+}
+
+fn kernel_for(device: &Target, program: &Program, node: &Node) -> Result<Option<Callee>> {
     let (Some(inputs), Some(outputs)) =
         (program.operands(&node.inputs), program.types(&node.outputs))
     else {
-        return Ok(false);
+        return Ok(None);
     };
-    Ok(find_kernel(device, &Site { op: &node.op, inputs: &inputs }, &outputs)?.is_ok())
+    Ok(find_kernel(device, &Site { op: &node.op, inputs: &inputs }, &outputs)?.ok())
 }
 
 /// Whether the node runs on the device with no fallback.
@@ -180,8 +190,10 @@ fn search_device(
         Ok(callee) => return Ok(Ok(Selection::Kernel(Box::new(callee)))),
         Err(reason) => reason,
     };
-    // A Pad only moves bits.
+    // A Pad only moves bits, and the steps of a FusedElementwise state their own types.
+    let states_types = definition.name == "FusedElementwise";
     let widens = !matches!(&*definition.name, "Cast" | "Pad")
+        && !states_types
         && definition.custom.is_none()
         && inputs.iter().flatten().any(|input| is_half(input.dtype))
         && !stays_narrow(device, &node.op)
@@ -194,7 +206,7 @@ fn search_device(
     let mut lacking = None;
     for rewrite in rewrites {
         let Some(parts) = rewritten(device, program, node, rewrite)? else { continue };
-        if rounds_midway(&parts) {
+        if !states_types && rounds_midway(&parts) {
             continue;
         }
         let selections = parts.nodes.iter().map(|part| search(device, &parts, part, depth + 1));

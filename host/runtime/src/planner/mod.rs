@@ -8,6 +8,7 @@ mod compiled;
 mod fuse;
 mod import;
 mod inputs;
+mod merge;
 mod op_by_op;
 mod other_streams;
 mod partition;

@@ -7,6 +7,7 @@ use super::compiled::Settings;
 use super::fuse::fuse;
 use super::import::{Origin, import, import_for_compiler};
 use super::inputs::{check_positional, explain, match_inputs};
+use super::merge::merge_launches;
 use super::op_by_op::correct;
 use super::other_streams::OtherStreams;
 use super::partition::partition;
@@ -103,6 +104,7 @@ impl Plan {
             program = partition(program, compiler, settings)?;
         }
         let narrowed = fuse_and_narrow(&mut program, device.target(), options.precision)?;
+        merge_launches(&mut program, device.target())?;
         let name = |node: &Node| {
             let label = |&index: &usize| sources[index].label(index);
             match part_of(&node.op) {

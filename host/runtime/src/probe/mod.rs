@@ -94,6 +94,11 @@ impl Form {
         self.0.form
     }
 
+    /// Whether `PLUGBAY_KERNEL_CHANNELS_LAST` means anything for it.
+    pub fn can_be_channels_last(&self) -> bool {
+        crate::kernels::can_be_channels_last(&self.0)
+    }
+
     /// The JSON that a plugin gave with it, if it is a custom op.
     pub fn examples(&self) -> Option<&str> {
         self.0.custom.as_ref().map(|op| op.examples.as_str())

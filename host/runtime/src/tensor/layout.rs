@@ -26,6 +26,21 @@ impl Layout {
         Self { shape, strides, offset: 0, contiguous: true }
     }
 
+    /// As [`dense`](Self::dense), with axis 1, which it has, as the innermost.
+    pub(crate) fn channels_last(mut shape: Dims) -> Self {
+        shape[1..].rotate_left(1);
+        let Self { mut shape, mut strides, .. } = Self::dense(shape);
+        shape[1..].rotate_right(1);
+        strides[1..].rotate_right(1);
+        Self::new(shape, strides, 0)
+    }
+
+    /// Whether it has the shape of `other`, and takes the same steps.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let mut axes = self.shape.iter().zip(self.strides.iter().zip(&other.strides));
+        self.shape == other.shape && axes.all(|(&size, (own, other))| size == 1 || own == other)
+    }
+
     /// Strides from outside, in a storage that holds only their span. The shape has passed
     /// `byte_size`. `None` if the span has more than `most` elements.
     pub(crate) fn strided(shape: Dims, strides: &[i64], most: i64) -> Option<Self> {

@@ -28,7 +28,7 @@ const SHAPES: &[&[i64]] = &[
     &[2, 1, 2, 2, 1, 2, 2, 2, 3],
 ];
 
-fn each_shape(set: Set, problem: impl Fn(&[i64]) -> Problem) -> Vec<Problem> {
+pub(super) fn each_shape(set: Set, problem: impl Fn(&[i64]) -> Problem) -> Vec<Problem> {
     match set {
         Set::Ordinary => SHAPES.iter().map(|shape| problem(shape)).collect(),
         Set::Large => vec![problem(&[3, 47_017])],

@@ -3,6 +3,7 @@
 pub(super) mod attention;
 pub(super) mod coded;
 mod elementwise;
+pub(super) mod fused_elementwise;
 mod indexing;
 pub(super) mod norms;
 mod numerical;
@@ -55,6 +56,7 @@ const FAMILIES: &[(&str, Takes, Generator)] = &[
     ("And-7 Or-7 Xor-7", BOOLS, elementwise::binary),
     ("Where-9", ANY, elementwise::select),
     ("Cast-6", ANY, elementwise::cast),
+    ("plugbay.FusedElementwise-1", FLOATS, fused_elementwise::problems),
     ("plugbay.Copy-1", ANY, elementwise::copy),
     ("ReduceSum-13 ReduceMean-18 ReduceProd-18", NUMBERS, reductions::reduce),
     ("ReduceL1-18 ReduceL2-18 ReduceSumSquare-18", FLOATS, reductions::reduce),

@@ -14,6 +14,7 @@ mod deformable;
 mod einsum;
 mod elementwise;
 mod functions;
+pub(crate) mod fused_elementwise;
 mod gathering;
 mod grids;
 mod heads;
@@ -57,7 +58,7 @@ mod views;
 mod windows;
 
 pub(crate) use self::convolution::convolving;
-use super::definition::{Meaning, Presence, Traced, data, fixed, host};
+use super::definition::{AttributeSpec, Meaning, Presence, Traced, data, fixed, host};
 use super::formula::formula;
 use super::opset::{bfloat16_since_28, if_dtype};
 use super::private_op::{Axis, tabulate};
@@ -85,6 +86,7 @@ pub(super) fn all() -> impl Iterator<Item = Definition> {
         einsum::ops,
         elementwise::ops,
         functions::ops,
+        fused_elementwise::ops,
         gathering::ops,
         grids::ops,
         images::ops,

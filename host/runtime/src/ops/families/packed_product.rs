@@ -122,12 +122,15 @@ fn n_bits(b: &mut Builder<'_>, op: &Op, inputs: &[Option<Value>]) -> Result<Opti
     }
     let dtype = b.takes(op, inputs, Takes::Floats)?;
     expect_bytes("B", b.dtype(required::<2>(inputs)[1])?)?;
-    let a = b.private_op(op, "checked", &inputs[..1]).reshape(|site| {
-        let mut sizes = Dims::from(site.input(0).shape);
-        sizes.pop();
-        sizes.push(site.op.int("K"));
-        site.expect_shape(0, &sizes).and_then(|()| site.reshaped(&sizes))
-    })?;
+    let [mut a] = required(inputs);
+    if b.ty(a)?.shape.last() != Some(&op.int("K")) {
+        a = b.private_op(op, "checked", &inputs[..1]).reshape(|site| {
+            let mut sizes = Dims::from(site.input(0).shape);
+            sizes.pop();
+            sizes.push(site.op.int("K"));
+            site.expect_shape(0, &sizes).and_then(|()| site.reshaped(&sizes))
+        })?;
+    }
     let [codes, scales, mut zeros] = shapes(op, [op.int("K"), op.int("N")]);
     let is_packed = match optional(inputs, 3).map(|given| b.dtype(given)).transpose()? {
         Some(own) if own == dtype => false,

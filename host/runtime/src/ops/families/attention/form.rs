@@ -9,8 +9,8 @@ use super::*;
 
 pub(crate) const NAME: &str = "plugbay.Attention";
 
-pub(super) const BIAS: usize = 3;
-pub(super) const MASK: usize = 4;
+pub(crate) const BIAS: usize = 3;
+pub(crate) const MASK: usize = 4;
 pub(super) const LENGTHS: usize = 5;
 pub(super) const PAST: usize = 6;
 pub(super) const SINKS: usize = 7;

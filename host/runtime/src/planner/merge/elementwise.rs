@@ -1,0 +1,116 @@
+//! Makes one `plugbay.FusedElementwise` of each run of elementwise ops that has one result.
+
+use std::collections::BTreeSet;
+
+use super::readers;
+use crate::Result;
+use crate::kernels::{Target, has_kernel};
+use crate::ops::fused_elementwise::{MOST_INPUTS, MOST_STEPS, Step, of_steps};
+use crate::ops::{Node, Numerics, Op, Program, Value, builtin};
+
+pub(super) fn merge(program: &mut Program, device: &Target) -> Result<()> {
+    let kind = &device.queue().instance.kind;
+    if device.registry().kernels(kind, "plugbay", "FusedElementwise").is_empty() {
+        return Ok(());
+    }
+    let mut makers = vec![None; program.values.len()];
+    for index in 0..program.nodes.len() {
+        if let Some(outer) = as_outer_product(program, &program.nodes[index])?
+            && has_kernel(device, program, &outer)?
+        {
+            program.nodes[index] = outer;
+        }
+        let node = &program.nodes[index];
+        if is_step(program, node) && has_kernel(device, program, &fused(program, &[index].into())?)?
+        {
+            makers[node.outputs[0].0] = Some(index);
+        }
+    }
+    let (readers, uses) = (readers(program), program.uses());
+    for last in (0..program.nodes.len()).rev() {
+        let y = program.nodes[last].outputs[0];
+        if makers[y.0].take().is_none() {
+            continue;
+        }
+        // The latest candidate comes first, so that all its readers have been decided.
+        let (mut run, mut candidates) = (BTreeSet::new(), BTreeSet::from([last]));
+        while let Some(index) = candidates.pop_last().filter(|_| run.len() < MOST_STEPS) {
+            let node = &program.nodes[index];
+            let x = node.outputs[0].0;
+            let is_inner =
+                uses[x] == readers[x].len() && readers[x].iter().all(|it| run.contains(it));
+            if index != last && (!is_inner || is_costly_to_repeat(program, node, y)) {
+                continue;
+            }
+            run.insert(index);
+            if inputs(program, &run).len() > MOST_INPUTS {
+                run.remove(&index);
+                continue;
+            }
+            candidates.extend(node.inputs.iter().flatten().filter_map(|input| makers[input.0]));
+        }
+        let node = fused(program, &run)?;
+        if run.len() > 1 && has_kernel(device, program, &node)? {
+            run.iter().for_each(|&index| makers[program.nodes[index].outputs[0].0] = None);
+            program.nodes[last] = node;
+        }
+    }
+    program.prune();
+    let mut ops = program.nodes.iter_mut().map(|node| &mut node.op);
+    ops.try_for_each(|op| op.edit_bodies(|body| merge(body, device)))
+}
+
+/// A product of a column and a row, as that of positions and frequencies is, can join a run.
+fn as_outer_product(program: &Program, node: &Node) -> Result<Option<Node>> {
+    let shape = |index: usize| Some(&program.facts(node.inputs[index]?).ty.as_ref()?.shape[..]);
+    let is_outer = node.op.is("MatMul")
+        && !program.facts(node.outputs[0]).from_shapes
+        && matches!((shape(0), shape(1)), (Some([.., _, 1]), Some([.., 1, _])));
+    let multiply = || Ok(Node { op: Op::new::<&str>(builtin("Mul"), &[], 1)?, ..node.clone() });
+    is_outer.then(multiply).transpose()
+}
+
+fn is_step(program: &Program, node: &Node) -> bool {
+    let facts = program.facts(node.outputs[0]);
+    !facts.from_shapes
+        && facts.ty.as_ref().is_some_and(|ty| Step::can_be(&node.op, ty.dtype))
+        && program.operands(&node.inputs).is_some()
+}
+
+/// Whether the node's result is broadcast to `y`, and is more than an instruction or two to compute.
+fn is_costly_to_repeat(program: &Program, node: &Node, y: Value) -> bool {
+    let sizes = |x: Value| program.facts(x).ty.iter().flat_map(|ty| ty.shape.iter().rev().copied());
+    let own = sizes(node.outputs[0]).chain(std::iter::repeat(1));
+    node.op.numerics() == Numerics::Rounds
+        && !["Add", "Sub", "Mul"].iter().any(|name| node.op.is(name))
+        && sizes(y).zip(own).any(|(whole, own)| own == 1 && whole != 1)
+}
+
+/// What a run reads from outside it.
+fn inputs(program: &Program, run: &BTreeSet<usize>) -> Vec<Value> {
+    let nodes = || run.iter().map(|&index| &program.nodes[index]);
+    let mut inputs = Vec::new();
+    for &input in nodes().flat_map(|node| node.inputs.iter().flatten()) {
+        if !inputs.contains(&input) && nodes().all(|node| node.outputs[0] != input) {
+            inputs.push(input);
+        }
+    }
+    inputs
+}
+
+fn fused(program: &Program, run: &BTreeSet<usize>) -> Result<Node> {
+    let (inputs, nodes) = (inputs(program, run), || run.iter().map(|&it| &program.nodes[it]));
+    let values: Vec<_> = inputs.iter().copied().chain(nodes().map(|it| it.outputs[0])).collect();
+    let step = |node: &Node| {
+        let number = |input: &Value| values.iter().position(|value| value == input);
+        let operands = node.inputs.iter().flatten().filter_map(number).collect();
+        let dtype = program.facts(node.outputs[0]).ty.as_ref()?.dtype;
+        Some(Step { dtype, op: node.op.clone(), operands })
+    };
+    Ok(Node {
+        op: of_steps(&Vec::from_iter(nodes().filter_map(step)))?,
+        inputs: inputs.into_iter().map(Some).collect(),
+        outputs: values.last().copied().into_iter().collect(),
+        origins: nodes().flat_map(|node| node.origins.iter().copied()).collect(),
+    })
+}
