@@ -1,4 +1,4 @@
-"""Builds the test doubles of NVIDIA's driver and cuBLASLt, and runs commands on them.
+"""Builds the test doubles of NVIDIA's driver, cuBLASLt and cuDNN, and runs commands on them.
 
 python tests/python/cuda_double.py target/release/plugbay devices
 """
@@ -24,10 +24,10 @@ FOLDER = TOOLS / "cuda-double"
 COMPILER = ["g++", "-std=c++17", "-Wall", "-Wextra", "-Werror", "-fPIC", "-march=native"]
 # Fibers switch stacks, which a shadow stack forbids. Hooks call each other without the PLT.
 COMPILER += ["-fcf-protection=none", "-fno-semantic-interposition"]
-# The files that every instruction of a kernel or a product passes through.
-HOT = {"accesses.cpp", "threads.cpp", "product.cpp"}
+# The files that every instruction of a kernel or a library passes through.
+HOT = {"accesses.cpp", "threads.cpp", "matrices.cpp", "product.cpp", "convolution.cpp"}
 # What a module of kernels is built from, besides its own source.
-TRANSLATOR = ["translate.py", "device_code.h", "kernel.h", "floats.h"]
+TRANSLATOR = ["translate.py", "device_code.h", "ptx.h", "kernel.h", "floats.h"]
 
 
 @dataclass(frozen=True)
@@ -96,8 +96,9 @@ def make_driver(folder: Path, sources: list[Path], kernels: Path) -> None:
         objects = list(pool.map(compile_one, sources))
     link = ["-shared", f"-Wl,-soname,{library.name},-z,nodelete,-z,defs"]
     subprocess.run([*COMPILER, *link, *objects, "-o", library], cwd=folder, check=True)
-    # The two doubles share their streams and memory, so they are one library.
-    (folder / "libcublasLt.so.13").symlink_to(library.name)
+    # The doubles share their streams and memory, so they are one library.
+    for name in ("libcublasLt.so.13", "libcudnn_graph.so.9"):
+        (folder / name).symlink_to(library.name)
 
 
 def build() -> Doubles:

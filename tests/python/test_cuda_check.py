@@ -13,7 +13,7 @@ from store_double import check, failures
 PLUGIN = "libplugbay_plugin_cuda.so"
 
 
-def test_nvrtc_compiles_every_kernel_for_sm_90_and_sm_80(on_doubles, tmp_path):
+def test_nvrtc_compiles_the_general_kernels_for_sm_90_and_sm_80(on_doubles, tmp_path):
     model = models.save(models.identity({"x": ("f4", [1])}), tmp_path / "m.onnx")
     cache = tmp_path / "cache"
     options = ("--option", "cuda.precompile=true", "--option", f"cuda.cache={cache}")
@@ -22,6 +22,8 @@ def test_nvrtc_compiles_every_kernel_for_sm_90_and_sm_80(on_doubles, tmp_path):
 
     cubins = [path.read_bytes() for path in cache.glob("*.cubin")]
     sources = list((ROOT / "plugins/cuda/kernels").glob("*.cu"))
+    # These are compiled for a model's sizes, and their own tests run them on both devices.
+    sources = [it for it in sources if it.stem not in ("attention", "decode", "packed_product")]
     assert sources
     for source in sources:
         # The stand-in for NVRTC puts the source and the options after each cubin.
@@ -38,9 +40,7 @@ def test_it_passes_plugbay_check(on_doubles):
     report = check(small, built(PLUGIN), "--timeout", 300, timeout=1800)
     assert not failures(report)
     skipped = [case["name"] for case in report["cases"] if case["status"] == "skipped"]
-    assert [
-        name for name in skipped if not re.search("host-memory|4-gib|in-place|record|replay", name)
-    ] == []
+    assert [name for name in skipped if not re.search("host-memory|4-gib|in-place", name)] == []
 
 
 @pytest.mark.slow

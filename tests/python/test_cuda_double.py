@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import struct
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_float, c_int32, c_int64, c_size_t, c_uint32, c_void_p
 
@@ -88,6 +89,7 @@ def run(cuda, function, flaw=0, x=X, **options):
         "diverge": X + 1,
         "sum_warps": X.reshape(2, 32).sum(1).repeat(32),
         "read_lane_16": X[16::32].repeat(32),
+        "copy_ahead": X[::-1],
         "vector_copy": np.r_[X[:8], X[:4], X[12:]],
     }.items(),
 )
@@ -283,6 +285,65 @@ def test_a_download_arrives_only_when_its_event_is_done(cuda, refused):
         assert np.isnan(target).all()
     cuda.cuEventQuery(event)
     assert_array_equal(target, X)
+
+
+def test_an_asynchronous_copy_arrives_only_when_it_is_waited_for(cuda, kernel):
+    assert np.isnan(run(cuda, kernel("copy_ahead"), 1)).all()
+
+
+@pytest.mark.parametrize("flaw", [0, 1])
+def test_an_early_launch_may_write_only_after_awaiting_the_last(cuda, kernel, refused, flaw):
+    # A CUlaunchAttribute that allows programmatic stream serialization, and a CUlaunchConfig.
+    attribute = ctypes.create_string_buffer(struct.pack("i4xi", 6, 1), 72)
+    configuration = struct.pack("7IPPI", 1, 1, 1, 64, 1, 1, 0, 0, ctypes.addressof(attribute), 1)
+    address = cuda.upload(X)
+    values = c_size_t(address), c_int32(flaw)
+    each = (c_void_p * 2)(*map(ctypes.addressof, values))
+    cuda.cuLaunchKernelEx(configuration + bytes(4), kernel("start_early"), each, None)
+    with refused(LAUNCH_FAILED, "before it has awaited") if flaw else contextlib.nullcontext():
+        assert_array_equal(cuda.download(address, 64), 2 * X)
+
+
+GLOBAL, RELAXED = 0, 2
+CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 900, 901
+
+
+def capturing(cuda, mode=RELAXED):
+    stream = cuda.make("cuStreamCreate", NON_BLOCKING)
+    cuda.cuStreamBeginCapture_v2(stream, mode)
+    return stream
+
+
+def end_capture(cuda, stream):
+    graph = c_size_t()
+    cuda.cuStreamEndCapture(stream, byref(graph))
+    return cuda.make("cuGraphInstantiateWithFlags", graph.value, 0)
+
+
+def test_captured_work_runs_only_in_replays_and_with_the_arguments_it_had(cuda, kernel):
+    twice, address, stream = kernel("twice"), cuda.upload(X), capturing(cuda)
+    cuda.launch(twice, address, 0, stream=stream)
+    graph = end_capture(cuda, stream)
+    for factor in (1, 2, 4):
+        assert_array_equal(cuda.download(address, 64), factor * X)
+        cuda.cuGraphLaunch(graph, 0)
+
+
+@pytest.mark.parametrize(
+    ("words", "mode", "act"),
+    [
+        ("stream is waited for", RELAXED, lambda cuda, stream: cuda.cuStreamSynchronize(stream)),
+        ("context is waited for", RELAXED, lambda cuda, _: cuda.cuCtxSynchronize()),
+        ("pageable", RELAXED, lambda cuda, stream: cuda.upload(X, stream)),
+        ("allocated", GLOBAL, lambda cuda, _: cuda.make("cuMemAlloc_v2", 4)),
+    ],
+)
+def test_what_a_capture_forbids_is_refused_and_spoils_it(cuda, refused, words, mode, act):
+    stream = capturing(cuda, mode)
+    with refused(CAPTURE_UNSUPPORTED, words):
+        act(cuda, stream)
+    with refused(CAPTURE_INVALIDATED):
+        end_capture(cuda, stream)
 
 
 # From library_types.h and cublas_api.h.

@@ -74,4 +74,4 @@ def test_a_batch_that_shares_a_matrix_goes_one_by_one(multiply, card, version, a
 def test_a_library_that_is_not_built_for_the_card_leaves_the_plain_kernel(multiply, call):
     arch_mismatch = 8
     counts = multiply(90, 130100, (4, 5), (5, 6), FAIL=f"cublasLt{call}:*", STATUS=arch_mismatch)
-    assert counts[f"failed cublasLt{call}"] == counts["cuLaunchKernel"] == 1
+    assert counts[f"failed cublasLt{call}"] == counts["cuLaunchKernelEx"] == 1

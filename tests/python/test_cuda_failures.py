@@ -68,7 +68,7 @@ def test_a_failure_at_any_call_is_an_error_that_names_it_or_is_overcome(run):
         if error:
             assert function in error or "out of memory" in error, (call, error)
             errors.add(function)
-    assert errors >= {"cuInit", "cuLaunchKernel", "cublasLtMatmul", "cuMemcpyDtoHAsync_v2"}
+    assert errors >= {"cuInit", "cuLaunchKernelEx", "cublasLtMatmul", "cuMemcpyDtoHAsync_v2"}
 
 
 def test_losing_the_device_at_any_call_is_an_error_unless_the_result_has_arrived(run):
@@ -79,7 +79,7 @@ def test_losing_the_device_at_any_call_is_an_error_unless_the_result_has_arrived
         if error:
             assert re.search("ECC_UNCORRECTABLE|CUBLAS_STATUS", error), (call, error)
             errors.add(function)
-    assert errors >= {"cuMemAlloc_v2", "cuLaunchKernel", "cublasLtMatmul", "cuEventSynchronize"}
+    assert errors >= {"cuMemAlloc_v2", "cuLaunchKernelEx", "cublasLtMatmul", "cuEventSynchronize"}
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_losing_the_device_at_any_call_is_an_error_unless_the_result_has_arrived
 def test_an_error_that_outlasts_its_call_makes_the_device_lost(run, name):
     header = (wheel("nvidia-cuda-runtime", "include") / "cuda.h").read_text()
     status = re.search(rf"CUDA_ERROR_{name} += (\d+)", header)[1]
-    assert "cuda:0 is lost" in run(LOSE="cuLaunchKernel:1", STATUS=status)[0]
+    assert "cuda:0 is lost" in run(LOSE="cuLaunchKernelEx:1", STATUS=status)[0]
 
 
 def test_a_forked_child_is_told_to_use_spawn(on_doubles, python):

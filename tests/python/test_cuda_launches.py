@@ -152,3 +152,13 @@ def test_a_scatter_of_more_updates_than_one_sort_takes(agrees):
     indices = np.arange(count)[:, None] % 7
     inputs = {"data": np.zeros(7, "f4"), "indices": indices, "updates": np.round(normal(count))}
     check_scatter(agrees, inputs, "add")
+
+
+@pytest.mark.parametrize(("shape", "k"), [((2, 70_001), 50), ((3, 5000, 2), 1300), ((1, 513), 513)])
+@pytest.mark.parametrize("largest", [0, 1])
+def test_the_top_of_long_rows_keeps_the_order_of_ties(agrees, shape, k, largest):
+    nodes = [
+        node("Constant", "", "k", value_ints=[k]),
+        node("TopK", "x k", "values y", axis=1, largest=largest),
+    ]
+    agrees(nodes, {"x": np.round(normal(*shape) * 20)}, tolerance=0)

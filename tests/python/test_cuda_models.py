@@ -31,7 +31,7 @@ def test_a_small_model_gives_onnx_runtimes_answer(on_doubles, kind, dtype):
     case = small_models.case(kind, dtype)
     assert error_of(on_doubles, case) <= case.tolerance
     counts = calls(on_doubles)
-    assert counts["cuLaunchKernel"] and counts["cublasLtMatmul"]
+    assert counts["launches"] and counts["cublasLtMatmul"]
 
 
 def test_the_second_device_runs_kernels_for_its_own_architecture(on_doubles):
@@ -56,7 +56,7 @@ def test_a_steady_run_neither_allocates_nor_waits_between_ops(on_doubles, kind):
         return totals[1] - totals[0]
 
     shallow, deep = one_more_run(1), one_more_run(3)
-    assert deep["cuLaunchKernel"] > shallow["cuLaunchKernel"]
+    assert deep["launches"] > shallow["launches"]
     # It waits for its output, and to learn whether an index was out of range.
     assert 1 <= deep["waits"] == shallow["waits"] <= 2
     costly = ["cuMemAlloc_v2", "cuMemFree_v2", "cuMemHostAlloc", "cuMemFreeHost"]

@@ -54,3 +54,11 @@ def test_an_answer_in_int4_with_no_fallback(python, c_device, device):
 
 def test_a_folder_with_no_model_is_named(python):
     assert "nowhere/model.onnx" in python.fails(SCRIPT, "nowhere", "Hello?")
+
+
+@pytest.mark.slow
+def test_an_answer_on_the_cuda_doubles(python, cuda_doubles):
+    file, args = downloaded("smollm2-int4"), ("--device", "cuda:0", "--strict", "--max-tokens", 7)
+    on_doubles = python.using(cuda_doubles.variables())
+    said = on_doubles(SCRIPT, file.folder, QUESTIONS[0], *args, timeout=3600).stdout
+    assert said == expected(file.model, QUESTIONS[:1], 7)

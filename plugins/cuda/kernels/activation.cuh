@@ -5,7 +5,7 @@
 INLINE float gelu(float x) { return 0.5f * x * (1.0f + erff(x * 0.70710678f)); }
 
 INLINE float gelu_tanh(float x) {
-    return 0.5f * x * (1.0f + tanhf(0.79788456f * x * (1.0f + 0.044715f * x * x)));
+    return 0.5f * x * (1.0f + tanhf(0.79788456f * x * fmaf(0.044715f * x, x, 1.0f)));
 }
 
 INLINE float activate(float x, u32 activation) {

@@ -1,30 +1,31 @@
 // Elementwise ops of two inputs: arithmetic and comparisons, or for booleans, logic.
-#include "map.cuh"
+#include "elementwise.cuh"
 
 #define BINARY(name, Y, result)                                                                    \
     KERNEL(name, Map) {                                                                            \
-        map2<Y, T>(p, [&](W a, W b) { return result; });                                           \
+        map<Y, T, T>(p, [&](W a, W b) { return result; });                                         \
     }
+#define OP(name, Y) BINARY(name, Y, op::name(a, b))
 
-BINARY(Equal, boolean, a == b)
+OP(Equal, boolean)
 
 #ifdef ELEMENT_IS_BOOLEAN
-BINARY(And, T, a && b)
-BINARY(Or, T, a || b)
-BINARY(Xor, T, a != b)
+OP(And, T)
+OP(Or, T)
+OP(Xor, T)
 KERNEL(Not, Map) {
-    map1<T, T>(p, [](bool x) { return !x; });
+    map<T, T>(p, [](bool x) { return op::Not(x); });
 }
 #else
-BINARY(Add, T, plus(a, b))
-BINARY(Sub, T, minus(a, b))
-BINARY(Mul, T, times(a, b))
-BINARY(Max, T, greatest(a, b))
-BINARY(Min, T, least(a, b))
-BINARY(Greater, boolean, a > b)
-BINARY(GreaterOrEqual, boolean, a >= b)
-BINARY(Less, boolean, a < b)
-BINARY(LessOrEqual, boolean, a <= b)
+OP(Add, T)
+OP(Sub, T)
+OP(Mul, T)
+OP(Max, T)
+OP(Min, T)
+OP(Greater, boolean)
+OP(GreaterOrEqual, boolean)
+OP(Less, boolean)
+OP(LessOrEqual, boolean)
 
 // The remainder of a division that rounds down, from that of one that truncates.
 INLINE W floored(W rest, W divisor) {
@@ -33,17 +34,14 @@ INLINE W floored(W rest, W divisor) {
 #endif
 
 #ifdef ELEMENT_IS_FLOAT
-static __device__ __noinline__ float any_power(float a, float b) { return powf(a, b); }
-
 static __device__ __noinline__ float modulo(float a, float b, bool truncates) {
     float rest = fmodf(a, b);
     return truncates ? rest : copysignf(floored(rest, b), b);
 }
 
-BINARY(Div, T, a / b)
+OP(Div, T)
 BINARY(Mod, T, modulo(a, b, p.mode))
-// Models square and cube, in normalisation and in GELU.
-BINARY(Pow, T, b == 2.0f ? a * a : b == 3.0f ? a * a * a : any_power(a, b))
+OP(Pow, T)
 #endif
 
 #ifdef ELEMENT_IS_INTEGER

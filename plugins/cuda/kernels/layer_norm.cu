@@ -1,9 +1,10 @@
-// LayerNormalization. The variance is of centred values, so a large mean does not cancel it away.
+// LayerNormalization and RMSNormalization. The variance is of centred values, so a large mean does
+// not cancel it away.
 #include "row.cuh"
 
 template <class R> INLINE void layer_norm(const Rows &p) {
     R row(p);
-    float mean = row.sum([](float x) { return x; }) / float(p.n);
+    float mean = p.is_centred ? row.sum([](float x) { return x; }) / float(p.n) : 0.0f;
     float variance = row.sum([&](float x) { return (x - mean) * (x - mean); }) / float(p.n);
     float inverse = 1.0f / sqrtf(variance + p.epsilon);
     row.write([&](auto &values, typename R::Index at) {

@@ -1,4 +1,4 @@
-// Applies a function to each element of up to three strided inputs. The launcher cuts the work so
+// Applies a function to each element of some strided inputs. The launcher cuts the work so
 // that every index and offset fits in 31 bits.
 #pragma once
 #include "prelude.cuh"
@@ -16,10 +16,6 @@ template <int N> INLINE void locate(const Map &p, u32 index, i32 (&offsets)[N]) 
     UNROLL for (int k = 0; k < N; k++) offsets[k] += i32(index) * p.strides[axis][k];
 }
 
-// Stands for an input that a function does not have.
-struct Unused {
-    u8 nothing;
-};
 // An input whose address may be 0, and which then reads as zeros.
 template <class E> struct Optional {
     E value;
@@ -28,7 +24,6 @@ template <class E> INLINE Wide<E> widen(Optional<E> given) { return widen(given.
 
 template <class E> INLINE bool is_absent(const E *) { return false; }
 template <class E> INLINE bool is_absent(const Optional<E> *address) { return !address; }
-INLINE bool is_absent(const Unused *) { return true; }
 
 template <int COUNT, class E> INLINE Pack<E, COUNT> fetch(const Map &p, int operand, i32 offset) {
     const E *base = reinterpret_cast<const E *>(p.addresses[operand]);
@@ -42,39 +37,40 @@ template <int COUNT, class E> INLINE Pack<E, COUNT> fetch(const Map &p, int oper
     return pack;
 }
 
-template <int COUNT, class Y, class A, class B, class C, class F>
-INLINE void apply(const Map &p, const i32 (&offsets)[4], F function) {
-    auto a = fetch<COUNT, A>(p, 1, offsets[1]);
-    auto b = fetch<COUNT, B>(p, 2, offsets[2]);
-    auto c = fetch<COUNT, C>(p, 3, offsets[3]);
+template <int... I> struct Numbers {};
+template <int N, int... I> struct Upto : Upto<N - 1, N, I...> {};
+template <int... I> struct Upto<0, I...> : Numbers<I...> {};
+
+template <int COUNT, class Y, class F, class... X>
+INLINE void store(const Map &p, i32 offset, F function, const Pack<X, COUNT> &...x) {
     Pack<Y, COUNT> y;
-    UNROLL for (int j = 0; j < COUNT; j++) {
-        y.at[j] = narrow<Y>(function(widen(a.at[j]), widen(b.at[j]), widen(c.at[j])));
-    }
-    *reinterpret_cast<Pack<Y, COUNT> *>(reinterpret_cast<Y *>(p.addresses[0]) + offsets[0]) = y;
+    UNROLL for (int j = 0; j < COUNT; j++) y.at[j] = narrow<Y>(function(widen(x.at[j])...));
+    *reinterpret_cast<Pack<Y, COUNT> *>(reinterpret_cast<Y *>(p.addresses[0]) + offset) = y;
+}
+
+template <class... E> __device__ constexpr int widest() {
+    int bytes = 0;
+    ((bytes = int(sizeof(E)) > bytes ? int(sizeof(E)) : bytes), ...);
+    return bytes;
 }
 
 // The first `packs` threads take 16 bytes of the widest operand each, and the rest one element.
-template <class Y, class A, class B, class C, class F> INLINE void map3(const Map &p, F function) {
-    constexpr int FIRST = sizeof(Y) > sizeof(A) ? sizeof(Y) : sizeof(A);
-    constexpr int SECOND = sizeof(B) > sizeof(C) ? sizeof(B) : sizeof(C);
-    constexpr int COUNT = 16 / (FIRST > SECOND ? FIRST : SECOND);
+template <class Y, class... X, class F, int... I>
+INLINE void map_operands(const Map &p, F function, Numbers<I...>) {
+    constexpr int COUNT = 16 / widest<Y, X...>();
     u32 item = blockIdx.x * blockDim.x + threadIdx.x;
     if (item >= p.items) return;
     bool packed = item < p.packs;
-    i32 offsets[4];
+    i32 offsets[1 + sizeof...(X)];
     locate(p, packed ? item * COUNT : item + p.packs * (COUNT - 1), offsets);
     if (packed) {
-        apply<COUNT, Y, A, B, C>(p, offsets, function);
+        store<COUNT, Y>(p, offsets[0], function, fetch<COUNT, X>(p, I, offsets[I])...);
     } else {
-        apply<1, Y, A, B, C>(p, offsets, function);
+        store<1, Y>(p, offsets[0], function, fetch<1, X>(p, I, offsets[I])...);
     }
 }
 
-template <class Y, class A, class F> INLINE void map2(const Map &p, F function) {
-    map3<Y, A, A, Unused>(p, [&](Wide<A> a, Wide<A> b, Unused) { return function(a, b); });
-}
-
-template <class Y, class A, class F> INLINE void map1(const Map &p, F function) {
-    map3<Y, A, Unused, Unused>(p, [&](Wide<A> a, Unused, Unused) { return function(a); });
+// The function takes inputs of the types X, widened, and its result is narrowed to Y.
+template <class Y, class... X, class F> INLINE void map(const Map &p, F function) {
+    map_operands<Y, X...>(p, function, Upto<sizeof...(X)>());
 }

@@ -29,12 +29,21 @@ template <class E> INLINE void transpose(const Map &p) {
 
 #define WIDTH(bytes, E)                                                                            \
     KERNEL(copy##bytes, Map) {                                                                     \
-        map1<E, E>(p, [](E x) { return x; });                                                      \
+        map<E, E>(p, [](E x) { return x; });                                                      \
     }                                                                                              \
     KERNEL(transpose##bytes, Map) { transpose<E>(p); }                                             \
     KERNEL(where##bytes, Map) {                                                                    \
-        map3<E, boolean, E, E>(p, [](bool condition, E a, E b) { return condition ? a : b; });     \
+        map<E, boolean, E, E>(p, [](bool condition, E a, E b) { return condition ? a : b; });     \
     }
+
+KERNEL(clear, Map) {
+    map<u8>(p, [] { return u8(0); });
+}
+
+// Makes a pixel of three 16-bit channels one of four, whose last is zero.
+KERNEL(pad_channels, Map) {
+    map<u64, u16, u16, u16>(p, [](u64 a, u64 b, u64 c) { return a | b << 16 | c << 32; });
+}
 
 WIDTH(1, u8)
 WIDTH(2, u16)

@@ -27,10 +27,33 @@ struct boolean {
 
 #define INLINE __device__ __forceinline__
 
-// The symbol ends in the name of the struct, so a launch with another struct finds no function.
-#define BOUNDED_KERNEL(name, Parameters, ...)                                                      \
+// A launch that allows programmatic stream serialization may start once each block of the launch
+// before it has called `admit_next_launch`. Until `await_last_launch` it may read only constants,
+// and write nothing. Both do nothing in an ordinary launch.
+INLINE void admit_next_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+INLINE void await_last_launch() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// The symbol ends in the name of the struct, so a launch with another struct finds no function. The
+// body of such a kernel calls `await_last_launch` itself.
+#define EARLY_KERNEL(name, Parameters, ...)                                                        \
     extern "C" __global__ void __launch_bounds__(__VA_ARGS__)                                      \
         name##_##Parameters(const __grid_constant__ Parameters p)
+#define BOUNDED_KERNEL(name, Parameters, ...)                                                      \
+    INLINE void body_of_##name(const Parameters &p);                                               \
+    EARLY_KERNEL(name, Parameters, __VA_ARGS__) {                                                  \
+        admit_next_launch();                                                                       \
+        await_last_launch();                                                                       \
+        body_of_##name(p);                                                                         \
+    }                                                                                              \
+    INLINE void body_of_##name(const Parameters &p)
 #define KERNEL(name, Parameters) BOUNDED_KERNEL(name, Parameters, BLOCK)
 
 #define UNROLL _Pragma("unroll")
@@ -71,6 +94,10 @@ template <class E, int COUNT> struct alignas(sizeof(E) * COUNT) Pack {
 };
 
 INLINE float infinity() { return __uint_as_float(0x7f800000); }
+constexpr float LOWEST_FINITE = -3.4028234664e38f;
+
+template <class A, class B> constexpr bool IS_SAME = false;
+template <class A> constexpr bool IS_SAME<A, A> = true;
 
 template <class N> INLINE bool is_nan(N x) { return x != x; }
 

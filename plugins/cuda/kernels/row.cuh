@@ -17,7 +17,7 @@ template <int COUNT, bool HELD, bool RAGGED> struct Row {
     using Index = typename IndexOf<HELD>::Type;
     static constexpr bool IS_HELD = HELD;
     static constexpr int SLOTS = !HELD ? 1 : COUNT > 1 ? HELD_IN_PACKS / COUNT : HELD_SINGLY;
-    static constexpr int EDGES = RAGGED ? 2 : 0;
+    static constexpr int EDGES = RAGGED ? 2 : 0, AHEAD = 4;
 
     const T *x;
     T *y;
@@ -82,9 +82,18 @@ template <int COUNT, bool HELD, bool RAGGED> struct Row {
                 if (first + slot * stride < end) visit(held[slot], first + slot * stride);
             }
         } else {
-            for (Index at = first; at < end; at += stride) {
-                read(x + at * step, held[0]);
-                visit(held[0], at);
+            // Several loads are in flight at once, or the memory would idle.
+            for (Index at = first; at < end; at += AHEAD * stride) {
+                Pack<T, COUNT> packs[AHEAD] = {};
+                UNROLL for (int i = 0; i < AHEAD; i++) {
+                    if (at + i * stride < end)
+                        packs[i] =
+                            *reinterpret_cast<const Pack<T, COUNT> *>(x + (at + i * stride) * step);
+                }
+                UNROLL for (int i = 0; i < AHEAD; i++) {
+                    UNROLL for (int j = 0; j < COUNT; j++) held[0][j] = widen(packs[i].at[j]);
+                    if (at + i * stride < end) visit(held[0], at + i * stride);
+                }
             }
         }
         if constexpr (RAGGED) {

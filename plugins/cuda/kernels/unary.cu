@@ -1,45 +1,35 @@
 // Elementwise ops of one input.
-#include "activation.cuh"
-#include "map.cuh"
+#include "elementwise.cuh"
 
-#define UNARY(name, Y, result)                                                                     \
+#define UNARY(name, ...)                                                                           \
     KERNEL(name, Map) {                                                                            \
-        map1<Y, T>(p, [&](W x) { return result; });                                                \
+        map<T, T>(p, [&](W x) { return op::name(__VA_ARGS__); });                                  \
     }
 
-UNARY(Relu, T, greatest(x, W(0)))
-UNARY(Sign, T, x > 0 ? W(1) : x < 0 ? W(-1) : x)
+UNARY(Abs, x)
+UNARY(Neg, x)
+UNARY(Relu, x)
+UNARY(Sign, x)
 
-#ifdef ELEMENT_IS_INTEGER
-UNARY(Abs, T, x < 0 ? minus(0, x) : x)
-UNARY(Neg, T, minus(0, x))
-#else
-// Their reduction of large arguments is long, and would be repeated for each element of a pack.
-static __device__ __noinline__ float sine(float x) { return sinf(x); }
-static __device__ __noinline__ float cosine(float x) { return cosf(x); }
-
-INLINE float clamped(float x) { return least(greatest(x, 0.0f), 1.0f); }
-
-UNARY(Abs, T, fabsf(x))
-UNARY(Atan, T, atanf(x))
-UNARY(Ceil, T, ceilf(x))
-UNARY(Cos, T, cosine(x))
-UNARY(Erf, T, erff(x))
-UNARY(Exp, T, expf(x))
-UNARY(Expm1, T, expm1f(x))
-UNARY(Floor, T, floorf(x))
-UNARY(Gelu, T, gelu(x))
-UNARY(GeluTanh, T, gelu_tanh(x))
-UNARY(HardSigmoid, T, clamped(p.alpha * x + p.beta))
-UNARY(HardSwish, T, x * clamped((x + 3.0f) * (1.0f / 6.0f)))
-UNARY(LeakyRelu, T, x < 0.0f ? p.alpha * x : x)
-UNARY(Log, T, logf(x))
-UNARY(Log1p, T, log1pf(x))
-UNARY(Neg, T, -x)
-UNARY(Reciprocal, T, 1.0f / x)
-UNARY(Round, T, rintf(x))
-UNARY(Sigmoid, T, 1.0f / (1.0f + expf(-x)))
-UNARY(Sin, T, sine(x))
-UNARY(Sqrt, T, sqrtf(x))
-UNARY(Tanh, T, tanhf(x))
+#ifdef ELEMENT_IS_FLOAT
+UNARY(Atan, x)
+UNARY(Ceil, x)
+UNARY(Cos, x)
+UNARY(Erf, x)
+UNARY(Exp, x)
+UNARY(Expm1, x)
+UNARY(Floor, x)
+UNARY(Gelu, x)
+UNARY(GeluTanh, x)
+UNARY(HardSigmoid, x, p.alpha, p.beta)
+UNARY(HardSwish, x)
+UNARY(LeakyRelu, x, p.alpha)
+UNARY(Log, x)
+UNARY(Log1p, x)
+UNARY(Reciprocal, x)
+UNARY(Round, x)
+UNARY(Sigmoid, x)
+UNARY(Sin, x)
+UNARY(Sqrt, x)
+UNARY(Tanh, x)
 #endif

@@ -1,34 +1,46 @@
 // Ops that slide a window over three spatial axes: pooling, and unfolding for a convolution.
 #include "window.cuh"
 
-// Calls `pool(plane, corner)` for each output.
-template <class F> INLINE void each_output(const Pool &p, F pool) {
+// Calls `pool(plane, corner, results)` for each output, of tensors that lie as [planes, spatial..,
+// inner]. A thread takes COUNT along the last axis, and `plane` gives those at an offset.
+template <int COUNT, class F> INLINE void each_output(const Pool &p, F pool) {
+    using Some = Pack<T, COUNT>;
     const Window &w = p.window;
-    EACH_ITEM(p.items) {
-        i64 plane = item / w.output_size;
-        const T *x = reinterpret_cast<const T *>(p.x) + plane * w.input_size;
-        reinterpret_cast<T *>(p.y)[item] =
-            narrow<T>(pool(x, corner_of(w, item - plane * w.output_size)));
+    i64 inner = p.inner / COUNT;
+    EACH_ITEM(p.items / COUNT) {
+        i64 position = item / inner, plane = position / w.output_size;
+        const Some *x = reinterpret_cast<const Some *>(p.x) + plane * w.input_size * inner +
+                        (item - position * inner);
+        float results[COUNT];
+        pool([&](i64 at) { return x[at * inner]; }, corner_of(w, position - plane * w.output_size),
+             results);
+        Some y;
+        UNROLL for (int j = 0; j < COUNT; j++) y.at[j] = narrow<T>(results[j]);
+        reinterpret_cast<Some *>(p.y)[item] = y;
     }
 }
 
-KERNEL(MaxPool, Pool) {
-    each_output(p, [&](const T *x, Corner corner) {
-        float top = lowest();
+template <int COUNT> INLINE void greatest_of_windows(const Pool &p) {
+    each_output<COUNT>(p, [&](auto plane, Corner corner, float(&tops)[COUNT]) {
+        UNROLL for (float &top : tops) top = lowest();
         each_tap(p.window, corner, [&](bool is_inside, i64 at) {
-            if (is_inside) top = greatest(top, widen(x[at]));
+            if (!is_inside) return;
+            auto x = plane(at);
+            UNROLL for (int j = 0; j < COUNT; j++) tops[j] = greatest(tops[j], widen(x.at[j]));
         });
-        return top;
     });
 }
 
-KERNEL(AveragePool, Pool) {
+template <int COUNT> INLINE void means_of_windows(const Pool &p) {
     const Window &w = p.window;
-    each_output(p, [&](const T *x, Corner corner) {
-        float sum = 0;
+    each_output<COUNT>(p, [&](auto plane, Corner corner, float(&sums)[COUNT]) {
+        UNROLL for (float &sum : sums) sum = 0;
         i64 count = 0;
         each_tap(w, corner, [&](bool is_inside, i64 at) {
-            if (is_inside) sum += widen(x[at]), count++;
+            if (!is_inside) return;
+            auto x = plane(at);
+            UNROLL for (int j = 0; j < COUNT; j++) sums[j] += widen(x.at[j]);
+            count++;
         });
         if (p.counts_padding) {
             // Taps that hang over the padded end never count.
@@ -38,9 +50,14 @@ KERNEL(AveragePool, Pool) {
                 count *= least(w.taps[axis], (room + w.dilation[axis] - 1) / w.dilation[axis]);
             }
         }
-        return sum / float(count);
+        UNROLL for (float &sum : sums) sum /= float(count);
     });
 }
+
+KERNEL(MaxPool, Pool) { greatest_of_windows<1>(p); }
+KERNEL(MaxPool_in_packs, Pool) { greatest_of_windows<PACK>(p); }
+KERNEL(AveragePool, Pool) { means_of_windows<1>(p); }
+KERNEL(AveragePool_in_packs, Pool) { means_of_windows<PACK>(p); }
 
 // Lays the windows out as a matrix with a row for each channel and tap, and a column for each
 // image and output position from `first` on. Columns from `columns` up to `pitch` are zero.

@@ -1,25 +1,37 @@
 //! One GPU, as the host sees it.
 
-use std::sync::Arc;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use plugbay_api::device::{At, Device, DeviceInfo, Extension, HostRange, Pinned, StreamDevice};
+use plugbay_api::device::{
+    At, Device, DeviceInfo, Extension, HostRange, Pinned, Recorder, StreamDevice,
+};
 use plugbay_api::{Code, Error, Host, Level, Result};
 
+use crate::kernels::Generated;
 use crate::modules::{Builder, Modules};
 use crate::native;
 use crate::nvidia::Libraries;
 use crate::nvidia::blas::Blas;
 use crate::nvidia::context::{Context, Event, Memory, Stream};
+use crate::nvidia::cudnn::Cudnn;
 use crate::nvidia::driver::Card;
+use crate::nvidia::graph::Graph;
 use crate::settings::Settings;
 
 pub struct Gpu {
     pub ordinal: u32,
     pub context: Arc<Context>,
     pub modules: Modules,
+    pub generated: Generated,
     pub blas: Blas,
+    /// Looked for at the first convolution, in these folders.
+    cudnn: (OnceLock<Option<Cudnn>>, Vec<PathBuf>),
+    pub tf32: bool,
+    records: bool,
+    host: Host,
     /// Whether the user has been told that cuBLASLt declined a product.
     pub warned_of_slow_product: AtomicBool,
     /// The bytes that `memory_limit` still allows.
@@ -53,6 +65,23 @@ impl Drop for Charge {
 
 pub fn address(at: At<'_, Gpu>) -> u64 {
     at.memory.address() + at.offset
+}
+
+impl Gpu {
+    pub fn cudnn(&self) -> Option<&Cudnn> {
+        let open = || {
+            let (cudnn, name) = (Cudnn::open(&self.cudnn.1, &self.context), self.ordinal);
+            let message = match &cudnn {
+                Ok(it) => format!("cuda:{name} uses cuDNN {} at {}", it.version, it.file.display()),
+                Err(why) => {
+                    format!("cuDNN (libcudnn_graph.so.9) {why}, so convolutions are slower")
+                }
+            };
+            self.host.log(Level::Info, &message);
+            cudnn.ok()
+        };
+        self.cudnn.0.get_or_init(open).as_ref()
+    }
 }
 
 impl Device for Gpu {
@@ -102,6 +131,11 @@ impl Device for Gpu {
         Ok(Self {
             ordinal,
             modules,
+            generated: Generated::default(),
+            cudnn: (OnceLock::new(), settings.libraries),
+            tf32: settings.tf32,
+            records: settings.graphs,
+            host: host.clone(),
             blas: Blas::new(blas, Arc::clone(&context), settings.tf32),
             context,
             warned_of_slow_product: AtomicBool::new(false),
@@ -123,8 +157,11 @@ impl Device for Gpu {
     }
 
     fn extension(&self, name: &str) -> Option<Extension<'_, Self>> {
-        // SAFETY: the table is the one that `cuda.v1` stands for.
-        (name == "cuda.v1").then(|| unsafe { Extension::new(&native::TABLE) })
+        match name {
+            // SAFETY: the table is the one that the name stands for.
+            "cuda.v1" => Some(unsafe { Extension::new(&native::TABLE) }),
+            _ => Extension::recorder(name).filter(|_| self.records),
+        }
     }
 
     fn enter(&self) -> Result<()> {
@@ -194,5 +231,22 @@ impl StreamDevice for Gpu {
     fn free_pinned(&self, memory: Pinned) {
         // SAFETY: the host gives back only what it got above, and is done with it.
         unsafe { self.context.free_pinned(memory.as_ptr()) }
+    }
+}
+
+impl Recorder for Gpu {
+    type Recording = Graph;
+
+    fn begin(&self) -> Result<Stream> {
+        self.context.capture()
+    }
+
+    fn end(&self, stream: Stream) -> Result<Graph> {
+        Graph::new(stream)
+    }
+
+    fn replay(&self, stream: &Stream, graph: &Graph) -> Result<()> {
+        // SAFETY: the host keeps the memory that was recorded for as long as it replays.
+        unsafe { graph.launch(stream) }
     }
 }

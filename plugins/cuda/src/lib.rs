@@ -1,4 +1,4 @@
-//! The `cuda` device: NVIDIA GPUs, through the driver, NVRTC and cuBLASLt.
+//! The `cuda` device: NVIDIA GPUs, through the driver, NVRTC, cuBLASLt and, if it is there, cuDNN.
 //!
 //! Those libraries are opened only when someone asks for a device, so the plugin builds with no
 //! toolkit and loads with no driver. The kernels are the `.cu` files in `kernels/`.

@@ -11,7 +11,7 @@ use plugbay_api::raw::{Growable, PlugbayCuda, PlugbayError, PlugbayStr};
 use plugbay_api::{Code, Error, Result};
 
 use crate::device::{Allocation, Gpu};
-use crate::nvidia::context::{Function, Stream};
+use crate::nvidia::context::{Function, Launch, Stream};
 
 pub static TABLE: PlugbayCuda = PlugbayCuda {
     ordinal: Some(ordinal),
@@ -77,9 +77,10 @@ unsafe extern "C" fn launch(
 ) -> *mut PlugbayError {
     // SAFETY: the slot's contract.
     status(|| unsafe {
-        let shape = (*grid.cast(), *block.cast());
-        let current = (*device.cast::<Gpu>()).context.current()?;
-        current.launch(&*stream.cast(), Function(function.cast()), shape, shared_bytes, arguments)
+        let (grid, block) = (*grid.cast(), *block.cast());
+        let launch = Launch { grid, block, shared_bytes, awaits_last_launch: false };
+        let current = (*device.cast::<Gpu>()).context.pushed()?;
+        current.launch(&*stream.cast(), Function(function.cast()), &launch, arguments)
     })
 }
 

@@ -11,10 +11,14 @@ use plugbay_libraries::{chosen_folders, expand_home};
 
 pub fn declare(registrar: &mut Registrar) -> Result<()> {
     [
-        ("libraries", "Folders that hold NVRTC and cuBLASLt, separated by colons"),
+        ("libraries", "Folders that hold NVRTC, cuBLASLt and cuDNN, separated by colons"),
         ("cache", "The folder for compiled kernels, or `off`"),
-        ("precompile", "`true` compiles every kernel into the cache before a device is listed"),
+        (
+            "precompile",
+            "`true` compiles the general kernels into the cache before a device is listed",
+        ),
         ("tf32", "`true` lets float32 matrix products round their inputs to TF32"),
+        ("graphs", "`false` launches kernels one by one, and records no CUDA graph"),
         ("memory_limit", "The most memory to allocate on each device, in MiB"),
     ]
     .into_iter()
@@ -27,6 +31,7 @@ pub struct Settings {
     pub cache: Option<PathBuf>,
     pub precompile: bool,
     pub tf32: bool,
+    pub graphs: bool,
     /// In bytes.
     pub memory_limit: u64,
 }
@@ -46,6 +51,7 @@ impl Settings {
             },
             precompile: host.option("precompile")?.unwrap_or(false),
             tf32: host.option("tf32")?.unwrap_or(false),
+            graphs: host.option("graphs")?.unwrap_or(true),
             memory_limit: host.option("memory_limit")?.map_or(u64::MAX, |Size(bytes)| bytes),
         })
     }

@@ -5,8 +5,9 @@ use std::mem;
 
 use plugbay_api::{DType, Result};
 
-use super::job::{Job, View, WARP, div_ceil};
+use super::job::{Job, WARP, div_ceil};
 use super::sequence;
+use super::view::View;
 use crate::modules::catalog::File;
 use crate::modules::parameters::{
     Accumulate, BLOCK, CHUNK, COMBINE_ADD, DIGIT_BITS, Indexed, POSITION_BITS, SORT_TILE, Scan,

@@ -5,8 +5,9 @@ use std::sync::atomic::Ordering;
 
 use plugbay_api::{DType, Error, Level, Result};
 
-use super::job::{Job, View};
+use super::job::Job;
 use super::map::Operands;
+use super::view::View;
 use crate::modules::catalog::File;
 use crate::modules::parameters::{self, Multiply};
 use crate::nvidia::blas::{Addresses, MOST_MATRICES, Problem, Storage};
@@ -29,7 +30,7 @@ pub fn storage(rows: i64, columns: i64, [batch_stride, down, across]: [i64; 3]) 
     lying(columns, across, rows, down, false).or_else(|| lying(rows, down, columns, across, true))
 }
 
-/// Queues `y = a · b + bias + residual`, on inputs of this dtype. The rows of `y` have no gaps.
+/// Queues `y = a · b + bias + residual`, on inputs of this dtype.
 pub fn multiply(job: &Job, dtype: DType, whole: &Multiply) -> Result<()> {
     let output = if whole.is_wide != 0 { DType::F32 } else { dtype };
     let is_spoilt = |problem| job.gpu.blas.errata.spoils_batch(&problem);
@@ -42,8 +43,8 @@ pub fn multiply(job: &Job, dtype: DType, whole: &Multiply) -> Result<()> {
         let part = Multiply {
             a: advance(whole.a, whole.a_strides[0], dtype),
             b: advance(whole.b, whole.b_strides[0], dtype),
-            residual: advance(whole.residual, whole.y_stride, dtype),
-            y: advance(whole.y, whole.y_stride, output),
+            residual: advance(whole.residual, whole.y_strides[0], dtype),
+            y: advance(whole.y, whole.y_strides[0], output),
             batch: at_once.min(whole.batch - first),
             ..*whole
         };
@@ -61,7 +62,7 @@ pub fn multiply(job: &Job, dtype: DType, whole: &Multiply) -> Result<()> {
                 "cuBLASLt has no algorithm for a {dtype} product of {m}×{k} by {k}×{n}, so it and \
                  any like it run on a much slower kernel"
             );
-            job.call.host().log(Level::Warning, &message);
+            job.node.host().log(Level::Warning, &message);
         }
         job.launch_loop((File::Product.of(dtype), "multiply"), batch * m * n, &part)?;
     }
@@ -70,7 +71,7 @@ pub fn multiply(job: &Job, dtype: DType, whole: &Multiply) -> Result<()> {
 
 /// The product as cuBLASLt would be given it, if it is of a kind that cuBLASLt takes.
 fn problem(input: DType, output: DType, product: &Multiply) -> Option<Problem> {
-    let &Multiply { batch, m, k, n, .. } = product;
+    let &Multiply { batch, m, k, n, y_strides, .. } = product;
     if !input.is_float() || k == 0 {
         return None;
     }
@@ -78,12 +79,12 @@ fn problem(input: DType, output: DType, product: &Multiply) -> Option<Problem> {
         storage(rows, columns, [if batch > 1 { between } else { 0 }, down, across])
     };
     let (a, b) = (lying(k, n, product.b_strides)?, lying(m, k, product.a_strides)?);
-    Some(Problem { input, output, batch, a, b, d: lying(m, n, [product.y_stride, n, 1])? })
+    Some(Problem { input, output, batch, a, b, d: lying(m, n, [y_strides[0], y_strides[1], 1])? })
 }
 
 /// The `ACTIVATION_` constant for a fused op's attribute.
 pub fn activation(job: &Job) -> Result<u32> {
-    match job.call.attribute("activation").string()? {
+    match job.node.attribute("activation").string()? {
         b"none" => Ok(parameters::ACTIVATION_NONE),
         b"relu" => Ok(parameters::ACTIVATION_RELU),
         b"gelu" => Ok(parameters::ACTIVATION_GELU),

@@ -4,8 +4,9 @@ use plugbay_api::kernel::Node;
 use plugbay_api::{DType, Error, Result};
 
 use super::accumulate::accumulate;
-use super::job::{Job, PACK_BYTES, View};
+use super::job::Job;
 use super::map::{self, by_width};
+use super::view::{PACK_BYTES, View};
 use super::{Kernels, Spec};
 use crate::device::Gpu;
 use crate::modules::catalog::File;
@@ -65,10 +66,10 @@ fn can_combine(node: &Node<Gpu>) -> Result<()> {
 
 fn scatter(job: &Job) -> Result<()> {
     let (y, updates) = (job.output()?, job.input(2)?);
-    if job.call.in_place().is_none() {
+    if job.call()?.in_place().is_none() {
         map::copy(job, y, job.input(0)?)?;
     }
-    let combination = match job.call.attribute("reduction").string()? {
+    let combination = match job.node.attribute("reduction").string()? {
         _ if updates.count() == 0 => return Ok(()),
         b"none" => {
             let names = ["scatter1", "scatter2", "scatter4", "scatter8", "scatter16"];
@@ -83,7 +84,7 @@ fn scatter(job: &Job) -> Result<()> {
 }
 
 fn ravel(job: &Job) -> Result<()> {
-    let (y, sizes) = (job.output()?, job.call.input(1)?.values::<i64>()?);
+    let (y, sizes) = (job.output()?, job.node.input(1)?.values::<i64>()?);
     let mut parameters = Ravel {
         indices: job.input(0)?.address,
         y: y.address,

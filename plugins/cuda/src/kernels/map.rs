@@ -1,12 +1,16 @@
 //! Plans the launches of an elementwise kernel over strided operands: as few axes as possible, in
 //! packs where they allow it, and in pieces small enough for 32-bit arithmetic.
 
-use plugbay_api::Result;
+use std::array::from_fn;
+
+use plugbay_api::{DType, Result};
 use smallvec::SmallVec;
 
-use super::job::{Job, Kernel, PACK_BYTES, View, div_ceil};
+use super::job::{Grid, Job, Kernel, div_ceil};
+use super::view::{PACK_BYTES, View};
 use crate::modules::catalog::File;
-use crate::modules::parameters::{BLOCK, Divisor, MOST_AXES, Map, TILE};
+use crate::modules::parameters::{BLOCK, Divisor, MOST_AXES, Map, OPERANDS, TILE};
+use crate::nvidia::context::Function;
 
 /// The most elements between the lowest and the highest that one launch touches in an operand.
 const REACH: i64 = i32::MAX as i64 - 1;
@@ -15,7 +19,7 @@ const REACH: i64 = i32::MAX as i64 - 1;
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Axis {
     pub size: i64,
-    pub strides: [i64; 4],
+    pub strides: [i64; OPERANDS],
 }
 
 pub type Axes = SmallVec<[Axis; MOST_AXES]>;
@@ -27,7 +31,7 @@ pub fn collapse(shape: &[i64], operands: &[&[i64]]) -> Axes {
     let mut axes: Axes = (shape.iter().enumerate().rev().filter(|(_, size)| **size > 1))
         .map(|(axis, &size)| Axis {
             size,
-            strides: [0, 1, 2, 3].map(|operand| *stride(operand, axis).unwrap_or(&0)),
+            strides: from_fn(|operand| *stride(operand, axis).unwrap_or(&0)),
         })
         .collect();
     axes.sort_by_key(|axis| axis.strides[0].abs());
@@ -44,14 +48,14 @@ pub fn collapse(shape: &[i64], operands: &[&[i64]]) -> Axes {
 /// Calls `launch` for pieces that cover the axes, with each operand's offset in elements.
 fn cut(
     mut axes: Axes,
-    offsets: [i64; 4],
+    offsets: [i64; OPERANDS],
     limit: i64,
-    launch: &mut dyn FnMut(Axes, [i64; 4]) -> Result<()>,
+    launch: &mut dyn FnMut(Axes, [i64; OPERANDS]) -> Result<()>,
 ) -> Result<()> {
     axes.retain(|axis| axis.size > 1);
     let reach = |axis: &Axis, operand: usize| (axis.size - 1) * axis.strides[operand].abs();
-    let too_far =
-        (0..4).find(|&operand| axes.iter().map(|axis| reach(axis, operand)).sum::<i64>() > limit);
+    let too_far = (0..OPERANDS)
+        .find(|&operand| axes.iter().map(|axis| reach(axis, operand)).sum::<i64>() > limit);
     let halved = match too_far {
         Some(operand) => (0..axes.len()).max_by_key(|&index| reach(&axes[index], operand)),
         None if axes.len() > MOST_AXES => (1..axes.len()).min_by_key(|&index| axes[index].size),
@@ -64,12 +68,7 @@ fn cut(
     let mut rest = axes.clone();
     (axes[index].size, rest[index].size) = (first, size - first);
     cut(axes, offsets, limit, launch)?;
-    cut(
-        rest,
-        [0, 1, 2, 3].map(|operand| offsets[operand] + first * strides[operand]),
-        limit,
-        launch,
-    )
+    cut(rest, from_fn(|operand| offsets[operand] + first * strides[operand]), limit, launch)
 }
 
 /// The output and the inputs of an elementwise kernel, which have one shape.
@@ -92,29 +91,46 @@ impl<'a> Operands<'a> {
         self.pieces(|axes, map| job.launch(kernel, map.items.into(), BLOCK, &with_axes(map, &axes)))
     }
 
-    fn pieces(&self, mut launch: impl FnMut(Axes, Map) -> Result<()>) -> Result<()> {
-        let strides = [0, 1, 2, 3]
-            .map(|operand| self.views.get(operand).map_or(&[][..], |view| view.strides));
-        cut(collapse(self.views[0].shape, &strides), [0; 4], REACH, &mut |mut axes, offsets| {
-            if axes.is_empty() {
-                axes.push(Axis { size: 1, strides: [0; 4] });
-            }
-            let [alpha, beta] = self.coefficients;
-            let mut map = Map { fault: self.fault, mode: self.mode, alpha, beta, ..Map::default() };
-            for (operand, view) in self.views.iter().enumerate() {
-                map.addresses[operand] = view.after(offsets[operand]);
-            }
-            let count: i64 = axes.iter().map(|axis| axis.size).product();
-            let pack = PACK_BYTES / self.views.iter().map(View::width).max().unwrap_or(1);
-            let packs = if self.fits_packs(&axes, map.addresses, pack) { count / pack } else { 0 };
-            (map.packs, map.items) = (packs as u32, (count - packs * (pack - 1)) as u32);
-            launch(axes, map)
+    /// The same for a generated kernel, whose operands these are.
+    pub fn launch_function(&self, job: &Job, function: Function) -> Result<()> {
+        self.pieces(|axes, map| {
+            let grid = Grid::covering(map.items.into(), BLOCK);
+            // SAFETY: every generated kernel takes a `Map`.
+            unsafe { job.launch_function(function, grid, &with_axes(map, &axes)) }
         })
+    }
+
+    fn pieces(&self, mut launch: impl FnMut(Axes, Map) -> Result<()>) -> Result<()> {
+        let strides = from_fn::<_, OPERANDS, _>(|operand| {
+            self.views.get(operand).map_or(&[][..], |view| view.strides)
+        });
+        cut(
+            collapse(self.views[0].shape, &strides),
+            [0; OPERANDS],
+            REACH,
+            &mut |mut axes, offsets| {
+                if axes.is_empty() {
+                    axes.push(Axis { size: 1, strides: [0; OPERANDS] });
+                }
+                let [alpha, beta] = self.coefficients;
+                let mut map =
+                    Map { fault: self.fault, mode: self.mode, alpha, beta, ..Map::default() };
+                for (operand, view) in self.views.iter().enumerate() {
+                    map.addresses[operand] = view.after(offsets[operand]);
+                }
+                let count: i64 = axes.iter().map(|axis| axis.size).product();
+                let pack = PACK_BYTES / self.views.iter().map(View::width).max().unwrap_or(1);
+                let packs =
+                    if self.fits_packs(&axes, map.addresses, pack) { count / pack } else { 0 };
+                (map.packs, map.items) = (packs as u32, (count - packs * (pack - 1)) as u32);
+                launch(axes, map)
+            },
+        )
     }
 
     /// Whether each operand either repeats an element along the first axis, or has aligned packs
     /// there. Only a single axis may have elements left over.
-    fn fits_packs(&self, axes: &[Axis], addresses: [u64; 4], pack: i64) -> bool {
+    fn fits_packs(&self, axes: &[Axis], addresses: [u64; OPERANDS], pack: i64) -> bool {
         let (first, outer) = (axes[0], &axes[1..]);
         let fits = |(operand, view): (usize, &View)| match first.strides[operand] {
             0 => operand > 0,
@@ -174,17 +190,55 @@ pub fn copy(job: &Job, target: View, source: View) -> Result<()> {
     })
 }
 
+/// Scratch memory that holds this many bytes of 0.
+pub fn zeros(job: &Job, bytes: i64) -> Result<u64> {
+    let y =
+        [View { address: job.scratch(bytes)?, dtype: DType::U8, shape: &[bytes], strides: &[1] }];
+    Operands::new(&y).launch(job, (File::Movement.untyped(), "clear")).map(|()| y[0].address)
+}
+
+/// Copies that give a kernel the strides that it needs, which have no gaps.
+impl<'a> View<'a> {
+    /// A copy in scratch memory.
+    pub fn gathered(self, job: &Job, strides: &'a [i64]) -> Result<Self> {
+        let target = job.scratch_like(View { strides, ..self })?;
+        copy(job, target, self).map(|()| target)
+    }
+
+    /// The view itself if it [lies so](Self::lies_as), or is absent, and otherwise a copy.
+    pub fn arranged(self, job: &Job, strides: &'a [i64], alignment: i64) -> Result<Self> {
+        match self.address == 0 || self.lies_as(strides, alignment) {
+            true => Ok(View { strides, ..self }),
+            false => self.gathered(job, strides),
+        }
+    }
+
+    /// Has `write` fill the view, by way of scratch memory unless it lies so.
+    pub fn written_as(
+        self,
+        job: &Job,
+        strides: &'a [i64],
+        write: impl FnOnce(Self) -> Result<()>,
+    ) -> Result<()> {
+        if self.lies_as(strides, 1) {
+            return write(View { strides, ..self });
+        }
+        let draft = job.scratch_like(View { strides, ..self })?;
+        write(draft).and_then(|()| copy(job, self, draft))
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn pieces(shape: &[i64], operands: &[&[i64]], limit: i64) -> Vec<(Axes, [i64; 4])> {
+    fn pieces(shape: &[i64], operands: &[&[i64]], limit: i64) -> Vec<(Axes, [i64; OPERANDS])> {
         let mut pieces = Vec::new();
         let mut keep = |axes, offsets| {
             pieces.push((axes, offsets));
             Ok(())
         };
-        cut(collapse(shape, operands), [0; 4], limit, &mut keep).unwrap();
+        cut(collapse(shape, operands), [0; OPERANDS], limit, &mut keep).unwrap();
         pieces
     }
 

@@ -1,33 +1,42 @@
 //! MatMul and FusedMatMul. Transposed, padded and broadcast operands are read where they lie.
 
-use plugbay_api::{DType, Result};
-use smallvec::SmallVec;
+use std::array::from_fn;
 
-use super::job::{Job, PACK_BYTES, View};
-use super::map::{self, Axis, Operands, collapse};
+use plugbay_api::kernel::Node;
+use plugbay_api::{DType, Error, Result};
+
+use super::job::Job;
+use super::map::{Axis, Operands, collapse};
+use super::view::{PACK_BYTES, Strides, View, dense_strides};
 use super::{Kernels, Spec, gemm};
+use crate::device::Gpu;
 use crate::modules::catalog::{FLOATS, File, NUMBERS};
-use crate::modules::parameters::{ACTIVATION_NONE, ACTIVATION_RELU, Multiply};
+use crate::modules::parameters::{ACTIVATION_NONE, ACTIVATION_RELU, Multiply, OPERANDS};
 
 /// cuBLASLt takes one stride for a batch. Operands whose batch has several are multiplied in up to
 /// this many calls. Beyond that, copying them takes fewer launches.
 const MOST_CALLS: i64 = 4;
 
-type Strides = SmallVec<[i64; 6]>;
-
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    kernels.add(Spec::new("MatMul", NUMBERS).strided(), |job| product(job, job.output()?, 0, 0))?;
-    kernels.add(Spec::new("FusedMatMul", FLOATS).domain("plugbay").strided(), fused)
+    kernels.add(Spec::new("MatMul", NUMBERS).strided(), |job| {
+        product(job, [job.input(0)?, job.input(1)?, job.output()?], 0, 0)
+    })?;
+    let spec = Spec::new("FusedMatMul", FLOATS).domain("plugbay").strided();
+    kernels.add(spec.supports(can_activate), |job| {
+        let addends = [job.optional_input(2)?, job.optional_input(3)?];
+        fused(job, [job.input(0)?, job.input(1)?, job.output()?], addends, gemm::activation(job)?)
+    })
 }
 
-fn dense_strides(shape: &[i64]) -> Strides {
-    (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect()
-}
-
-/// Copies `view` to scratch memory, with these strides.
-fn gathered<'a>(job: &Job, view: View<'a>, strides: &'a [i64]) -> Result<View<'a>> {
-    let copy = View { address: job.scratch(view.count() * view.width())?, strides, ..view };
-    map::copy(job, copy, view).map(|()| copy)
+/// The form applies GELU to a sum that has not been rounded. Writing that out in float32 costs more
+/// than the two ops that it stands for.
+fn can_activate(node: &Node<Gpu>) -> Result<()> {
+    match node.attribute("activation").string()? {
+        b"gelu" | b"gelu_tanh" if node.input(0)?.dtype() != DType::F32 => {
+            Err(Error::unimplemented("GELU is faster as a kernel of its own, in 16 bits"))
+        }
+        _ => Ok(()),
+    }
 }
 
 /// A batch of matrices' sizes, and strides with the batch's as 0.
@@ -48,9 +57,10 @@ fn compact_strides(view: &View) -> Strides {
     strides
 }
 
-/// Queues the product of inputs 0 and 1 into `y`, whose dtype is theirs or float32.
-fn product(job: &Job, y: View, bias: u64, residual: u64) -> Result<()> {
-    let (mut a, mut b) = (job.input(0)?, job.input(1)?);
+/// Queues `y = a · b`, whose dtype is theirs or float32. The elements of its rows are neighbours.
+pub fn product(job: &Job, [a, b, y]: [View; 3], bias: u64, residual: u64) -> Result<()> {
+    let (a_strides, b_strides);
+    let (mut a, mut b) = (a, b);
     let batch = &y.shape[..y.shape.len() - 2];
     let longest = |axes: &[Axis]| (0..axes.len()).max_by_key(|&index| axes[index].size);
     let axes = collapse(batch, &[y.strides, a.strides, b.strides]);
@@ -63,14 +73,13 @@ fn product(job: &Job, y: View, bias: u64, residual: u64) -> Result<()> {
         view.address != 0
             && ((is_unreadable && view.dtype.is_float()) || (calls > MOST_CALLS && own.len() > 1))
     };
-    let (a_strides, b_strides);
     if needs_copy(&a) {
         a_strides = compact_strides(&a);
-        a = gathered(job, a, &a_strides)?;
+        a = a.gathered(job, &a_strides)?;
     }
     if needs_copy(&b) {
         b_strides = compact_strides(&b);
-        b = gathered(job, b, &b_strides)?;
+        b = b.gathered(job, &b_strides)?;
     }
 
     let (([m, k], mut a_strides), ([_, n], mut b_strides)) = (matrix(&a), matrix(&b));
@@ -79,13 +88,13 @@ fn product(job: &Job, y: View, bias: u64, residual: u64) -> Result<()> {
         _ => collapse(batch, &[y.strides, a.strides, b.strides]),
     };
     let Axis { size: batch, strides } =
-        longest(&axes).map_or(Axis { size: 1, strides: [0; 4] }, |index| axes.remove(index));
+        longest(&axes).map_or(Axis { size: 1, strides: [0; OPERANDS] }, |index| axes.remove(index));
     (a_strides[0], b_strides[0]) = (strides[1], strides[2]);
     for call in 0..axes.iter().map(|axis| axis.size).product() {
-        let (mut rest, mut offsets) = (call, [0; 4]);
+        let (mut rest, mut offsets) = (call, [0; OPERANDS]);
         for axis in &axes {
-            offsets = [0, 1, 2, 3]
-                .map(|operand| offsets[operand] + rest % axis.size * axis.strides[operand]);
+            offsets =
+                from_fn(|operand| offsets[operand] + rest % axis.size * axis.strides[operand]);
             rest /= axis.size;
         }
         let parameters = Multiply {
@@ -100,7 +109,7 @@ fn product(job: &Job, y: View, bias: u64, residual: u64) -> Result<()> {
             n,
             a_strides,
             b_strides,
-            y_stride: strides[0],
+            y_strides: [strides[0], matrix(&y).1[1]],
             is_wide: (y.dtype != a.dtype).into(),
         };
         gemm::multiply(job, a.dtype, &parameters)?;
@@ -110,32 +119,23 @@ fn product(job: &Job, y: View, bias: u64, residual: u64) -> Result<()> {
 
 /// cuBLASLt adds the bias and the residual. Its activations are not used: its GELU is the tanh
 /// approximation, and its ReLU is not documented to keep a NaN.
-fn fused(job: &Job) -> Result<()> {
-    let (y, bias, residual) = (job.output()?, job.optional_input(2)?, job.optional_input(3)?);
-    let activation = gemm::activation(job)?;
+pub fn fused(
+    job: &Job,
+    [a, b, y]: [View; 3],
+    [bias, residual]: [View; 2],
+    activation: u32,
+) -> Result<()> {
     let ([m, n], errata) = (y.sizes()?, &job.gpu.blas.errata);
-    // GELU's tail would magnify the error of a sum that was first rounded to 16 bits.
-    if (y.dtype != DType::F32 && !matches!(activation, ACTIVATION_NONE | ACTIVATION_RELU))
-        || errata.spoils_addends(m, n, bias.address != 0, residual.address != 0)
-    {
-        let sums = View { address: job.scratch(y.count() * 4)?, dtype: DType::F32, ..y };
-        product(job, sums, 0, 0)?;
+    if errata.spoils_addends(m, n, bias.address != 0, residual.address != 0) {
+        let strides = [n, 1];
+        let sums = job.scratch_like(View { dtype: DType::F32, strides: &strides, ..y })?;
+        product(job, [a, b, sums], 0, 0)?;
         let bias = View { strides: &[0, *bias.strides.first().unwrap_or(&0)], ..bias };
         return gemm::finish(job, [y, sums, bias, residual], activation);
     }
-    let dense = |view: View, alignment: i64| {
-        let strides = dense_strides(view.shape);
-        let is_dense = collapse(view.shape, &[&strides, view.strides])
-            .iter()
-            .all(|axis| axis.strides[0] == axis.strides[1]);
-        if is_dense && view.address.is_multiple_of(alignment as u64) {
-            Ok(view.address)
-        } else {
-            gathered(job, view, &strides).map(|copy| copy.address)
-        }
-    };
     // No preference tells cuBLASLt the bias's alignment, and its kernels may read it in packs.
-    product(job, y, dense(bias, PACK_BYTES)?, dense(residual, 1)?)?;
+    let bias = bias.arranged(job, &[1], PACK_BYTES)?.address;
+    product(job, [a, b, y], bias, residual.arranged(job, y.strides, 1)?.address)?;
     match activation {
         ACTIVATION_NONE => Ok(()),
         ACTIVATION_RELU => Operands::new(&[y, y]).launch(job, (File::Unary.of(y.dtype), "Relu")),

@@ -2,7 +2,8 @@
 
 use plugbay_api::Result;
 
-use super::job::{Job, PACK_BYTES, div_ceil};
+use super::job::{Job, div_ceil};
+use super::view::PACK_BYTES;
 use super::{Kernels, Spec};
 use crate::modules::catalog::{FLOATS, File, NUMBERS};
 use crate::modules::parameters::{

@@ -1,8 +1,9 @@
-//! Ops that normalise rows, in one launch: Softmax, LogSoftmax and LayerNormalization.
+//! Ops that normalise rows, in one launch: the softmaxes, and layer and RMS normalisation.
 
 use plugbay_api::{DType, Result};
 
-use super::job::{Job, PACK_BYTES, WARP, div_ceil};
+use super::job::{Job, WARP, div_ceil};
+use super::view::PACK_BYTES;
 use super::{Kernels, Spec};
 use crate::modules::catalog::{FLOATS, File};
 use crate::modules::parameters::{BLOCK, HELD_IN_PACKS, HELD_SINGLY, LARGEST_BLOCK, Rows};
@@ -20,15 +21,27 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
             launch(job, File::Softmax, x.dtype, rows)
         })?;
     }
-    kernels.add(Spec::new("LayerNormalization", FLOATS).in_place(0), |job| {
-        let x = job.input(0)?;
-        let [rows, n] = x.sizes()?;
-        let (scale, bias) = (job.input(1)?.address, job.optional_input(2)?.address);
-        let epsilon = job.call.attribute("epsilon").float()? as f32;
-        let rows =
-            Rows { x: x.address, scale, bias, rows, n, inner: 1, epsilon, ..Rows::default() };
-        launch(job, File::LayerNorm, x.dtype, rows)
-    })
+    for (op, is_centred) in [("LayerNormalization", 1), ("RMSNormalization", 0)] {
+        kernels.add(Spec::new(op, FLOATS).in_place(0), move |job| {
+            let x = job.input(0)?;
+            let [rows, n] = x.sizes()?;
+            let (scale, bias) = (job.input(1)?.address, job.optional_input(2)?.address);
+            let epsilon = job.node.attribute("epsilon").float()? as f32;
+            let rows = Rows {
+                x: x.address,
+                scale,
+                bias,
+                rows,
+                n,
+                inner: 1,
+                epsilon,
+                is_centred,
+                ..Rows::default()
+            };
+            launch(job, File::LayerNorm, x.dtype, rows)
+        })?;
+    }
+    Ok(())
 }
 
 fn launch(job: &Job, file: File, dtype: DType, mut parameters: Rows) -> Result<()> {

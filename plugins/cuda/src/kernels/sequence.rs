@@ -64,7 +64,7 @@ pub fn scan(job: &Job, dtype: DType, whole: Scan) -> Result<()> {
 
 fn range(job: &Job) -> Result<()> {
     let bits = |index| -> Result<u64> {
-        let input = job.call.input(index)?;
+        let input = job.node.input(index)?;
         let value = match input.dtype().size() {
             8 => input.reinterpret(DType::U64)?.values::<u64>()?.first().copied(),
             _ => input.reinterpret(DType::U32)?.values::<u32>()?.first().map(|&bits| bits.into()),

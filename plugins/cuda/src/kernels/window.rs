@@ -3,22 +3,26 @@
 use plugbay_api::kernel::Node;
 use plugbay_api::{Error, Result};
 
-use super::job::{Job, View};
+use super::job::Job;
+use super::view::{PACK_BYTES, View, channels_last_strides, dense_strides};
 use super::{Kernels, Spec};
 use crate::device::Gpu;
 use crate::modules::catalog::{FLOATS, File};
 use crate::modules::parameters::{Pool, Window};
 
 pub fn register(kernels: &mut Kernels) -> Result<()> {
-    kernels.add(spec("MaxPool"), |job| pool(job, "MaxPool", 0))?;
-    kernels.add(spec("AveragePool"), |job| pool(job, "AveragePool", job.flag("count_include_pad")?))
+    let spec = |op| Spec::new(op, FLOATS).channels_last().supports(takes);
+    kernels.add(spec("MaxPool"), |job| pool(job, ["MaxPool", "MaxPool_in_packs"], 0))?;
+    kernels.add(spec("AveragePool"), |job| {
+        pool(job, ["AveragePool", "AveragePool_in_packs"], job.flag("count_include_pad")?)
+    })
 }
 
-pub fn spec(op: &str) -> Spec {
-    Spec::new(op, FLOATS).supports(|node: &Node<Gpu>| match node.input(0)?.shape().len() {
+pub fn takes(node: &Node<Gpu>) -> Result<()> {
+    match node.input(0)?.shape().len() {
         ..=5 => Ok(()),
         _ => Err(Error::unimplemented("it takes at most three spatial axes")),
-    })
+    }
 }
 
 /// The window from `x` to `y`. The input with the index `pads` has them.
@@ -29,13 +33,13 @@ pub fn window(job: &Job, x: &View, y: &View, taps: &[i64], pads: usize) -> Resul
         all[3 - values.len()..].copy_from_slice(values);
         all
     };
-    let (before, after) = job.call.input(pads)?.values::<i64>()?.split_at(taps.len());
+    let (before, after) = job.node.input(pads)?.values::<i64>()?.split_at(taps.len());
     Ok(Window {
         input: three(&x.shape[2..], 1),
         output: three(&y.shape[2..], 1),
         taps: three(taps, 1),
-        stride: three(job.call.attribute("strides").ints()?, 1),
-        dilation: three(job.call.attribute("dilations").ints()?, 1),
+        stride: three(job.node.attribute("strides").ints()?, 1),
+        dilation: three(job.node.attribute("dilations").ints()?, 1),
         before: three(before, 0),
         after: three(after, 0),
         input_size: x.shape[2..].iter().product(),
@@ -44,14 +48,26 @@ pub fn window(job: &Job, x: &View, y: &View, taps: &[i64], pads: usize) -> Resul
     })
 }
 
-fn pool(job: &Job, name: &'static str, counts_padding: u32) -> Result<()> {
+fn pool(job: &Job, names: [&'static str; 2], counts_padding: u32) -> Result<()> {
     let (x, y) = (job.input(0)?, job.output()?);
+    // An output with one position lies in both orders, and the input then decides.
+    let is_channels_last = !y.lies_as(&dense_strides(y.shape), 1)
+        || (y.lies_as(&channels_last_strides(y.shape), 1) && x.step(1) == 1);
+    let (inner, strides) = match is_channels_last {
+        true => (y.shape[1], channels_last_strides(x.shape)),
+        false => (1, dense_strides(x.shape)),
+    };
+    let x = x.arranged(job, &strides, 1)?;
     let parameters = Pool {
         x: x.address,
         y: y.address,
         items: y.count(),
-        window: window(job, &x, &y, job.call.attribute("kernel_shape").ints()?, 1)?,
+        inner,
+        window: window(job, &x, &y, job.node.attribute("kernel_shape").ints()?, 1)?,
         counts_padding,
     };
-    job.launch_loop((File::Window.of(x.dtype), name), y.count(), &parameters)
+    let is_packed =
+        inner % y.pack() == 0 && (x.address | y.address).is_multiple_of(PACK_BYTES as u64);
+    let (name, count) = if is_packed { (names[1], y.pack()) } else { (names[0], 1) };
+    job.launch_loop((File::Window.of(x.dtype), name), y.count() / count, &parameters)
 }

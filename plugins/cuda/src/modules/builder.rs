@@ -24,7 +24,7 @@ impl Builder {
         Self { host: host.clone(), compiler, cache, cache_warning: Once::new() }
     }
 
-    /// Puts every module in the cache.
+    /// Puts in the cache every module that does not depend on a model.
     pub fn precompile(&self, capability: i32) -> Result<()> {
         let no_cache =
             || Error::invalid("cuda.precompile has no cache to fill; set cuda.cache to a folder");
@@ -53,6 +53,10 @@ impl Builder {
             .extend([format!("--gpu-architecture=sm_{capability}"), "--std=c++17".into()]);
         let key = Key::new(&self.compiler.identity, &source);
         (source, key)
+    }
+
+    pub(super) fn has(&self, key: Key) -> bool {
+        self.cache.as_ref().is_some_and(|cache| cache.read(key).is_some())
     }
 
     pub(super) fn cubin(&self, source: &Source, key: Key) -> Result<Vec<u8>> {

@@ -14,7 +14,7 @@ use plugbay_api::Result;
 
 pub use self::builder::Builder;
 use self::cache::Key;
-use self::catalog::Variant;
+use self::catalog::{Variant, with_headers};
 use crate::nvidia::context::{Context, Function, Module};
 use crate::nvidia::nvrtc::Source;
 
@@ -32,20 +32,34 @@ impl Modules {
         Self { builder, context, loaded: Mutex::default(), functions: RwLock::default() }
     }
 
-    /// One of the plugin's kernels, which takes the struct with the name `parameters`.
+    /// One of the plugin's kernels, which takes the struct with the name `parameters`, and this
+    /// much dynamic shared memory.
     pub fn function(
         &self,
         variant: Variant,
         name: &'static str,
         parameters: &'static str,
+        shared_bytes: u32,
     ) -> Result<Function> {
         let key = (variant, name, parameters);
         if let Some(&function) = self.functions.read().get(&key) {
             return Ok(function);
         }
         let function = self.load(variant.source(), &format!("{name}_{parameters}"))?;
+        self.context.allow_shared_memory(function, shared_bytes)?;
         self.functions.write().insert(key, function);
         Ok(function)
+    }
+
+    /// The kernel `generated`, which takes a `Map`.
+    pub fn generated(&self, text: &str) -> Result<Function> {
+        self.load(with_headers("generated.cu", text), "generated_Map")
+    }
+
+    /// Whether that would not have to wait for NVRTC.
+    pub fn has_generated(&self, text: &str) -> bool {
+        let source = with_headers("generated.cu", text);
+        self.builder.has(self.builder.targeted(source, self.context.card.capability).1)
     }
 
     /// A kernel in another plugin's source.

@@ -62,7 +62,7 @@ macro_rules! shared {
         )*
 
         fn declarations(out: &mut String) -> std::fmt::Result {
-            $(writeln!(out, "constexpr u32 {} = {};", stringify!($CONSTANT), $CONSTANT)?;)*
+            $(writeln!(out, "constexpr {} {} = {};", if <$width>::MIN == 0 { "u32" } else { "i32" }, stringify!($CONSTANT), $CONSTANT)?;)*
             $(
                 let name = $Struct::NAME;
                 writeln!(out, "struct {name} {{")?;
@@ -99,6 +99,18 @@ shared! {
     const CHUNK: u32 = 16;
     /// The outputs of a direct convolution that one thread computes.
     const STRIP: u32 = 8;
+    /// The same for a pack of channels.
+    const RUN: i64 = 4;
+    /// The sorted runs that one launch of ArgTopK makes one of.
+    const MERGED_RUNS: i64 = 16;
+    /// The columns of a packed product that one block computes.
+    const PACKED_COLUMNS: i64 = 16;
+    const ATTENDING_WARPS: i64 = 4;
+    const TERM_BIAS: i64 = 1;
+    const TERM_MASK: i64 = 2;
+    const GUARD_NONE: u32 = 0;
+    const GUARD_EMPTY: u32 = 1;
+    const GUARD_NAN: u32 = 2;
     const SOURCE_PACKS: u32 = 0;
     const SOURCE_ELEMENTS: u32 = 1;
     const SOURCE_PARTIALS: u32 = 2;
@@ -121,9 +133,9 @@ shared! {
         shift: u32,
     }
 
-    /// An output and up to three inputs of one shape. The innermost axis comes first.
+    /// An output and its inputs, of one shape. The innermost axis comes first.
     struct Map {
-        addresses: [u64; 4],
+        addresses: [u64; OPERANDS],
         fault: u64,
         /// The threads that have work.
         items: u32,
@@ -135,7 +147,7 @@ shared! {
         alpha: f32,
         beta: f32,
         sizes: [Divisor; MOST_AXES],
-        strides: [[i32; 4]; MOST_AXES],
+        strides: [[i32; OPERANDS]; MOST_AXES],
     }
 
     /// Moves between `whole`, [outer, n, inner], and `picked`, [outer, count, inner], which has
@@ -239,6 +251,7 @@ shared! {
         inner: i64,
         lanes: u32,
         logarithm: u32,
+        is_centred: u32,
         epsilon: f32,
     }
 
@@ -255,7 +268,7 @@ shared! {
         n: i64,
         a_strides: [i64; 3],
         b_strides: [i64; 3],
-        y_stride: i64,
+        y_strides: [i64; 2],
         /// `y` is float32, whatever the inputs are.
         is_wide: u32,
     }
@@ -278,6 +291,8 @@ shared! {
         x: u64,
         y: u64,
         items: i64,
+        /// The channels if they come last, and otherwise 1.
+        inner: i64,
         window: Window,
         counts_padding: u32,
     }
@@ -308,13 +323,113 @@ shared! {
     }
 
     /// A convolution whose threads each take a strip of outputs, and whose planes and `items` fit
-    /// in 31 bits. An item is a place in `grid`, whose innermost axis comes first: three spatial
-    /// ones, and the filters.
+    /// in 31 bits. An item is a place in `grid`, whose innermost axis comes first.
     struct Strips {
         layer: Convolve,
         grid: [Divisor; 4],
         group_filters: Divisor,
         items: u32,
+    }
+
+    /// The form, whose optional inputs are 0 if absent. Strides are of the batch, the head, the
+    /// token and, in a term, the key.
+    struct Attention {
+        q: u64,
+        k: u64,
+        v: u64,
+        y: u64,
+        bias: u64,
+        mask: u64,
+        lengths: u64,
+        sinks: u64,
+        fault: u64,
+        /// If there are several splits, their sums: [batch, heads, queries, splits, width + 4].
+        partials: u64,
+        q_strides: [i64; 3],
+        k_strides: [i64; 3],
+        v_strides: [i64; 3],
+        y_strides: [i64; 3],
+        bias_strides: [i64; 4],
+        mask_strides: [i64; 4],
+        sink_stride: i64,
+        queries: i64,
+        keys: i64,
+        heads: i64,
+        /// How many heads of Q share one of K and V.
+        group: i64,
+        /// The window's ends, from a query's number. They include `past` if there is one.
+        first: i64,
+        last: i64,
+        has_past: u32,
+        /// The blocks that share a row's keys.
+        splits: i32,
+        guard: u32,
+        /// The term's keys are neighbours, and each of its rows is aligned to 8 elements.
+        term_is_packed: u32,
+        scale: f32,
+        softcap: f32,
+        mask_value: f32,
+    }
+
+    /// A piece of the scores: `rows` of them, for this many `heads` and `queries` of some sequences.
+    struct Weigh {
+        attention: Attention,
+        products: u64,
+        weights: u64,
+        rows: i64,
+        heads: i64,
+        queries: i64,
+        first_batch: i64,
+        first_head: i64,
+        first_query: i64,
+        lanes: u32,
+    }
+
+    /// The form's inputs, contiguous.
+    struct PackedProduct {
+        x: u64,
+        weights: u64,
+        scales: u64,
+        zeros: u64,
+        bias: u64,
+        y: u64,
+        rows: i64,
+        n: i64,
+        k: i64,
+        bits: u32,
+        block_shift: u32,
+        /// No earlier launch can be writing the weights, the scales or the zero points.
+        has_constant_weights: u32,
+    }
+
+    /// `rows` counts the batch, the heads and the positions.
+    struct Rotate {
+        x: u64,
+        cos: u64,
+        sin: u64,
+        y: u64,
+        x_strides: [i64; 4],
+        cos_strides: [i64; 3],
+        sin_strides: [i64; 3],
+        rows: i64,
+        heads: i64,
+        positions: i64,
+        width: i64,
+        pairs: i64,
+        is_interleaved: u32,
+    }
+
+    /// One pass of ArgTopK over `rows` of `n`, which are cut into `runs` of `span`.
+    struct Top {
+        source: u64,
+        target: u64,
+        rows: i64,
+        n: i64,
+        inner: i64,
+        k: i64,
+        runs: i64,
+        span: i64,
+        takes_largest: u32,
     }
 
     /// `start` and `delta` are the bits of an integer, or of a float32.
@@ -326,6 +441,8 @@ shared! {
     }
 }
 
+/// The most operands of a [`Map`].
+pub const OPERANDS: usize = 8;
 /// The most axes in one launch of a [`Map`].
 pub const MOST_AXES: usize = 8;
 

@@ -39,6 +39,12 @@ functions! {
         cuStreamSynchronize(CUstream);
         cuStreamDestroy_v2(CUstream);
         cuStreamWaitEvent(CUstream, CUevent, c_uint);
+        cuStreamBeginCapture_v2(CUstream, sys::CUstreamCaptureMode);
+        cuStreamEndCapture(CUstream, *mut sys::CUgraph);
+        cuGraphInstantiateWithFlags(*mut sys::CUgraphExec, sys::CUgraph, u64);
+        cuGraphDestroy(sys::CUgraph);
+        cuGraphLaunch(sys::CUgraphExec, CUstream);
+        cuGraphExecDestroy(sys::CUgraphExec);
         cuEventCreate(*mut CUevent, c_uint);
         cuEventRecord(CUevent, CUstream);
         cuEventQuery(CUevent);
@@ -48,10 +54,8 @@ functions! {
         cuModuleLoadData(*mut CUmodule, *const c_void);
         cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
         cuModuleUnload(CUmodule);
-        cuLaunchKernel(
-            CUfunction, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, c_uint, CUstream,
-            *mut *mut c_void, *mut *mut c_void
-        );
+        cuFuncSetAttribute(CUfunction, sys::CUfunction_attribute, c_int);
+        cuLaunchKernelEx(*const sys::CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
     }
 }
 
@@ -101,6 +105,8 @@ pub struct Driver {
     pub(super) functions: Functions,
     /// A status's name and its meaning. They are not in the table, where a status is an enum.
     describe: [Describe; 2],
+    /// The CUDA version that it is for, as 12040 for 12.4, once it has started.
+    pub(super) version: i32,
 }
 
 /// One GPU.
@@ -129,7 +135,7 @@ impl Driver {
                 library.function("cuGetErrorString").map_err(super::too_old)?,
             ]
         };
-        Ok(Self { functions: Functions::new(library)?, describe })
+        Ok(Self { functions: Functions::new(library)?, describe, version: 0 })
     }
 
     #[inline]
@@ -159,8 +165,8 @@ impl Driver {
         }
     }
 
-    /// Initialises the driver, and gives the CUDA version that it is for, as 12040 for 12.4.
-    pub(super) fn start(&self) -> Result<i32> {
+    /// Initialises the driver, and gives its version.
+    pub(super) fn start(&mut self) -> Result<i32> {
         // SAFETY: it may be called any number of times.
         let status = unsafe { (self.functions.cuInit)(0) };
         self.check("cuInit", status).map_err(|error| {
@@ -171,6 +177,7 @@ impl Driver {
         let mut version = 0;
         // SAFETY: the result has a place.
         unsafe { call!(self, cuDriverGetVersion(&mut version))? };
+        self.version = version;
         Ok(version)
     }
 

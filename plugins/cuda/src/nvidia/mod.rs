@@ -1,4 +1,4 @@
-//! NVIDIA's three libraries: finding them, and owned types over their handles.
+//! NVIDIA's libraries: finding them, and owned types over their handles.
 //!
 //! cudarc supplies the types, and the signatures that each table is checked against. Its own loader
 //! is not used: that keeps one copy of a library for the process, cannot be told a folder, panics
@@ -6,8 +6,10 @@
 
 pub mod blas;
 pub mod context;
+pub mod cudnn;
 pub mod driver;
 mod errata;
+pub mod graph;
 pub mod nvrtc;
 mod search;
 
@@ -65,7 +67,7 @@ impl<'a> Libraries<'a> {
                  GPU in, as with `docker run --gpus all`"
             ))
         })?;
-        let driver = driver::Driver::new(&driver)?;
+        let mut driver = driver::Driver::new(&driver)?;
         let version = driver.start()?;
         // A driver runs what was built for its own major version or an earlier one.
         let (majors, packages): (&[_], _) = match version / 1000 {

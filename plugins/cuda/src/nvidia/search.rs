@@ -58,9 +58,9 @@ fn usual_folders() -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).map(PathBuf::from);
     let toolkits = [variable("CUDA_HOME"), variable("CUDA_PATH"), Some("/usr/local/cuda".into())];
     let toolkits = toolkits.into_iter().flatten().map(|toolkit| toolkit.join("lib64"));
-    // Those of CUDA 13, and then those of CUDA 12.
+    // Those of CUDA 13, those of CUDA 12, and cuDNN's.
     let wheels = plugbay_libraries::python_packages().into_iter().flat_map(|packages| {
-        ["cu13", "cuda_nvrtc", "cublas"]
+        ["cu13", "cuda_nvrtc", "cublas", "cudnn"]
             .map(|wheel| packages.join("nvidia").join(wheel).join("lib"))
     });
     let conda = variable("CONDA_PREFIX").map(|prefix| prefix.join("lib"));

@@ -1,48 +1,18 @@
-//! Conv and FusedConv. The windows of many images are unfolded into one matrix, which each group's
-//! filters multiply; a last kernel puts the float32 sums in order and finishes them.
+//! Convolution as products. The windows of many images are unfolded into one matrix, which each
+//! group's filters multiply; a last kernel puts the float32 sums in order and finishes them.
 
 use plugbay_api::{DType, Result};
 
-use super::job::{Job, PACK_BYTES, View, div_ceil};
-use super::{Kernels, direct_conv, gemm, window};
+use crate::kernels::gemm;
+use crate::kernels::job::{Job, div_ceil};
+use crate::kernels::view::{PACK_BYTES, View};
 use crate::modules::catalog::File;
-use crate::modules::parameters::{ACTIVATION_NONE, Convolve, Multiply, Unfold};
+use crate::modules::parameters::{Convolve, Multiply, Unfold};
 
 /// Windows are unfolded in pieces that take about this much scratch memory.
 const USUAL_SCRATCH: i64 = 256 << 20;
-/// With fewer filters in a group, as in a depthwise layer, unfolding costs more than convolving.
-const LEAST_FILTERS: i64 = 4;
 
-pub fn register(kernels: &mut Kernels) -> Result<()> {
-    kernels.add(window::spec("Conv"), |job| convolve(job, View::ABSENT, 3, ACTIVATION_NONE))?;
-    kernels.add(window::spec("FusedConv").domain("plugbay"), |job| {
-        convolve(job, job.optional_input(3)?, 4, gemm::activation(job)?)
-    })
-}
-
-fn convolve(job: &Job, residual: View, pads: usize, activation: u32) -> Result<()> {
-    let (x, weights, y) = (job.input(0)?, job.input(1)?, job.output()?);
-    let groups = job.call.attribute("group").int()?;
-    let layer = Convolve {
-        x: x.address,
-        weights: weights.address,
-        bias: job.optional_input(2)?.address,
-        residual: residual.address,
-        y: y.address,
-        items: y.count(),
-        filters: y.shape[1],
-        group_filters: y.shape[1] / groups,
-        group_channels: weights.shape[1],
-        window: window::window(job, &x, &y, &weights.shape[2..], pads)?,
-        activation,
-    };
-    if layer.group_filters < LEAST_FILTERS || x.count() == 0 {
-        return direct_conv::convolve(job, y.dtype, &layer);
-    }
-    by_products(job, &layer, y.dtype, y.shape[0])
-}
-
-fn by_products(job: &Job, layer: &Convolve, dtype: DType, images: i64) -> Result<()> {
+pub fn convolve(job: &Job, layer: &Convolve, dtype: DType, images: i64) -> Result<()> {
     let &Convolve { filters, group_filters, group_channels, window, .. } = layer;
     let (groups, positions) = (filters / group_filters, window.output_size);
     let (channels, depth) = (groups * group_channels, group_channels * window.tap_count);
@@ -85,7 +55,7 @@ fn by_products(job: &Job, layer: &Convolve, dtype: DType, images: i64) -> Result
             n,
             a_strides: [weights_stride, depth, 1],
             b_strides: [depth * pitch, pitch, 1],
-            y_stride: group_filters * n,
+            y_strides: [group_filters * n, n],
             is_wide: 1,
             ..Multiply::default()
         };

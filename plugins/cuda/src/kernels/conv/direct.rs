@@ -2,7 +2,7 @@
 
 use plugbay_api::{DType, Result};
 
-use super::job::{Job, div_ceil};
+use crate::kernels::job::{Job, div_ceil};
 use crate::modules::catalog::File;
 use crate::modules::parameters::{BLOCK, Convolve, Divisor, STRIP, Strips, Window};
 
@@ -37,7 +37,7 @@ pub fn convolve(job: &Job, dtype: DType, layer: &Convolve) -> Result<()> {
 }
 
 /// A bound on any offset in a plane that a strip works out, even for outputs past the end.
-fn reach(window: &Window) -> i64 {
+pub fn reach(window: &Window) -> i64 {
     let extent = |axis: usize| {
         let spare = if axis == 0 { 1 } else { STRIP.into() };
         let outputs = (window.output[axis] + spare).saturating_mul(window.stride[axis]);
