@@ -76,6 +76,31 @@ def test_scores_that_exceed_the_memory_are_made_in_pieces(on_doubles):
     np.testing.assert_allclose(runs.outputs[0]["y"], reference(graph, {"x": x})["y"], 0, 1e-4)
 
 
+def test_huge_scores_pick_one_key(on_doubles):
+    q, k, v = (normal(3, 1, 1, 32, 64) * np.float16([15000, 15000, 1])[:, *[None] * 4]).clip(
+        -6e4, 6e4
+    )
+    inputs = {"q": q, "k": k, "v": v}
+    graph = model([node("Attention", "q k v", "y")], inputs, ["y"], opset=23)
+    best = (q.astype("f8") @ k.astype("f8").swapaxes(2, 3)).argmax(3).ravel()
+    np.testing.assert_array_equal(
+        run_each(on_doubles, graph, [inputs]).outputs[0]["y"], v[:, :, best]
+    )
+
+
+@pytest.mark.parametrize("rows", [1, 70])
+def test_a_bias_and_a_mask_together_are_one_kernel(on_doubles, rows):
+    x, bias, mask = normal(1, 70, 2, 16), normal(1, 2, rows, 70), normal(1, 1, 1, 70) > 0
+    inputs = {"x": x, "bias": bias, "mask": mask}
+    step = node("Attention", "x x x bias mask", "y", domain="plugbay", mask_value=0.5)
+    runs = run_each(on_doubles, model([step], inputs, ["y"]), [inputs])
+    heads = x.astype("f8").swapaxes(1, 2)
+    weights = np.exp(np.where(mask, heads @ heads.swapaxes(2, 3) / 4, 0.5) + bias)
+    expected = (weights @ heads / weights.sum(3, keepdims=True)).swapaxes(1, 2)
+    np.testing.assert_allclose(runs.outputs[0]["y"], expected, 0, 2e-3 * abs(expected).max())
+    assert runs.counts["launches"] == 1
+
+
 HIDDEN = parse(
     """
 g (float[1, 2, 3, 8] q, float[1, 2, 5, 8] k, bool[1, 1, 3, 5] seen) => (float[1, 2, 3, 8] y)

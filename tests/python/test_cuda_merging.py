@@ -98,3 +98,16 @@ def test_few_rows_read_4_bit_weights_packed(on_doubles, rows, card, products, dt
     graph, inputs = layer((rows, 160), 70, zeros="packed", dtype=dtype)
     counts = launches(on_doubles.using(CUDA_DOUBLE_DEVICES=card), graph, inputs, tolerance)
     assert counts["cublasLtMatmul"] == products
+
+
+def test_no_more_than_four_results_are_held_at_once(on_doubles):
+    graph = projections([8] * 10, False)
+    assert launches(on_doubles, graph, {"x": normal(2, 3, 16)}, 1e-4)["cublasLtMatmul"] == 3
+
+
+def test_an_outer_product_joins_a_run_and_gives_no_negative_zero(on_doubles):
+    inputs = {"a": np.float32([[0], [2]]), "b": np.float32([[-1, 4]])}
+    graph = model([node("MatMul", "a b", "p"), node("Reciprocal", "p", "y")], inputs, ["y"])
+    runs = run_each(on_doubles, graph, [inputs])
+    np.testing.assert_array_equal(runs.outputs[0]["y"], [[np.inf, np.inf], [-0.5, 0.125]])
+    assert runs.counts["launches"] == 1

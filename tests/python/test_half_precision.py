@@ -343,7 +343,7 @@ def test_cudas_products_and_gates_stay_in_16_bits(on_doubles):
     path = models.save(case.model, on_doubles.folder / "model.onnx")
     args = ("--device", "cuda:0", "--strict", "--verify", "-v")
     lines = on_doubles.run(path, {**case.inputs, "a": FORTY}, *args).stderr.splitlines()
-    ops = ("MatMul(", " Sigmoid(", " Softmax(")
+    ops = ("MatMul(", " Sigmoid(", "plugbay.Attention(")
     calls = [line for line in lines if any(op in line for op in ops)]
-    assert len(calls) == 24
+    assert len(calls) == 20
     assert [line for line in calls if "float32" in line] == []

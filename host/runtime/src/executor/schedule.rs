@@ -257,8 +257,12 @@ impl Schedule {
         inputs: &[&View],
     ) -> Result<Data, Failure> {
         let run = || self.run_entered(context, executable, inputs);
+        if self.replay.is_none() {
+            return run();
+        }
         // A replay and its copies then share whatever the device must do to make itself current.
-        if self.replay.is_some() { self.queue.instance.entered(run)? } else { run() }
+        self.queue.instance.ready()?;
+        self.queue.instance.entered(run)?
     }
 
     #[inline]

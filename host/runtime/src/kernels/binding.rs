@@ -269,7 +269,9 @@ impl Binding {
                 _ => None,
             });
             let permuted = (self.callee.gives_channels_last(&first.shape, layouts))
-                .then(|| Layout::channels_last(first.shape.clone()));
+                .then(|| shape::byte_size(first.dtype, &first.shape))
+                .transpose()?
+                .map(|_| Layout::channels_last(first.shape.clone()));
             let donor =
                 arguments.iter().enumerate().take(if spare == 0 { 0 } else { 64 }).find_map(
                     |(index, argument)| {

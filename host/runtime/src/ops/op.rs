@@ -133,7 +133,7 @@ impl Op {
         self.attributes[self.position(name)].as_ref()
     }
 
-    pub(super) fn set(&mut self, name: &str, value: impl Into<Attribute>) {
+    pub(crate) fn set(&mut self, name: &str, value: impl Into<Attribute>) {
         let position = self.position(name);
         self.attributes[position] = Some(value.into());
     }

@@ -364,8 +364,8 @@ shared! {
         /// The blocks that share a row's keys.
         splits: i32,
         guard: u32,
-        /// The term's keys are neighbours, and each of its rows is aligned to 8 elements.
-        term_is_packed: u32,
+        /// The sum of `TERM_*` for those whose keys are neighbours, in rows that are aligned to 8.
+        packed_terms: u32,
         scale: f32,
         softcap: f32,
         mask_value: f32,

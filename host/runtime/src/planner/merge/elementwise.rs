@@ -2,24 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use super::readers;
-use crate::Result;
+use smallvec::smallvec;
+
+use super::{add, readers};
 use crate::kernels::{Target, has_kernel};
 use crate::ops::fused_elementwise::{MOST_INPUTS, MOST_STEPS, Step, of_steps};
-use crate::ops::{Node, Numerics, Op, Program, Value, builtin};
+use crate::ops::{Node, Numerics, Op, Program, Type, Value, builtin};
+use crate::{Array, Result};
 
 pub(super) fn merge(program: &mut Program, device: &Target) -> Result<()> {
     let kind = &device.queue().instance.kind;
     if device.registry().kernels(kind, "plugbay", "FusedElementwise").is_empty() {
         return Ok(());
     }
+    for node in std::mem::take(&mut program.nodes) {
+        let nodes = as_outer_product(program, device, &node)?.map_or_else(|| vec![node], Vec::from);
+        program.nodes.extend(nodes);
+    }
     let mut makers = vec![None; program.values.len()];
     for index in 0..program.nodes.len() {
-        if let Some(outer) = as_outer_product(program, &program.nodes[index])?
-            && has_kernel(device, program, &outer)?
-        {
-            program.nodes[index] = outer;
-        }
         let node = &program.nodes[index];
         if is_step(program, node) && has_kernel(device, program, &fused(program, &[index].into())?)?
         {
@@ -60,14 +61,26 @@ pub(super) fn merge(program: &mut Program, device: &Target) -> Result<()> {
     ops.try_for_each(|op| op.edit_bodies(|body| merge(body, device)))
 }
 
-/// A product of a column and a row, as that of positions and frequencies is, can join a run.
-fn as_outer_product(program: &Program, node: &Node) -> Result<Option<Node>> {
+/// A product of a column and a row, as that of positions and frequencies is, can join a run. It is a
+/// sum that starts at 0, and so is never −0.
+fn as_outer_product(
+    program: &mut Program,
+    device: &Target,
+    node: &Node,
+) -> Result<Option<[Node; 2]>> {
     let shape = |index: usize| Some(&program.facts(node.inputs[index]?).ty.as_ref()?.shape[..]);
+    let facts = program.facts(node.outputs[0]);
     let is_outer = node.op.is("MatMul")
-        && !program.facts(node.outputs[0]).from_shapes
+        && !facts.from_shapes
         && matches!((shape(0), shape(1)), (Some([.., _, 1]), Some([.., 1, _])));
-    let multiply = || Ok(Node { op: Op::new::<&str>(builtin("Mul"), &[], 1)?, ..node.clone() });
-    is_outer.then(multiply).transpose()
+    let Some(ty) = facts.ty.clone().filter(|_| is_outer) else { return Ok(None) };
+    let zero = Array::number(ty.dtype, 0.0)?;
+    let (products, zero) = (add(program, ty, None), add(program, Type::of(&zero), Some(zero)));
+    let op = |name| Op::new::<&str>(builtin(name), &[], 1);
+    let multiply = Node { op: op("Mul")?, outputs: smallvec![products], ..node.clone() };
+    let sum = Node { op: op("Add")?, inputs: vec![Some(products), Some(zero)], ..node.clone() };
+    let has_kernels = has_kernel(device, program, &multiply)? && has_kernel(device, program, &sum)?;
+    Ok(has_kernels.then_some([multiply, sum]))
 }
 
 fn is_step(program: &Program, node: &Node) -> bool {

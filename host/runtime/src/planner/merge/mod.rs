@@ -5,9 +5,9 @@ mod elementwise;
 mod masks;
 mod products;
 
-use crate::Result;
 use crate::kernels::Target;
-use crate::ops::{Node, Program};
+use crate::ops::{Facts, Node, Program, Type, Value};
+use crate::{Array, Result};
 
 pub(super) fn merge_launches(program: &mut Program, device: &Target) -> Result<()> {
     // A synchronous device pays next to nothing for a call.
@@ -26,4 +26,10 @@ fn readers(program: &Program) -> Vec<Vec<usize>> {
         inputs.iter().flatten().for_each(|input| readers[input.0].push(index));
     }
     readers
+}
+
+fn add(program: &mut Program, ty: Type, constant: Option<Array>) -> Value {
+    let from_shapes = constant.is_some();
+    program.values.push(Facts { ty: Some(ty), constant, from_shapes, ..Facts::default() });
+    Value(program.values.len() - 1)
 }

@@ -5,10 +5,13 @@ use std::collections::HashMap;
 
 use smallvec::smallvec;
 
-use super::readers;
+use super::{add, readers};
 use crate::kernels::{Target, follows_strides, has_kernel};
-use crate::ops::{Action, Facts, Node, Op, Program, Type, Value, builtin};
+use crate::ops::{Action, Node, Op, Program, Type, Value, builtin};
 use crate::{Array, Result};
+
+/// Joined results are all in memory at once, where each might have gone before the next was made.
+const MOST_JOINED: usize = 4;
 
 pub(super) fn merge(program: &mut Program, device: &Target) -> Result<()> {
     let (readers, uses) = (readers(program), program.uses());
@@ -24,7 +27,8 @@ pub(super) fn merge(program: &mut Program, device: &Target) -> Result<()> {
             {
                 continue;
             }
-            match groups.iter_mut().find(|it| are_alike(program, &program.nodes[it[0]], node)) {
+            let mut open = groups.iter_mut().rev().take(8).filter(|it| it.len() < MOST_JOINED);
+            match open.find(|it| are_alike(program, &program.nodes[it[0]], node)) {
                 Some(group) => group.push(index),
                 None => groups.push(vec![index]),
             }
@@ -98,12 +102,6 @@ fn is_read_in_place(
         }
     }
     Ok(true)
-}
-
-fn add(program: &mut Program, ty: Type, constant: Option<Array>) -> Value {
-    let from_shapes = constant.is_some();
-    program.values.push(Facts { ty: Some(ty), constant, from_shapes, ..Facts::default() });
-    Value(program.values.len() - 1)
 }
 
 /// The one product and the Split that do the work of `group`, if the device has a kernel for that.

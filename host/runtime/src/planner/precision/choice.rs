@@ -245,6 +245,8 @@ impl Survey {
                         .is_some_and(|from| from == kernels.half && !is_term || !from.is_float())
                 }
                 _ if switch_of(program, node).is_some() => true,
+                // Each mask is brought into range alone, or two would end up no deeper than one.
+                _ if node.op.is("Add") => self.magnitudes[node.outputs[0].0].masks > 1,
                 _ => !rounds(node) && arithmetic_inputs(node).all(|(_, x)| is_constant(x)),
             };
             if saves && self.choice.is_free[index] && node.outputs.iter().all(|y| only_narrow[y.0])

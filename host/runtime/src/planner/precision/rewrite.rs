@@ -9,7 +9,8 @@ use super::logits::{Logit, as_read};
 use super::magnitude::MOST_MASKS;
 use super::survey::{Holder, Survey, dtype, is_arithmetic, is_single, read};
 use crate::ir::dtype_to_onnx;
-use crate::kernels::runs_on;
+use crate::kernels::{has_kernel, runs_on};
+use crate::ops::attention::{self, BIAS, MASK};
 use crate::ops::{Action, Facts, Node, Op, Program, Site, Type, Value, builtin};
 use crate::plugin::check_cancellation;
 use crate::tensor::Identity;
@@ -21,6 +22,8 @@ use crate::{Array, DType, Result, bf16, f16};
 const MASK_IN_FLOAT16: f32 = -49152.0;
 /// As above, with room for a kernel to scale it.
 const MASK_IN_BFLOAT16: f32 = -1e36;
+/// In a mask that is less deep than this, `float32` keeps a score's units.
+const DROWNING: f64 = (1 << 24) as f64;
 
 /// What a model and its bodies share.
 struct Shared<'a> {
@@ -38,6 +41,9 @@ struct Rewriter<'a, 'b> {
     program: &'a mut Program,
     /// The 16-bit value for each of `float32`, as it is and as a mask.
     narrow: HashMap<(Value, bool), Value>,
+    /// The 16-bit values that may hold a mask which was made smaller, each with the value that tells
+    /// where it does not, once there is one.
+    shrunk: HashMap<Value, Option<Value>>,
     /// For each given value, whether it is to be had in `float32` by now.
     is_wide: Vec<bool>,
     /// Whether it is on the CPU, or is an input or an output of the model, so that to convert it
@@ -86,8 +92,8 @@ impl<'a, 'b> Rewriter<'a, 'b> {
     ) -> Self {
         let is_wide = survey.choice.values.iter().map(|is_narrow| !is_narrow).collect();
         let (reads, is_at_edge) = (program.uses(), Vec::new());
-        let (narrow, origins) = (HashMap::new(), origins.into());
-        Self { shared, survey, program, narrow, is_wide, is_at_edge, reads, origins }
+        let (narrow, shrunk, origins) = (HashMap::new(), HashMap::new(), origins.into());
+        Self { shared, survey, program, narrow, shrunk, is_wide, is_at_edge, reads, origins }
     }
 
     fn find_edges(&mut self, is_model: bool) {
@@ -119,7 +125,7 @@ impl<'a, 'b> Rewriter<'a, 'b> {
         for at in 0..self.program.inputs.len() {
             let x = self.program.inputs[at];
             if !self.is_wide[x.0] {
-                self.program.inputs[at] = self.define(x);
+                self.program.inputs[at] = self.define_term(x, true);
             }
         }
         let around = self.origins.clone();
@@ -154,7 +160,9 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             });
         }
         if is_narrow && !node.op.definition.fixed_output {
-            node.outputs.iter_mut().for_each(|y| *y = self.define(*y));
+            let is_shrunk = node.inputs.iter().flatten().any(|x| self.shrunk.contains_key(x));
+            node.outputs.iter_mut().for_each(|y| *y = self.define_term(*y, is_shrunk));
+            self.drown_masked_scores(&mut node)?;
         }
         // Nothing need be cast to learn its shape, unless the op looks at its type too.
         let donors = || {
@@ -177,6 +185,42 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             self.shared.narrowed.extend(&self.origins);
         }
         self.program.nodes.push(node);
+        Ok(())
+    }
+
+    /// Attention adds its bias in `float32`, where a score does not vanish in a mask that was made
+    /// smaller. So it is told to take those scores for 0, and a wholly masked row stays even.
+    fn drown_masked_scores(&mut self, node: &mut Node) -> Result<()> {
+        let Kernels { device, half, .. } = *self.shared.kernels;
+        let input = |at: usize| node.inputs.get(at).copied().flatten();
+        let fits = half == DType::F16 && node.op.to_string() == attention::NAME;
+        let Some(bias) = input(BIAS).filter(|_| fits && input(MASK).is_none()) else {
+            return Ok(());
+        };
+        let seen = match self.shrunk.get(&bias) {
+            None => return Ok(()),
+            Some(&Some(seen)) => seen,
+            Some(None) => {
+                let deepest = self.constant(Array::number(half, self.shared.mask.into())?);
+                let (seen, origins) = (self.value(bias, DType::BOOL), self.origins.clone());
+                let op = Op::new::<&str>(builtin("Greater"), &[], 1)?;
+                let inputs = vec![Some(bias), Some(deepest)];
+                let compare = Node { op, inputs, outputs: smallvec![seen], origins };
+                if !runs_on(device, self.program, &compare)? {
+                    return Ok(());
+                }
+                self.program.nodes.push(compare);
+                self.shrunk.insert(bias, Some(seen));
+                seen
+            }
+        };
+        let mut masked = node.clone();
+        masked.inputs.resize(masked.inputs.len().max(MASK + 1), None);
+        masked.inputs[MASK] = Some(seen);
+        masked.op.set("mask_value", 0.0);
+        if has_kernel(device, self.program, &masked)? {
+            *node = masked;
+        }
         Ok(())
     }
 
@@ -237,7 +281,9 @@ impl<'a, 'b> Rewriter<'a, 'b> {
             rewriter.run(&inner)
         })?;
         node.op.retype_outputs(&narrow, self.shared.kernels.half)?;
-        narrow.into_iter().for_each(|at| node.outputs[at] = self.define(node.outputs[at]));
+        narrow
+            .into_iter()
+            .for_each(|at| node.outputs[at] = self.define_term(node.outputs[at], true));
         self.program.nodes.push(node);
         Ok(())
     }
@@ -254,6 +300,15 @@ impl<'a, 'b> Rewriter<'a, 'b> {
     fn define(&mut self, y: Value) -> Value {
         let narrow = self.value(y, self.shared.kernels.half);
         self.narrow.insert((y, false), narrow);
+        narrow
+    }
+
+    /// The same, for one that may have been made from a mask that is now smaller.
+    fn define_term(&mut self, y: Value, may_be_shrunk: bool) -> Value {
+        let narrow = self.define(y);
+        if may_be_shrunk && self.survey.logits[y.0] == Logit::Term {
+            self.shrunk.insert(narrow, None);
+        }
         narrow
     }
 
@@ -307,6 +362,8 @@ impl<'a, 'b> Rewriter<'a, 'b> {
                 }
             };
             self.narrow.insert((x, is_mask), narrow);
+            let drowned_scores = may_be_given || size.depth >= DROWNING;
+            self.shrunk.extend((is_mask && drowned_scores).then_some((narrow, None)));
         }
         // A weight goes with its last reader, so that the two copies of a model never add up.
         self.reads[x.0] -= 1;

@@ -4,6 +4,7 @@ use plugbay_api::{DType, Result};
 
 use super::Operands;
 use crate::kernels::job::{Grid, Job, MOST_BLOCKS_ACROSS, WARP, div_ceil};
+use crate::kernels::view::View;
 use crate::modules::catalog::File;
 use crate::modules::parameters::{ATTENDING_WARPS, Attention, TERM_BIAS, TERM_MASK};
 
@@ -64,12 +65,6 @@ fn prompt(job: &Job, operands: &Operands, mut parameters: Attention) -> Result<b
     let [batch, queries, heads, width] = y.sizes()?;
     let (tiles, keys) = (if width <= 128 { 2 } else { 1 }, if width <= 64 { 64 } else { 32 });
     let rows = 16 * tiles * ATTENDING_WARPS;
-    let (kind, term) = match (bias.address, mask.address) {
-        (0, 0) => (0, bias),
-        (_, 0) => (TERM_BIAS, bias),
-        (0, _) => (TERM_MASK, mask),
-        _ => return Ok(false),
-    };
     let blocks = div_ceil(queries, rows);
     if y.dtype == DType::F32
         || width % 16 != 0
@@ -78,9 +73,14 @@ fn prompt(job: &Job, operands: &Operands, mut parameters: Attention) -> Result<b
     {
         return Ok(false);
     }
-    parameters.term_is_packed = term.has_aligned_rows(8).into();
-    let module = File::Attention
-        .specialized(y.dtype, &[width, tiles, keys, kind, (term.step(2) != 0).into()]);
+    let terms = |test: fn(&View) -> bool| {
+        let given = [(TERM_BIAS, bias), (TERM_MASK, mask)].into_iter();
+        given.filter(|(_, term)| term.address != 0 && test(term)).map(|it| it.0).sum::<i64>()
+    };
+    parameters.packed_terms = terms(|term| term.has_aligned_rows(8)) as u32;
+    let (kinds, has_rows) = (terms(|_| true), terms(|term| term.step(2) != 0) != 0);
+    let module =
+        File::Attention.specialized(y.dtype, &[width, tiles, keys, kinds, has_rows.into()]);
     let shared_bytes = ((rows + 4 * keys) * (width + 8) * 2) as u32;
     let grid = Grid { shared_bytes, ..Grid::new([heads, blocks, batch], WARP * ATTENDING_WARPS) };
     job.launch_grid((module, "attend"), grid, &parameters).map(|()| true)
