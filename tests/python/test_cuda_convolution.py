@@ -43,6 +43,16 @@ def test_so_it_does_where_cudnn_declines(on_doubles, call, dtype):
     assert counts[f"failed {call}"] and counts["cudnnBackendExecute"] == 0
 
 
+def test_a_graph_keeps_its_handle_to_itself(on_doubles):
+    weights = {"w": halves(8, 8, 3, 3)}
+    nodes = [node("Conv", f"y{n} w", f"y{n + 1}", pads=[1] * 4) for n in range(8)]
+    graph = model(nodes, {"y0": ("f2", [1, 8, 4, "width"])}, ["y8"], weights)
+    inputs = [{"y0": halves(1, 8, 4, width)} for width in (3, 3, 3, 4, 4, 4, 3, 5)]
+    runs = run_each(on_doubles, graph, inputs)
+    assert runs.counts["cuGraphLaunch"] == runs.counts["cudnnCreate"] == 3
+    np.testing.assert_array_equal(runs.outputs[6]["y8"], runs.outputs[0]["y8"])
+
+
 def halves(*shape):
     return (np.random.default_rng(shape).standard_normal(shape) / 4).astype("f2")
 

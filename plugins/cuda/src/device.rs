@@ -238,6 +238,9 @@ impl Recorder for Gpu {
     type Recording = Graph;
 
     fn begin(&self) -> Result<Stream> {
+        if let Some(Some(cudnn)) = self.cudnn.0.get() {
+            cudnn.reserve_handle(&self.context.current()?)?;
+        }
         self.context.capture()
     }
 

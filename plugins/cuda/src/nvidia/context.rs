@@ -63,6 +63,8 @@ pub struct Stream {
     pub handle: CUstream,
     /// It is from [`Context::capture`].
     pub is_capturing: bool,
+    /// Lasts as long as the stream, or the graph that it becomes.
+    pub(super) life: Arc<()>,
 }
 
 pub struct Event {
@@ -177,7 +179,7 @@ impl Context {
         let (mut handle, flags) = (ptr::null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING);
         // SAFETY: the result has a place.
         unsafe { within!(self, cuStreamCreate(&mut handle, flags as u32))? };
-        Ok(Stream { context: Arc::clone(self), handle, is_capturing: false })
+        Ok(Stream { context: Arc::clone(self), handle, is_capturing: false, life: Arc::new(()) })
     }
 
     /// # Safety

@@ -18,6 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub struct Graph {
     context: Arc<Context>,
     handle: CUgraphExec,
+    _life: Arc<()>,
 }
 
 // SAFETY: a graph belongs to no thread, and the host launches one from a thread at a time.
@@ -64,7 +65,11 @@ impl Graph {
             call!(context.driver, cuStreamEndCapture(stream.handle, &mut captured))?;
             let made = call!(context.driver, cuGraphInstantiateWithFlags(&mut handle, captured, 0));
             let _ = call!(context.driver, cuGraphDestroy(captured));
-            made.map(|()| Self { context: Arc::clone(context), handle })
+            made.map(|()| Self {
+                context: Arc::clone(context),
+                handle,
+                _life: Arc::clone(&stream.life),
+            })
         }
     }
 

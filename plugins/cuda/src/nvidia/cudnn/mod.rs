@@ -6,7 +6,7 @@ mod plan;
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use plugbay_api::{Code, DType, Result};
@@ -16,7 +16,7 @@ use self::plan::Plan;
 use super::context::{Context, Current, Stream};
 use super::search::Places;
 
-/// The plans are dropped when there are this many, which takes ever-changing shapes.
+/// With this many plans, which takes ever-changing shapes, those that no graph uses are dropped.
 const MOST_PLANS: usize = 1024;
 
 /// `relu(conv(x, w) + residual + bias)` on tensors with no gaps, all but the addresses. Shapes have
@@ -57,9 +57,11 @@ pub struct Cudnn {
     state: Mutex<State>,
 }
 
-/// A handle serves one thread at a time.
+/// A handle serves one thread at a time. It also has streams and memory of its own, which a capture
+/// takes in, so each stream has its own handle, and leaves it to the graph that it becomes.
 struct State {
-    handle: Raw,
+    /// With the [`Stream::life`] that each serves. The first also makes the plans.
+    handles: Vec<(Raw, Weak<()>)>,
     /// `None` where no engine will do.
     plans: HashMap<Problem, Option<Plan>>,
 }
@@ -71,7 +73,8 @@ impl Cudnn {
     /// The error ends a sentence that starts with the library's name.
     pub fn open(chosen: &[PathBuf], context: &Arc<Context>) -> Result<Self, String> {
         // libcudnn.so only passes calls on to this, and aborts the process if it cannot.
-        Places::new(chosen).library("libcudnn_graph", &[9], |library| {
+        let places = Places::new(chosen);
+        places.library("libcudnn_graph", &[9], |library| {
             let unusable =
                 |error: plugbay_api::Error| format!("cannot be used ({})", error.message());
             let functions = Functions::new(&library).map_err(unusable)?;
@@ -82,6 +85,9 @@ impl Cudnn {
                 if major > context.driver.version as usize / 1000 {
                     return Err(format!("is for CUDA {major}, which the driver does not run"));
                 }
+                // Its engines load this by name, and abort the process if they cannot.
+                (places.library("libcublasLt", &[major as i32], Ok))
+                    .map_err(|why| format!("needs libcublasLt.so.{major}, which {why}"))?;
                 call!(functions, cudnnCreate(&mut handle)).map_err(unusable)?;
                 (functions.cudnnGetVersion)()
             };
@@ -90,7 +96,10 @@ impl Cudnn {
                 file: library.file_of(functions.cudnnGetVersion as *const _),
                 functions: Arc::new(functions),
                 context: Arc::clone(context),
-                state: Mutex::new(State { handle, plans: HashMap::new() }),
+                state: Mutex::new(State {
+                    handles: vec![(handle, Weak::new())],
+                    plans: HashMap::new(),
+                }),
             })
         })
     }
@@ -100,14 +109,31 @@ impl Cudnn {
         Ok(self.plan(&mut self.state.lock(), problem)?.map(|plan| plan.workspace))
     }
 
-    fn plan<'a>(&self, state: &'a mut State, problem: &Problem) -> Result<Option<&'a Plan>> {
+    /// Makes sure that the next capture finds a handle, since it could not make one.
+    pub fn reserve_handle(&self, current: &Current) -> Result<()> {
+        self.free_handle(current, &mut self.state.lock()).map(drop)
+    }
+
+    fn free_handle(&self, _: &Current, state: &mut State) -> Result<usize> {
+        if let Some(index) = state.handles.iter().position(|(_, life)| life.strong_count() == 0) {
+            return Ok(index);
+        }
+        let mut handle = ptr::null_mut();
+        // SAFETY: the result has a place, and the context is current.
+        unsafe { call!(self.functions, cudnnCreate(&mut handle))? };
+        state.handles.push((handle, Weak::new()));
+        Ok(state.handles.len() - 1)
+    }
+
+    fn plan<'a>(&self, state: &'a mut State, problem: &Problem) -> Result<Option<&'a mut Plan>> {
         if !state.plans.contains_key(problem) {
             if state.plans.len() >= MOST_PLANS {
-                state.plans.clear();
+                let is_used = |plan: &Plan| plan.graphs.iter().any(|it| it.strong_count() > 0);
+                state.plans.retain(|_, plan| plan.as_ref().is_some_and(is_used));
             }
-            // SAFETY: the plans go before the handle, and callers have made the context current.
-            let plan =
-                unsafe { plan::choose(Descriptors::new(&self.functions), state.handle, problem) };
+            let handle = state.handles[0].0;
+            // SAFETY: the plans go before the handles, and callers have made the context current.
+            let plan = unsafe { plan::choose(Descriptors::new(&self.functions), handle, problem) };
             // cuDNN refuses a graph that it does not take with one of several statuses.
             let plan =
                 plan.or_else(
@@ -115,7 +141,7 @@ impl Cudnn {
                 );
             state.plans.insert(*problem, plan?);
         }
-        Ok(state.plans[problem].as_ref())
+        Ok(state.plans.get_mut(problem).and_then(Option::as_mut))
     }
 
     /// Queues the convolution, and says whether cuDNN took it.
@@ -125,17 +151,24 @@ impl Cudnn {
     /// finished.
     pub unsafe fn convolve(
         &self,
-        _: &Current,
+        current: &Current,
         stream: &Stream,
         problem: &Problem,
         at: &Addresses,
         (workspace, size): (u64, i64),
     ) -> Result<bool> {
-        let mut state = self.state.lock();
-        let handle = state.handle;
+        let (mut state, life) = (self.state.lock(), Arc::downgrade(&stream.life));
+        let own = state.handles.iter().position(|(_, it)| it.ptr_eq(&life));
+        let index = own.map_or_else(|| self.free_handle(current, &mut state), Ok)?;
+        state.handles[index].1 = life.clone();
+        let handle = state.handles[index].0;
         let Some(plan) = self.plan(&mut state, problem)?.filter(|it| it.workspace <= size) else {
             return Ok(false);
         };
+        if stream.is_capturing {
+            plan.graphs.retain(|it| it.strong_count() > 0 && !it.ptr_eq(&life));
+            plan.graphs.push(life);
+        }
         let ids = [plan::X, plan::W, plan::Y, plan::BIAS, plan::RESIDUAL];
         let addresses = [at.x, at.w, at.y, at.bias, at.residual];
         let count = 3 + usize::from(problem.has_bias) + usize::from(problem.has_residual);
@@ -162,12 +195,12 @@ impl Cudnn {
 
 impl Drop for Cudnn {
     fn drop(&mut self) {
-        // The handle belongs to the device that was current when it was made.
+        // A handle belongs to the device that was current when it was made.
         let (state, current) = (self.state.get_mut(), self.context.current());
         state.plans.clear();
-        if current.is_ok() {
+        for &(handle, _) in state.handles.iter().filter(|_| current.is_ok()) {
             // SAFETY: this owns the handle.
-            unsafe { (self.functions.cudnnDestroy)(state.handle) };
+            unsafe { (self.functions.cudnnDestroy)(handle) };
         }
     }
 }

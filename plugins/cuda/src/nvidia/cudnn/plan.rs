@@ -1,6 +1,7 @@
 //! A convolution as a graph of cuDNN's, and the first of its engines that is as exact as the form.
 
 use std::ffi::c_int;
+use std::sync::Weak;
 
 use plugbay_api::{DType, Result};
 
@@ -32,6 +33,8 @@ const MOST_WORKSPACE: i64 = 256 << 20;
 pub struct Plan {
     pub raw: Raw,
     pub workspace: i64,
+    /// The lives of those that have captured it.
+    pub graphs: Vec<Weak<()>>,
     _descriptors: Descriptors,
 }
 
@@ -56,7 +59,7 @@ pub unsafe fn choose(mut all: Descriptors, handle: Raw, problem: &Problem) -> Re
             let Ok(raw) = all.add(Kind::Plan, &values) else { continue };
             let workspace = all.int(raw, PlanWorkspace)?;
             if workspace <= MOST_WORKSPACE {
-                return Ok(Some(Plan { raw, workspace, _descriptors: all }));
+                return Ok(Some(Plan { raw, workspace, graphs: Vec::new(), _descriptors: all }));
             }
         }
     }
@@ -69,7 +72,7 @@ fn suits(all: &Descriptors, engine: Raw, problem: &Problem) -> Result<bool> {
         INEXACT.contains(note)
             || (*note == TENSOR_CORE && problem.dtype == DType::F32 && !problem.allows_tf32)
     };
-    // Engine 0 runs a graph's operations one by one, slowly, through the output's own type.
+    // Engine 0 runs a graph's operations one by one, which is slower than the plugin's own kernels.
     let is_unfused = problem.has_bias && all.int(engine, EngineIndex)? == 0;
     Ok(!is_unfused
         && !all.notes(engine, NumericalNotes, Enum::NumericalNote)?.iter().any(rounds)
