@@ -1,4 +1,4 @@
-"""The steps of the GPU bundle that time Plugbay beside PyTorch eager.
+"""The steps of the GPU bundle that time single ops and uploads beside PyTorch eager.
 
 Both sides are timed alike: the inputs are on the device, and a round is many runs between two
 waits for it. A figure is the median of the rounds that follow a round of warm-up.
@@ -60,24 +60,6 @@ def saved(job: Job, tensors: dict[str, torch.Tensor]) -> Path:
 
 def verdict(met: bool) -> str:
     return "ok" if met else "MISSED"
-
-
-def bert(job: Job) -> None:
-    """The target is no more time than PyTorch. TF32 is off on both sides, as it is by default."""
-    from random_models import make  # Only this step pays for importing transformers.
-
-    for dtype in DTYPES:
-        module = make(f"bert-{dtype}", job.rehearsal).module.to(peer_device(job))
-        for batch, runs in [(1, 50), (32, 10)]:
-            with job.attempt(name := f"{batch}x128 {dtype}"):
-                ids = torch.randint(module.model.config.vocab_size, (batch, 128))
-                inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
-                model = job.work / f"exported/bert-{dtype}/model.onnx"
-                there = [x.to(peer_device(job)) for x in inputs.values()]
-                theirs = time_peer(job, runs, functools.partial(module, *there))
-                [ours] = time_plugbay(job, runs, saved(job, inputs), model)
-                result = f"{ours * 1e3:.2f} ms, {ours / theirs:.2f} of PyTorch's {theirs * 1e3:.2f}"
-                job.report(name, verdict(ours <= theirs), result, seconds=ours, peer=theirs)
 
 
 def large_size(job: Job) -> int:

@@ -67,6 +67,10 @@ def cases(job: Job) -> Iterator[Case]:
     yield conv("depthwise 3x3 on 7x7", half(8 * images, size(960, 2), 7, 7), 3)
     yield conv("depthwise 7x7", half(images, size(96, 2), 56, 56), 7)
     yield conv("depthwise 31", half(images, size(512, 2), 1000), 31)
+    # As they come from another convolution.
+    for taps, stride in [(3, 1), (3, 2), (7, 1)]:
+        x = half(images, 56, 56, size(144, 8)).permute(0, 3, 1, 2)
+        yield conv(f"channels-last {taps}x{taps} by {stride}", x, taps, stride)
     # The same work, in one image that unfolds to 2.5 GiB and in many.
     side = size(192, 2)
     yield conv("conv of one image", half(1, 64, 8 * side, 8 * side), 3, is_dense=True)

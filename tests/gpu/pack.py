@@ -21,8 +21,11 @@ SCRIPTS = [
     *(f"gpu/{name}.py" for name in ("steps", "checks", "benchmarks", "bandwidth_ops", "job")),
     *(
         "gpu/cliffs.py",
+        "gpu/model_speed.py",
+        "gpu/onnx_nodes.py",
         "gpu/random_models.py",
         "gpu/sharing.py",
+        "python/node_cases.py",
         "python/pytorch_models.py",
         "python/pytorch_onnx.py",
     ),

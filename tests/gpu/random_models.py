@@ -41,9 +41,49 @@ def distilgpt2(tiny: bool) -> Example:
     return Example(module, [tokens(n, 64, config.vocab_size) for n in (2, 1)], ["y"])
 
 
-def resnet18(tiny: bool) -> Example:
+def with_cache(model: Any, ids: torch.Tensor, *rest: Any) -> tuple[torch.Tensor, ...]:
+    """`rest` is the mask, the positions, and each layer's keys and values, which come back too."""
+    mask, positions, *past = rest
+    cache = transformers.DynamicCache(config=model.config)
+    for layer, (keys, values) in zip(
+        cache.layers, zip(past[::2], past[1::2], strict=True), strict=False
+    ):
+        layer.lazy_initialization(keys, values)
+        layer.keys, layer.values = keys, values
+    logits = model(ids, mask, positions, past_key_values=cache, use_cache=True).logits
+    return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
+
+
+def cache_of(config: Any, batch: int, length: int) -> dict[str, torch.Tensor]:
+    shape = (batch, config.num_key_value_heads, length, config.head_dim)
+    return {f"past{i}": torch.randn(shape).half() for i in range(2 * config.num_hidden_layers)}
+
+
+def llama(tiny: bool) -> Example:
+    """Llama 3.2 1B's sizes, with its cache as inputs and outputs."""
+    sizes = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
+    sizes |= {"vocab_size": 128256, "num_attention_heads": 32, "num_key_value_heads": 8}
+    if tiny:
+        sizes |= TINY | {
+            "intermediate_size": 96,
+            "num_attention_heads": 3,
+            "num_key_value_heads": 1,
+        }
+    config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True)
+    samples = [
+        tokens(batch, new, config.vocab_size)
+        | {"attention_mask": torch.ones(batch, old + new, dtype=torch.int64)}
+        | {"position_ids": torch.arange(old, old + new).repeat(batch, 1)}
+        | cache_of(config, batch, old)
+        for batch, new, old in [(2, 40, 5), (1, 1, 300)]
+    ]
+    outputs = ["y", *(f"present{i}" for i in range(2 * config.num_hidden_layers))]
+    return Example(Call(transformers.LlamaForCausalLM(config), with_cache), samples, outputs)
+
+
+def resnet(name: str, tiny: bool) -> Example:
     # By default the last scale of each block is 0, which would hide the block's convolutions.
-    model = timm.create_model("resnet18", zero_init_last=False)
+    model = timm.create_model(name, zero_init_last=False)
     module = Call(model, lambda m, x: m(x.to(m.conv1.weight.dtype)).float())
     side = 32 if tiny else 224
     return Example(module, [{"pixels": torch.randn(n, 3, side, side)} for n in (2, 1)], ["y"])
@@ -55,9 +95,14 @@ ARCHITECTURES: dict[str, Callable[[bool], Example]] = {
         encoder, num_hidden_layers=6, hidden_size=384, intermediate_size=1536
     ),
     "distilgpt2": distilgpt2,
-    "resnet18": resnet18,
+    "llama": llama,
+    "resnet18": functools.partial(resnet, "resnet18"),
+    "resnet50": functools.partial(resnet, "resnet50"),
 }
-NAMES = "bert-f32 bert-f16 minilm-f32 distilgpt2-f32 distilgpt2-f16 resnet18-f32 resnet18-f16"
+NAMES = [
+    *("llama-f16", "bert-f32", "bert-f16", "minilm-f32", "distilgpt2-f32", "distilgpt2-f16"),
+    *("resnet18-f32", "resnet18-f16", "resnet50-f16"),
+]
 
 
 def make(name: str, tiny: bool) -> Example:
@@ -100,7 +145,8 @@ def export_one(job: Job, name: str, threads: int) -> None:
         tolerance = TOLERANCES[name.split("-")[1]]
         for index, sample in enumerate(example.samples):
             with torch.no_grad():
-                y = module(*sample.values()).numpy()
+                y = module(*(x.float() if x.is_floating_point() else x for x in sample.values()))
+            y = (y[0] if isinstance(y, tuple) else y).numpy()
             np.savez(folder / f"expected-{index}.npz", y=y, tolerance=tolerance)
         folder.rename(job.work / "exported" / name)
         job.report(name, "ok", f"by {exporter}, in PyTorch {torch.__version__}")
@@ -108,8 +154,7 @@ def export_one(job: Job, name: str, threads: int) -> None:
 
 def export(job: Job) -> None:
     (job.work / "exported").mkdir()
-    names = NAMES.split()
-    at_once = min(len(names), cores())
+    at_once = min(len(NAMES), cores())
     # Forked workers start with the slow imports done.
     with multiprocessing.get_context("fork").Pool(at_once) as pool:
-        pool.starmap(export_one, [(job, name, cores() // at_once) for name in names], chunksize=1)
+        pool.starmap(export_one, [(job, name, cores() // at_once) for name in NAMES], chunksize=1)

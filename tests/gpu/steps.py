@@ -1,4 +1,4 @@
-"""Tests and times the cuda plugin on this machine's first GPU, in under nine minutes.
+"""Tests and times the cuda plugin on this machine's first GPU.
 
 Each step is a process with a deadline, and none stops another. The output folder gets log.txt,
 results.json and check.xml. The status is 1 if anything failed; a missed target is not a failure.
@@ -28,20 +28,23 @@ class Step(NamedTuple):
 
 # In order. Exporting needs no GPU, so it goes on beside the steps before the first that needs it.
 # The benchmarks have the machine to themselves. A step has its own seconds and whatever the steps
-# before it left over, which makes 535 s in all. The longest is last, where it can starve no other.
+# before it left over.
 STEPS = {
-    "export": Step("random_models", 160),
-    "device": Step("checks", 50),
+    "export": Step("random_models", 200),
+    "device": Step("checks", 30),
     "small": Step("checks", 20),
-    "sanitizer": Step("checks", 60),
+    "sanitizer": Step("checks", 50),
     "large": Step("checks", 30),
-    "models": Step("checks", 55, needs_exports=True),
-    "dlpack": Step("sharing", 15),
-    "bert": Step("benchmarks", 75, needs_exports=True),
-    "bandwidth": Step("benchmarks", 50),
-    "cliffs": Step("cliffs", 40),
-    "upload": Step("benchmarks", 25),
-    "check": Step("checks", 115),
+    "nodes": Step("onnx_nodes", 50),
+    "dlpack": Step("sharing", 20),
+    "check": Step("checks", 220),
+    "models": Step("checks", 50, needs_exports=True),
+    "bert": Step("model_speed", 35, needs_exports=True),
+    "resnet": Step("model_speed", 25, needs_exports=True),
+    "llama": Step("model_speed", 40, needs_exports=True),
+    "bandwidth": Step("benchmarks", 30),
+    "cliffs": Step("cliffs", 30),
+    "upload": Step("benchmarks", 15),
 }
 REHEARSAL = "REHEARSAL with small sizes and PyTorch on the CPU: it proves nothing about hardware"
 

@@ -99,8 +99,8 @@ def test_every_step_runs(rehearse, tmp_path):
     assert status == 0, table
     steps = [step for (step, _), row in rows.items() if row["status"] in ("ok", "MISSED")]
     checks = {"device": 1, "small": 10, "check": 1, "sanitizer": 17, "large": 5}
-    with_pytorch = {"export": 7, "models": 15, "dlpack": 8, "bert": 4, "bandwidth": 14, "upload": 1}
-    with_pytorch |= {"cliffs": 16}
+    with_pytorch = {"export": 9, "models": 17, "dlpack": 8, "bert": 4, "bandwidth": 14, "upload": 1}
+    with_pytorch |= {"cliffs": 19, "nodes": 1, "resnet": 2, "llama": 3}
     assert {step: steps.count(step) for step in steps} == checks | with_pytorch
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "check.xml",
