@@ -21,6 +21,7 @@ SCRIPTS = [
     *(f"gpu/{name}.py" for name in ("steps", "checks", "benchmarks", "bandwidth_ops", "job")),
     *(
         "gpu/cliffs.py",
+        "gpu/layers.py",
         "gpu/model_speed.py",
         "gpu/onnx_nodes.py",
         "gpu/random_models.py",

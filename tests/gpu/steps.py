@@ -36,6 +36,7 @@ STEPS = {
     "sanitizer": Step("checks", 50),
     "large": Step("checks", 30),
     "nodes": Step("onnx_nodes", 50),
+    "layers": Step("layers", 25),
     "dlpack": Step("sharing", 20),
     "check": Step("checks", 220),
     "models": Step("checks", 50, needs_exports=True),

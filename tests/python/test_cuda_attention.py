@@ -77,9 +77,8 @@ def test_scores_that_exceed_the_memory_are_made_in_pieces(on_doubles):
 
 
 def test_huge_scores_pick_one_key(on_doubles):
-    q, k, v = (normal(3, 1, 1, 32, 64) * np.float16([15000, 15000, 1])[:, *[None] * 4]).clip(
-        -6e4, 6e4
-    )
+    q, k, v = normal(3, 1, 1, 32, 64).clip(-4, 4)
+    q, k = q * 15000, k * 15000
     inputs = {"q": q, "k": k, "v": v}
     graph = model([node("Attention", "q k v", "y")], inputs, ["y"], opset=23)
     best = (q.astype("f8") @ k.astype("f8").swapaxes(2, 3)).argmax(3).ravel()

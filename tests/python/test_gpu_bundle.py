@@ -100,7 +100,7 @@ def test_every_step_runs(rehearse, tmp_path):
     steps = [step for (step, _), row in rows.items() if row["status"] in ("ok", "MISSED")]
     checks = {"device": 1, "small": 10, "check": 1, "sanitizer": 17, "large": 5}
     with_pytorch = {"export": 9, "models": 17, "dlpack": 8, "bert": 4, "bandwidth": 14, "upload": 1}
-    with_pytorch |= {"cliffs": 19, "nodes": 1, "resnet": 2, "llama": 3}
+    with_pytorch |= {"cliffs": 19, "nodes": 1, "layers": 6, "resnet": 2, "llama": 3}
     assert {step: steps.count(step) for step in steps} == checks | with_pytorch
     assert {path.name for path in (tmp_path / "out").iterdir()} == {
         "check.xml",
