@@ -42,6 +42,7 @@ def attend(on_doubles):
     [
         (64, "90", {"is_causal": 1}),
         (64, "80", {"mask": normal(150, 170)}),
+        (64, "90", {"mask": np.tri(150, 170, 20, bool) & ~np.tri(150, 170, -9, bool)}),
         (128, "90", {"mask": normal(1, 170) > -1}),
         (256, "80", {}),
     ],

@@ -14,8 +14,8 @@ def normal(*shape):
 def agrees(on_doubles):
     """Runs nodes that end in `y` on a double with an H100's 132 processors, and on ONNX Runtime."""
 
-    def check(nodes, inputs, tolerance=2e-5, expected=None):
-        built = model(nodes, inputs, ["y"], opset=17 if expected is None else 18)
+    def check(nodes, inputs, tolerance=2e-5, expected=None, opset=17):
+        built = model(nodes, inputs, ["y"], opset=opset)
         path = save(built, on_doubles.folder / "model.onnx")
         plugbay = on_doubles.using(CUDA_DOUBLE_PROCESSORS="132")
         got = plugbay.run(path, inputs, "--device=cuda:0", "--strict").outputs["y"]
@@ -54,7 +54,7 @@ def check_scatter(agrees, inputs, reduction):
     expected, combine = inputs["data"].copy(), {"add": np.add, "max": np.maximum}[reduction]
     combine.at(expected, inputs["indices"][:, 0], inputs["updates"])
     scatter = node("ScatterND", "data indices updates", "y", reduction=reduction)
-    agrees([scatter], inputs, tolerance=0, expected=expected)
+    agrees([scatter], inputs, tolerance=0, expected=expected, opset=18)
 
 
 @pytest.mark.parametrize(
@@ -162,3 +162,12 @@ def test_the_top_of_long_rows_keeps_the_order_of_ties(agrees, shape, k, largest)
         node("TopK", "x k", "values y", axis=1, largest=largest),
     ]
     agrees(nodes, {"x": np.round(normal(*shape) * 20)}, tolerance=0)
+
+
+def test_rotation_of_many_rows_by_transposed_tables(agrees):
+    x, cos, sin = normal(1, 64, 512, 8), normal(1, 4, 512), normal(1, 4, 512)[:, ::-1]
+    nodes = [node("Transpose", name, f"{name}_t", perm=[0, 2, 1]) for name in ("cos", "sin")]
+    nodes += [node("RotaryEmbedding", "x cos_t sin_t", "y")]
+    (a, b), c, s = np.split(x, 2, 3), cos[0].T, sin[0].T
+    expected = np.concatenate([a * c - b * s, b * c + a * s], 3)
+    agrees(nodes, {"x": x, "cos": cos, "sin": sin}, expected=expected, opset=23)
