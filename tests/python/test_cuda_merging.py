@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from cuda_runs import run_each
-from onnx_models import model, node, parse, reference
+from onnx_models import model, node, parse, reference, save
 from packed_layers import layer
 
 
@@ -111,3 +111,10 @@ def test_an_outer_product_joins_a_run_and_gives_no_negative_zero(on_doubles):
     runs = run_each(on_doubles, graph, [inputs])
     np.testing.assert_array_equal(runs.outputs[0]["y"], [[np.inf, np.inf], [-0.5, 0.125]])
     assert runs.counts["launches"] == 1
+
+
+def test_a_left_operand_that_turns_out_to_be_no_column_is_refused(on_doubles):
+    declared = {"a": ("f4", [2, "k"]), "b": ("f4", [1, 3])}
+    path = save(model([node("MatMul", "a b", "y")], declared, ["y"]), on_doubles.folder / "m.onnx")
+    np.savez(on_doubles.folder / "x.npz", a=normal(2, 3), b=normal(1, 3))
+    assert "MatMul" in on_doubles.fails("run", path, "--input", "x.npz", "--device", "cuda:0")

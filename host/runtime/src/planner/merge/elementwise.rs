@@ -8,6 +8,7 @@ use super::{add, readers};
 use crate::kernels::{Target, has_kernel};
 use crate::ops::fused_elementwise::{MOST_INPUTS, MOST_STEPS, Step, of_steps};
 use crate::ops::{Node, Numerics, Op, Program, Type, Value, builtin};
+use crate::tensor::shape::UNKNOWN;
 use crate::{Array, Result};
 
 pub(super) fn merge(program: &mut Program, device: &Target) -> Result<()> {
@@ -67,20 +68,37 @@ fn as_outer_product(
     program: &mut Program,
     device: &Target,
     node: &Node,
-) -> Result<Option<[Node; 2]>> {
-    let shape = |index: usize| Some(&program.facts(node.inputs[index]?).ty.as_ref()?.shape[..]);
-    let facts = program.facts(node.outputs[0]);
-    let is_outer = node.op.is("MatMul")
-        && !facts.from_shapes
-        && matches!((shape(0), shape(1)), (Some([.., _, 1]), Some([.., 1, _])));
-    let Some(ty) = facts.ty.clone().filter(|_| is_outer) else { return Ok(None) };
+) -> Result<Option<[Node; 3]>> {
+    let [Some(left), Some(right)] = node.inputs[..] else { return Ok(None) };
+    let y = node.outputs[0];
+    let is_product = node.op.is("MatMul") && !program.facts(y).from_shapes;
+    let types = is_product.then(|| program.types(&[left, right, y])).flatten();
+    let Some([mut column, row, ty]) = types.and_then(|it| <[Type; 3]>::try_from(it).ok()) else {
+        return Ok(None);
+    };
+    let ([.., _, depth @ (1 | UNKNOWN)], [.., 1, _]) = (&mut column.shape[..], &row.shape[..])
+    else {
+        return Ok(None);
+    };
+    *depth = 1;
+    // This refuses what is no column, which Mul might broadcast.
+    let sizes = Array::vector([vec![0_i64; column.shape.len() - 1], vec![1]].concat());
+    let (column, sizes) = (add(program, column, None), add(program, Type::of(&sizes), Some(sizes)));
+    program.values[column.0].from_shapes = program.facts(left).from_shapes;
     let zero = Array::number(ty.dtype, 0.0)?;
     let (products, zero) = (add(program, ty, None), add(program, Type::of(&zero), Some(zero)));
-    let op = |name| Op::new::<&str>(builtin(name), &[], 1);
-    let multiply = Node { op: op("Mul")?, outputs: smallvec![products], ..node.clone() };
-    let sum = Node { op: op("Add")?, inputs: vec![Some(products), Some(zero)], ..node.clone() };
-    let has_kernels = has_kernel(device, program, &multiply)? && has_kernel(device, program, &sum)?;
-    Ok(has_kernels.then_some([multiply, sum]))
+    let step = |name, attributes: &[(&str, _)], inputs: [Value; 2], output| -> Result<Node> {
+        let (op, inputs) = (Op::new(builtin(name), attributes, 1)?, inputs.map(Some).into());
+        Ok(Node { op, inputs, outputs: smallvec![output], origins: node.origins.clone() })
+    };
+    let nodes = [
+        step("Reshape", &[("allowzero", 0.into())], [left, sizes], column)?,
+        step("Mul", &[], [column, right], products)?,
+        step("Add", &[], [products, zero], y)?,
+    ];
+    let has_kernels =
+        has_kernel(device, program, &nodes[1])? && has_kernel(device, program, &nodes[2])?;
+    Ok(has_kernels.then_some(nodes))
 }
 
 fn is_step(program: &Program, node: &Node) -> bool {
