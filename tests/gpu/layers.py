@@ -1,6 +1,6 @@
 """The step of the GPU bundle for what cuDNN does not promise, at the sizes of ResNet-50's layers.
 
-Its fused ReLU must keep a NaN, and threads must be able to share a model while it is recorded.
+It must keep infinities, and a NaN through ReLU. Threads share a model while it is recorded.
 """
 
 import functools
@@ -48,6 +48,17 @@ def keeps_a_nan(model: Any, x: NDArray[Any], reach: int) -> None:
     np.testing.assert_array_equal(np.isnan(model(x).numpy()), wanted)
 
 
+def keeps_infinities(x: NDArray[Any], taps: int, groups: int) -> None:
+    """A layer with no ReLU, with a bias and without."""
+    channels = x.shape[1]
+    x[0, :, 9, 9], x[0, :, 19, 19] = -np.inf, np.inf
+    weights = np.full((channels, channels // groups, taps, taps), 0.01, x.dtype)
+    for bias in ([], [np.ones(channels, x.dtype)]):
+        given = [plugbay.tensor(it, device=DEVICE) for it in (x, weights, *bias)]
+        y = plugbay.device(DEVICE).call("Conv", *given, pads=[taps // 2] * 4, group=groups).numpy()
+        np.testing.assert_array_equal(y[0, :, [9, 19], [9, 19]], x[0, :, [9, 19], [9, 19]])
+
+
 def repeats(model: Any, x: NDArray[Any]) -> None:
     first = model(x).numpy()
     for _ in range(5):
@@ -63,7 +74,8 @@ def layers(job: Job) -> None:
                 model = chain(channels, taps, groups, dtype)
                 images = [normal((n, channels, 28, 28)).astype(dtype) for n in (*batches, 1, 2, 3)]
                 for x in images[: len(batches)]:
+                    keeps_infinities(x.copy(), taps, groups)
                     keeps_a_nan(model, x.copy(), DEPTH * (taps // 2))
                 with ThreadPoolExecutor(3) as pool:
                     list(pool.map(functools.partial(repeats, model), images[-3:]))
-                job.report(name, "ok", "a NaN is kept, and three threads' results repeat")
+                job.report(name, "ok", "NaN and infinities are kept, and results repeat")

@@ -126,7 +126,19 @@ pub fn fused(
     activation: u32,
 ) -> Result<()> {
     let ([m, n], errata) = (y.sizes()?, &job.gpu.blas.errata);
-    if errata.spoils_addends(m, n, bias.address != 0, residual.address != 0) {
+    // On bfloat16 that does not lie in whole packs, cuBLASLt rounds a sum before it adds the bias.
+    let is_packed = |view: &View| {
+        let steps = [0, 1].map(|axis| view.step(axis));
+        view.address.is_multiple_of(PACK_BYTES as u64)
+            && steps.contains(&1)
+            && steps.iter().all(|&step| step == 1 || step % y.pack() == 0)
+    };
+    let rounds_twice = y.dtype == DType::BF16
+        && (bias.address | residual.address) != 0
+        && !((n | a.shape[1]) % y.pack() == 0
+            && [a, b, y].iter().all(is_packed)
+            && (residual.address == 0 || is_packed(&residual)));
+    if rounds_twice || errata.spoils_addends(m, n, bias.address != 0, residual.address != 0) {
         let strides = [n, 1];
         let sums = job.scratch_like(View { dtype: DType::F32, strides: &strides, ..y })?;
         product(job, [a, b, sums], 0, 0)?;

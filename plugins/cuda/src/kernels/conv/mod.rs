@@ -38,7 +38,10 @@ pub fn register(kernels: &mut Kernels) -> Result<()> {
         kernels.add_prepared(channels_last, weights::prepare, on_channels_last)?;
         kernels.add(spec().supports(takes), |job| {
             let layer = Layer::new(job, job.input(1)?)?;
-            let is_done = !layer.is_direct() && library::convolve(job, &layer, None)?;
+            // An engine for contiguous float16 gives 0 in place of −∞.
+            let is_done = layer.y.dtype == DType::F32
+                && !layer.is_direct()
+                && library::convolve(job, &layer, None)?;
             if is_done { Ok(()) } else { layer.by_own_kernels(job) }
         })?;
     }
