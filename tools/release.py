@@ -18,7 +18,7 @@ RELEASE = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "release"
 
 SONAME = "libplugbay.so.1"
 BRIDGE = "libplugbay_tensorflow_export.so"
-PLUGINS = ["cpu", "cuda", "gcs", "object_store", "openvino", "posix"]
+PLUGINS = ["cpu", "cuda", "gcs", "grpc", "object_store", "openvino", "posix"]
 # Each built file, and its name in lib/plugbay. The runtime finds plugins beside the file that holds
 # it, so they all share that folder, and the usual places have links. Only the plugins end in .so,
 # so the folder can be put on PLUGBAY_PLUGIN_PATH.
@@ -37,6 +37,7 @@ LINKS = {
 COPIES = {
     "include/plugbay.h": "plugin-api/include/plugbay.h",
     "include/plugbay_embed.h": "host/capi/include/plugbay_embed.h",
+    "include/plugbay.proto": "plugins/proxy/plugbay.proto",
     "share/doc/plugbay/LICENSE": "LICENSE",
 }
 COMPLETIONS = {

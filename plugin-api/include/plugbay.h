@@ -81,6 +81,9 @@ typedef struct PlugbayWeight PlugbayWeight;
 typedef struct PlugbayGraph PlugbayGraph;
 typedef struct PlugbayByteSink PlugbayByteSink;
 typedef struct PlugbayCompiler PlugbayCompiler;
+typedef struct PlugbayConnector PlugbayConnector;
+typedef struct PlugbayModel PlugbayModel;
+typedef struct PlugbayRemote PlugbayRemote;
 typedef struct PlugbayLocation PlugbayLocation;
 typedef struct PlugbayProperty PlugbayProperty;
 typedef struct PlugbayEntry PlugbayEntry;
@@ -354,6 +357,8 @@ struct PlugbayHost {
     // Looks up a table of further host functions by its versioned name. Returns null for a name
     // that this host does not know; ABI 1.0 defines none. Does not block.
     const void *(*extension)(const PlugbayHost *host, PlugbayStr name);
+    // Since 1.1. Registers a scheme of devices' addresses.
+    PlugbayError *(*register_connector)(const PlugbayHost *host, const PlugbayConnector *connector);
 };
 
 // =================================================================================================
@@ -728,6 +733,10 @@ struct PlugbayCall {
 // is so when an input is, as is a Concat's result if `Copy` has this flag. For other ops it means
 // nothing.
 #define PLUGBAY_KERNEL_CHANNELS_LAST 16
+// Since 1.1, for a kernel that passes its node on to another host. It gets the node as it stands,
+// and not as the form presents it: inputs and outputs have their own shapes, nothing is broadcast,
+// and the attributes are those that differ from their defaults.
+#define PLUGBAY_KERNEL_UNARRANGED 32
 
 // Runs one form of one op on one kind of device. Only `compute` is required. Every slot may be
 // called from several threads at once.
@@ -1006,6 +1015,88 @@ struct PlugbayCompiler {
                           const PlugbayGraph *graph,
                           PlugbayStr saved,
                           void **executable);
+};
+
+// =================================================================================================
+// Devices that are somewhere else: opening one by its address, and handing it whole models.
+// =================================================================================================
+
+// Since 1.1. Opens the devices that users name by an address, as in `grpc://HOST:PORT/cuda:0`.
+struct PlugbayConnector {
+    // `sizeof(PlugbayConnector)`.
+    uint64_t struct_size;
+    // What stands before `://`. Lower-case letters, digits, `-` and `_`, starting with a letter.
+    PlugbayStr scheme;
+    // Passed to `connect`. The plugin owns it, and it outlasts all that `connect` registers.
+    void *state;
+    // An init for one address. `host` is a new table, with the plugin's options and with the whole
+    // address as the option `#address`. Call `declare`, then register one kind of device, with any
+    // kernels and ops. The host opens the kind's first device, and only that device sees them. Its
+    // name is the address without its user part, where a secret may stand. The host connects again
+    // once the device is lost. May block. Required.
+    PlugbayError *(*connect)(void *state, const PlugbayHost *host);
+};
+
+// A node that would run on the other host's CPU, in place of the device, is an error.
+#define PLUGBAY_MODEL_STRICT 1
+// The plan will never run, so nothing need be compiled or put on the device. Weights may then lack
+// their `data`. If the plan fails, the host tries again with all of it.
+#define PLUGBAY_MODEL_DRY 2
+
+// Since 1.1. A whole model. The host makes it; it and all that it points to last until the call
+// returns.
+struct PlugbayModel {
+    // `sizeof(PlugbayModel)`.
+    uint64_t struct_size;
+    // A serialized ONNX model with its own opsets, subgraphs and functions, and no external data.
+    PlugbayStr model;
+    // The large initializers. `model` has each as an input with no initializer. A dtype may have 4
+    // bits, two to a byte, and the input's then has 8.
+    const PlugbayWeight *const *weights;
+    // The names of the inputs that each run gives, in order. Other inputs keep their initializers.
+    const PlugbayStr *inputs;
+    // The length of `weights`.
+    uint32_t weight_count;
+    // The length of `inputs`.
+    uint32_t input_count;
+    // `PLUGBAY_MODEL_` flags.
+    uint32_t flags;
+    // As in `PlugbayGraph`.
+    PlugbayDType precision;
+};
+
+// Since 1.1. The extension `remote.v1`: another host does the device's work, and each wait for it
+// is a round trip. Every slot is required, and the device has no streams.
+//
+// Its `write` and its kernels may return before their work is done, as long as that takes effect
+// in order, and they have copied what they need. If it then fails, `read` gives the error for the
+// memory that it was to write, and for all that is computed from that. So the host never uses
+// memory for a second tensor, except to replace the whole of it, and the device lists
+// `PLUGBAY_DEVICE_OWN_POOL`.
+//
+// The host gives a model to `plan` unless the model needs something that only this host has. It
+// then plans the model itself, with the device's kernels. Any thread may call any slot, and
+// several at once.
+struct PlugbayRemote {
+    // `sizeof(PlugbayRemote)`.
+    uint64_t struct_size;
+    // Fails if the device is known to be lost. Does not block.
+    PlugbayError *(*status)(void *device);
+    // Waits for all the work so far. Fails only if it is cancelled or the device is lost.
+    PlugbayError *(*synchronize)(void *device, const PlugbayContext *context);
+    // Has the other host plan a model. The host owns `*plan` until `destroy`. May block.
+    PlugbayError *(*plan)(void *device,
+                          const PlugbayContext *context,
+                          const PlugbayModel *model,
+                          void **plan);
+    // Writes how each node runs, as the JSON array `nodes` of `plugbay run --explain --json`.
+    // May block.
+    PlugbayError *(*report)(void *plan, const PlugbayByteSink *sink);
+    // Runs a plan. The call's inputs are on the device, with any strides. Its outputs are null, and
+    // each comes from `call->define_output`. May block.
+    PlugbayError *(*run)(void *plan, const PlugbayContext *context, const PlugbayCall *call);
+    // Frees a plan. May block.
+    void (*destroy)(void *plan);
 };
 
 // =================================================================================================
@@ -1486,6 +1577,7 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayHost, retain), \
     PLUGBAY_FIELD(PlugbayHost, release), \
     PLUGBAY_FIELD(PlugbayHost, extension), \
+    PLUGBAY_FIELD(PlugbayHost, register_connector), \
     PLUGBAY_FIELD(PlugbayDeviceInfo, struct_size), \
     PLUGBAY_FIELD(PlugbayDeviceInfo, description), \
     PLUGBAY_FIELD(PlugbayDeviceInfo, total_memory), \
@@ -1638,6 +1730,25 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayCompiler, fingerprint), \
     PLUGBAY_FIELD(PlugbayCompiler, save), \
     PLUGBAY_FIELD(PlugbayCompiler, load), \
+    PLUGBAY_FIELD(PlugbayConnector, struct_size), \
+    PLUGBAY_FIELD(PlugbayConnector, scheme), \
+    PLUGBAY_FIELD(PlugbayConnector, state), \
+    PLUGBAY_FIELD(PlugbayConnector, connect), \
+    PLUGBAY_FIELD(PlugbayModel, struct_size), \
+    PLUGBAY_FIELD(PlugbayModel, model), \
+    PLUGBAY_FIELD(PlugbayModel, weights), \
+    PLUGBAY_FIELD(PlugbayModel, inputs), \
+    PLUGBAY_FIELD(PlugbayModel, weight_count), \
+    PLUGBAY_FIELD(PlugbayModel, input_count), \
+    PLUGBAY_FIELD(PlugbayModel, flags), \
+    PLUGBAY_FIELD(PlugbayModel, precision), \
+    PLUGBAY_FIELD(PlugbayRemote, struct_size), \
+    PLUGBAY_FIELD(PlugbayRemote, status), \
+    PLUGBAY_FIELD(PlugbayRemote, synchronize), \
+    PLUGBAY_FIELD(PlugbayRemote, plan), \
+    PLUGBAY_FIELD(PlugbayRemote, report), \
+    PLUGBAY_FIELD(PlugbayRemote, run), \
+    PLUGBAY_FIELD(PlugbayRemote, destroy), \
     PLUGBAY_FIELD(PlugbayLocation, struct_size), \
     PLUGBAY_FIELD(PlugbayLocation, authority), \
     PLUGBAY_FIELD(PlugbayLocation, path), \

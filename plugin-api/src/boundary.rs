@@ -10,7 +10,7 @@ use crate::{Code, Error, Result};
 
 /// Runs the body of a callback that can fail. A panic must not reach the host: it would abort.
 #[inline]
-pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> *mut PlugbayError {
+pub fn guard(body: impl FnOnce() -> Result<()>) -> *mut PlugbayError {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => ptr::null_mut(),
         Ok(Err(error)) => error.into_raw(),
@@ -19,7 +19,7 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> *mut PlugbayError {
 }
 
 /// Runs the body of a callback that cannot fail. The panic hook has already reported a panic.
-pub(crate) fn guard_or<T>(fallback: T, body: impl FnOnce() -> T) -> T {
+pub fn guard_or<T>(fallback: T, body: impl FnOnce() -> T) -> T {
     catch_unwind(AssertUnwindSafe(body)).map_err(from_panic).unwrap_or(fallback)
 }
 
@@ -39,21 +39,21 @@ fn from_panic(payload: Box<dyn Any + Send>) -> Error {
 }
 
 /// Gives `value` to the host as a handle, until [`destroy`].
-pub(crate) fn into_handle<T>(value: T) -> *mut c_void {
+pub fn into_handle<T>(value: T) -> *mut c_void {
     Box::into_raw(Box::new(value)).cast()
 }
 
 /// # Safety
 /// `handle` points to a `T` that lives for `'a`.
 #[inline]
-pub(crate) unsafe fn borrow<'a, T>(handle: *mut c_void) -> &'a T {
+pub unsafe fn borrow<'a, T>(handle: *mut c_void) -> &'a T {
     // SAFETY: the caller's promise.
     unsafe { &*handle.cast() }
 }
 
 /// # Safety
 /// `handle` came from [`into_handle`] for a `T`, and is not used again.
-pub(crate) unsafe extern "C" fn destroy<T>(handle: *mut c_void) {
+pub unsafe extern "C" fn destroy<T>(handle: *mut c_void) {
     // SAFETY: the caller's promise.
     guard_or((), || drop(unsafe { Box::from_raw(handle.cast::<T>()) }));
 }

@@ -48,9 +48,16 @@ unsafe impl Sync for Host {}
 impl Host {
     /// # Safety
     /// `table` came from the host, and outlives the result.
+    #[doc(hidden)]
     #[inline]
-    pub(crate) unsafe fn lent(table: *const PlugbayHost) -> ManuallyDrop<Self> {
+    pub unsafe fn lent(table: *const PlugbayHost) -> ManuallyDrop<Self> {
         ManuallyDrop::new(Self(table))
+    }
+
+    /// Its table, for a plugin that fills some of the ABI's structs itself.
+    #[doc(hidden)]
+    pub fn raw(&self) -> *const PlugbayHost {
+        self.0
     }
 
     /// The value of an option that [`Registrar::option`](crate::Registrar::option) declared, if it
@@ -206,7 +213,8 @@ unsafe impl Sync for Context<'_> {}
 impl Context<'_> {
     /// # Safety
     /// `context` is null, or came from the host and outlives the result.
-    pub(crate) unsafe fn new(context: *const PlugbayContext) -> Self {
+    #[doc(hidden)]
+    pub unsafe fn new(context: *const PlugbayContext) -> Self {
         Self(context, PhantomData)
     }
 

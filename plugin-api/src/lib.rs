@@ -25,8 +25,10 @@
 //! A panic in any callback is caught inside the plugin and reaches the host as an error, so do not
 //! build with `panic = "abort"`. [`raw`] is the C ABI underneath.
 
-mod boundary;
+#[doc(hidden)]
+pub mod boundary;
 pub mod compiler;
+mod connector;
 pub mod device;
 mod dtype;
 mod error;

@@ -81,6 +81,8 @@ type Kept = Vec<Arc<dyn Any + Send + Sync>>;
 pub struct Registrar<'a> {
     pub(crate) host: &'a Host,
     kept: &'a mut Kept,
+    /// The plugin's.
+    pub(crate) name: String,
     /// Tells this init from every other. Never 0.
     pub(crate) number: usize,
 }
@@ -116,6 +118,7 @@ impl Registrar<'_> {
                 register(&mut Registrar {
                     host: &Host::lent(host),
                     kept: &mut *state.cast(),
+                    name: declared.name.text(),
                     number: INITS.fetch_add(1, Ordering::Relaxed),
                 })
             }
@@ -146,7 +149,8 @@ impl Registrar<'_> {
     }
 
     /// Keeps `state` for as long as the host may pass its address to a callback.
-    pub(crate) fn keep<T: Send + Sync + 'static>(&mut self, state: T) -> *mut c_void {
+    #[doc(hidden)]
+    pub fn keep<T: Send + Sync + 'static>(&mut self, state: T) -> *mut c_void {
         let state = Arc::new(state);
         let address = Arc::as_ptr(&state).cast_mut().cast();
         self.kept.push(state);

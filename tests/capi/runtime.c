@@ -63,6 +63,25 @@ static void a_config_names_plugins_and_options(void) {
     plugbay_runtime_free(runtime);
 }
 
+static void a_plugin_runs_in_a_child_process(void) {
+    for (int later = 0; later < 2; later++) {
+        plugbay_config *config;
+        plugbay_runtime *runtime;
+        plugbay_device *device;
+        OK(plugbay_config_new(&config));
+        OK(plugbay_config_set_option(config, "queue", "isolated_timeout", "60"));
+        if (!later) OK(plugbay_config_add_isolated_plugin(config, getenv("QUEUE")));
+        // Only an isolated plugin has that option.
+        OK(plugbay_runtime_new(later ? NULL : config, &runtime));
+        const char *const *options = STRINGS("isolated_timeout", "60");
+        if (later) OK(plugbay_runtime_load_isolated_plugin(runtime, getenv("QUEUE"), options));
+        OK(plugbay_device_open(runtime, "queue:1", &device));
+        plugbay_device_free(device);
+        plugbay_runtime_free(runtime);
+        plugbay_config_free(config);
+    }
+}
+
 static void what_is_missing_is_named(void) {
     plugbay_runtime *runtime = with_queue(STRINGS("driver", "off"));
     plugbay_device *device;
@@ -108,6 +127,7 @@ static void a_linked_plugin_logs_to_the_program(void) {
 int main(void) {
     the_shipped_plugins_are_found();
     a_config_names_plugins_and_options();
+    a_plugin_runs_in_a_child_process();
     what_is_missing_is_named();
     a_linked_plugin_logs_to_the_program();
 }

@@ -7,6 +7,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,7 +16,9 @@ from onnx import AttributeProto, helper, numpy_helper
 
 import node_cases
 import onnx_models
+import stock_client
 from command import ROOT
+from stock_client import INT64, floats
 from tensor_files import encode, sample
 
 LARGEST = 6000
@@ -143,8 +146,73 @@ def graphs() -> Iterator[bytes]:
         yield model.SerializeToString()
 
 
+def sessions() -> Iterator[list[dict[str, Any]]]:
+    """The fields of each session's requests."""
+    values = np.arange(12, dtype=np.float32).tobytes()
+    buffers = [{"id": number, "size": 48} for number in (1, 2)]
+    write = {"allocate": buffers, "write": {"buffer": 1}, "data": values}
+    x, turned = floats(1, 3, 4), floats(1, 4, 3, strides=[1, 4])
+    axes = {"dtype": INT64, "shape": [1], "in_data": True}
+    ops = {
+        "Add": [x, floats(1, 4, offset=12, strides=[-1])],
+        "MatMul": [x, turned],
+        "NonZero": [turned],
+        "Relu": [floats(2, 3, 4)],
+        "ReduceSum": [x, axes],
+        "Gather": [x, axes],
+        "Concat": [x, x],
+    }
+    weights = {"w": np.ones((4, 4), np.float32)}
+    graph = onnx_models.parse("g (float[n,4] x, float[4,4] w) => (y) { y = MatMul(x, w) }")
+    for device in ("cpu:0", "bare:0"):
+        start: list[dict[str, Any]] = [{"open_device": device}, write]
+        end: list[dict[str, Any]] = [{"read": {"buffer": it, "length": 8}} for it in (2, 3)]
+        end += [{"synchronize": {}}]
+        for name, inputs in ops.items():
+            op = {"name": name, "inputs": inputs, "outputs": [{"buffer": 3}]}
+            op["attributes"] = [{"name": "axis", "kind": 1, "integers": [0]}] * (name == "Concat")
+            asked = [{"supports": op, "data": bytes(8)}] * (device == "cpu:0")
+            yield [*start, *asked, {"run_op": op, "data": bytes(8)}, *end]
+        part = {"inputs": [floats(1, 2, 2)], "outputs": [floats(2, 2, 2, offset=4, strides=[1, 3])]}
+        yield [*start, {"run_op": {"domain": "plugbay", "name": "Copy", **part}}, end[0]]
+        pieces: list[dict[str, Any]] = [
+            {"data": values[:8], "more": 8},
+            {"data": values[:8], "write": {"buffer": 2}},
+        ]
+        yield [*start, *pieces, {"read": {"buffer": 2, "length": 48}}]
+        weight = {"name": "w", "plan": 9, "tensor": floats(0, 4, 4, in_data=True)}
+        yield [
+            *start,
+            {"weight": weight, "data": weights["w"].tobytes()},
+            {"plan": {"id": 9, "inputs": ["x"]}, "data": graph.SerializeToString()},
+            {"report": 9},
+            {
+                "run": {
+                    "plan": 9,
+                    "inputs": [x],
+                    "outputs": [{"buffer": 3, "in_data": True}],
+                    "most_data": 99,
+                }
+            },
+            *end,
+        ]
+    calls = [("STAT", b"/share/a/b"), ("LIST", b"/share/a"), ("OPEN_READER", b"/share/ab")]
+    files = [{"slot": slot, "file": 1, "locations": [{"path": path}]} for slot, path in calls]
+    files += [{"slot": "READ", "file": 1, "ranges": [{"length": 9}]}, {"slot": "CLOSE", "file": 1}]
+    yield [{"open_filesystem": {}}, *({"file": call} for call in files)]
+
+
+def requests() -> Iterator[bytes]:
+    for session in sessions():
+        messages = (
+            stock_client.schema().Request(call=number, **it) for number, it in enumerate(session, 1)
+        )
+        # A field without its first byte is a message after its length.
+        yield b"".join(onnx_models.field(1, it.SerializeToString())[1:] for it in messages)
+
+
 SEEDS: dict[str, Callable[[], Iterator[bytes]]] = {
-    make.__name__: make for make in (uris, globs, tensors, manifests, models, graphs)
+    make.__name__: make for make in (uris, globs, tensors, manifests, models, graphs, requests)
 }
 
 

@@ -9,7 +9,9 @@ from command import RELEASE, ROOT
 
 FOLDER = RELEASE.parent / "python"
 SOURCE = ROOT / "host/python/plugbay"
-SHIPPED = [f"libplugbay_plugin_{name}.so" for name in ("cuda", "gcs", "object_store", "openvino")]
+SHIPPED = [
+    f"libplugbay_plugin_{name}.so" for name in ("cuda", "gcs", "grpc", "object_store", "openvino")
+]
 
 
 def stage() -> Path:

@@ -8,7 +8,7 @@ import fuzz_seeds
 from command import Plugbay, built
 
 RUNS = {"uris": 20_000, "globs": 5000, "tensors": 50_000, "manifests": 20_000}
-RUNS |= {"models": 20_000, "graphs": 20_000}
+RUNS |= {"models": 20_000, "graphs": 20_000, "requests": 10_000}
 
 
 @pytest.mark.parametrize("times", [1, pytest.param(20, marks=pytest.mark.slow)])

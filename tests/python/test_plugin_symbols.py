@@ -6,7 +6,7 @@ import pytest
 
 from command import ROOT, built
 
-PLUGINS = ["cpu", "cuda", "gcs", "object_store", "openvino", "posix"]
+PLUGINS = ["cpu", "cuda", "gcs", "grpc", "object_store", "openvino", "posix"]
 SYSTEM = ("libc.so", "libm.so", "libgcc_s.so", "ld-linux")
 
 

@@ -20,7 +20,7 @@ from out_of_tree import TEMPLATES
 
 PINS = str(ROOT / "tests/requirements.txt")
 BINARIES = {"plugbay", "_native.abi3.so"} | {
-    f"libplugbay_plugin_{name}.so" for name in ("cuda", "gcs", "object_store", "openvino")
+    f"libplugbay_plugin_{name}.so" for name in ("cuda", "gcs", "grpc", "object_store", "openvino")
 }
 
 
@@ -129,7 +129,7 @@ def test_the_wheel_is_stripped_typed_and_honestly_tagged(wheel):
 
 def test_the_library_and_the_command_have_every_first_party_plugin(environment, tmp_path):
     python, plugbay = runners(environment, tmp_path)
-    expected = ["cuda", "gcs", "object-store", "openvino", "cpu", "posix"]
+    expected = ["cuda", "gcs", "grpc", "object-store", "openvino", "cpu", "posix"]
     assert [it["name"] for it in plugbay.json("plugins") if it["status"] == "loaded"] == expected
     code = "import plugbay; print(*(it.name for it in plugbay.plugins()))"
     assert python("-c", code).stdout.split() == expected

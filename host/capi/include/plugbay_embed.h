@@ -157,6 +157,9 @@ void plugbay_list_free(plugbay_list *list);
 PlugbayError *plugbay_config_new(plugbay_config **config);
 // Names a plugin, which goes ahead of any that is discovered. The runtime fails if it cannot load.
 PlugbayError *plugbay_config_add_plugin(plugbay_config *config, const char *path);
+// The same, in a child process, which runs the `plugbay` that lies beside this library. If the plugin
+// crashes or hangs, the calls in flight are UNAVAILABLE, and its devices can be opened again.
+PlugbayError *plugbay_config_add_isolated_plugin(plugbay_config *config, const char *path);
 // Sets a plugin's option. The runtime fails if no loaded plugin takes it.
 PlugbayError *plugbay_config_set_option(plugbay_config *config, const char *plugin, const char *key,
                                         const char *value);
@@ -173,6 +176,9 @@ PlugbayError *plugbay_runtime_new(const plugbay_config *config, plugbay_runtime 
 // changes. A plugin's library is never unloaded.
 PlugbayError *plugbay_runtime_load_plugin(const plugbay_runtime *runtime, const char *path,
                                           const char *const *options);
+// The same, in a child process.
+PlugbayError *plugbay_runtime_load_isolated_plugin(const plugbay_runtime *runtime, const char *path,
+                                                   const char *const *options);
 // Adds a plugin that is part of this program, by its entry point.
 PlugbayError *plugbay_runtime_link_plugin(const plugbay_runtime *runtime, PlugbayInit init);
 // Lists every plugin that was found or named, in order of precedence.

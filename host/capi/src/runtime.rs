@@ -13,19 +13,22 @@ use crate::lists::List;
 
 #[derive(Default)]
 struct Config {
-    plugins: Vec<PathBuf>,
+    /// Each with whether it runs in a child process.
+    plugins: Vec<(PathBuf, bool)>,
     /// Each option's plugin, key and value.
     options: Vec<[String; 3]>,
     threads: Option<NonZeroUsize>,
-    isolated: bool,
+    skips_discovery: bool,
 }
 
 impl Config {
     fn build(&self) -> Result<Runtime> {
-        let mut builder =
-            Runtime::builder().discover(!self.isolated).foreign_loader(plugbay_tensorflow::Loader);
-        for path in &self.plugins {
-            builder = builder.plugin(path);
+        let mut builder = Runtime::builder()
+            .discover(!self.skips_discovery)
+            .foreign_loader(plugbay_tensorflow::Loader);
+        for (path, is_isolated) in &self.plugins {
+            builder =
+                if *is_isolated { builder.isolated_plugin(path) } else { builder.plugin(path) };
         }
         for [plugin, key, value] in &self.options {
             builder = builder.option(plugin, key, value);
@@ -69,7 +72,18 @@ extern "C" fn plugbay_config_new(config: Out<Config>) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn plugbay_config_add_plugin(config: Option<&mut Config>, path: Text) -> Status {
     guard(|| {
-        given(config, "config")?.plugins.push(as_path(path)?.into());
+        given(config, "config")?.plugins.push((as_path(path)?.into(), false));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn plugbay_config_add_isolated_plugin(
+    config: Option<&mut Config>,
+    path: Text,
+) -> Status {
+    guard(|| {
+        given(config, "config")?.plugins.push((as_path(path)?.into(), true));
         Ok(())
     })
 }
@@ -95,7 +109,7 @@ extern "C" fn plugbay_config_set_threads(config: Option<&mut Config>, threads: u
 
 #[unsafe(no_mangle)]
 extern "C" fn plugbay_config_set_discover(config: Option<&mut Config>, discover: c_int) -> Status {
-    guard(|| given(config, "config").map(|config| config.isolated = discover == 0))
+    guard(|| given(config, "config").map(|config| config.skips_discovery = discover == 0))
 }
 
 #[unsafe(no_mangle)]
@@ -116,6 +130,18 @@ extern "C" fn plugbay_runtime_load_plugin(
 ) -> Status {
     guard(|| {
         given(runtime, "runtime")?.load_plugin(as_path(path)?, &options.pairs("options")?).map(drop)
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn plugbay_runtime_load_isolated_plugin(
+    runtime: Option<&Runtime>,
+    path: Text,
+    options: Texts,
+) -> Status {
+    guard(|| {
+        let runtime = given(runtime, "runtime")?;
+        runtime.load_isolated_plugin(as_path(path)?, &options.pairs("options")?).map(drop)
     })
 }
 

@@ -13,14 +13,15 @@ use plugbay::Cancellation;
 use plugbay_conformance::{Check, Report};
 
 use crate::failure::{Failure, Outcome};
-use crate::global::{self, Global};
+use crate::global::{self, Global, Named};
 use crate::stdout;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The plugin's shared library
+    /// The plugin's shared library, or the address of a server's device. With none, the first
+    /// --isolated-plugin is checked, in its child process
     #[arg(value_name = "PLUGIN.so")]
-    library: PathBuf,
+    library: Option<PathBuf>,
     /// The directory to work under or, for a read-only scheme, to read [default: a temporary folder
     /// for the scheme `file`, else SCHEME:///]
     #[arg(long, value_name = "URI")]
@@ -48,7 +49,7 @@ pub struct Args {
     junit: Option<OsString>,
 }
 
-fn seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn seconds(text: &str) -> Result<Duration, &'static str> {
     let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     duration.filter(|duration| !duration.is_zero()).ok_or("it takes a number of seconds above 0")
 }
@@ -59,7 +60,7 @@ pub fn run(args: &Args, global: &Global) -> Outcome {
     bar.set_style(
         ProgressStyle::with_template("{pos}/{len} cases {wide_bar}").expect("it is valid"),
     );
-    let report = configure(args, global).run_with_progress(|_, total| {
+    let report = configure(args, global)?.run_with_progress(|_, total| {
         bar.set_length(total as u64);
         bar.inc(1);
     });
@@ -75,10 +76,24 @@ pub fn run(args: &Args, global: &Global) -> Outcome {
     if report.passed() { Ok(printed?) } else { Err(Failure::Reported) }
 }
 
-fn configure(args: &Args, global: &Global) -> Check {
-    let mut check = Check::new(&args.library).seed(args.seed).cancellation(on_interrupt());
+fn configure(args: &Args, global: &Global) -> Outcome<Check> {
+    let mut others = global.plugins().to_vec();
+    let mut check = match (&args.library, others.iter().position(|it| it.is_isolated)) {
+        (Some(library), _) => Check::new(library),
+        (None, Some(first)) => Check::new(others.remove(first).path).isolated(),
+        (None, None) => {
+            let message =
+                "give the PLUGIN.so to check, or a device's address, or --isolated-plugin FILE";
+            return Err(Failure::Usage(message.into()));
+        }
+    };
+    check = check.seed(args.seed).cancellation(on_interrupt());
     check = env::args_os().take(1).fold(check, Check::program);
-    check = global.plugins().iter().fold(check, Check::plugin);
+    check =
+        others.into_iter().fold(check, |check, Named { path, is_isolated }| match is_isolated {
+            true => check.isolated_plugin(path),
+            false => check.plugin(path),
+        });
     check = global
         .options()
         .fold(check, |check, (plugin, key, value)| check.option(plugin, key, value));
@@ -86,7 +101,7 @@ fn configure(args: &Args, global: &Global) -> Check {
     check = args.expect.iter().fold(check, Check::expect);
     check = args.cases.iter().fold(check, Check::case);
     check = args.timeout.into_iter().fold(check, Check::timeout);
-    args.jobs.into_iter().fold(check, Check::jobs)
+    Ok(args.jobs.into_iter().fold(check, Check::jobs))
 }
 
 /// The first SIGINT, SIGTERM or SIGHUP lets the check clean up. A second one ends the process.
@@ -118,7 +133,7 @@ fn write_junit(report: &Report, target: &OsString, global: &Global) -> Outcome {
     let mut builder = global::new_builder().discover(false);
     if text.contains("://") && !text.starts_with("file://") {
         builder =
-            global.plugins().iter().fold(builder.discover(true), |all, path| all.plugin(path));
+            global.plugins().iter().fold(builder.discover(true), |all, named| named.add_to(all));
         builder = (global.options().filter(|(plugin, ..)| *plugin != report.name))
             .fold(builder, |builder, (plugin, key, value)| builder.option(plugin, key, value));
     }

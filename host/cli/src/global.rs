@@ -3,6 +3,7 @@
 //! clap's own global options keep only those on one side of a subcommand, so each level has its
 //! own copy of these, and they are gathered afterwards.
 
+use std::collections::BTreeMap;
 use std::ffi::OsStr;
 use std::iter;
 use std::path::PathBuf;
@@ -19,9 +20,36 @@ pub fn new_builder() -> RuntimeBuilder {
     Runtime::builder().foreign_loader(plugbay_tensorflow::Loader)
 }
 
+/// It runs before the constructor that takes over the child of an isolated plugin.
+#[used]
+#[unsafe(link_section = ".init_array.00200")]
+static PREPARE_CHILD: extern "C" fn() = {
+    extern "C" fn prepare() {
+        plugbay::probe::set_child_builder(new_builder);
+    }
+    prepare
+};
+
+/// A plugin that is named on the command line.
+#[derive(Clone)]
+pub struct Named {
+    pub path: PathBuf,
+    pub is_isolated: bool,
+}
+
+impl Named {
+    pub fn add_to(&self, builder: RuntimeBuilder) -> RuntimeBuilder {
+        if self.is_isolated {
+            builder.isolated_plugin(&self.path)
+        } else {
+            builder.plugin(&self.path)
+        }
+    }
+}
+
 #[derive(Default)]
 pub struct Global {
-    plugins: Vec<PathBuf>,
+    plugins: Vec<Named>,
     options: Vec<PluginOption>,
     /// How many times `-v` was given.
     pub verbosity: u8,
@@ -34,6 +62,8 @@ impl Global {
         let options = [
             (repeatable("plugin").value_name("FILE").value_parser(value_parser!(PathBuf)))
                 .help("Load this plugin, ahead of any that is discovered (repeatable)"),
+            (repeatable("isolated-plugin").value_name("FILE").value_parser(value_parser!(PathBuf)))
+                .help("The same, in a child process, where a crash is only an error (repeatable)"),
             (repeatable("option").value_name("PLUGIN.KEY=VALUE").value_parser(OptionParser))
                 .help("Set a plugin's option (repeatable)"),
             (repeatable("verbose").short('v').action(ArgAction::Count))
@@ -48,7 +78,13 @@ impl Global {
     pub fn gather(matches: &ArgMatches) -> Self {
         let mut global = Self::default();
         for level in iter::successors(Some(matches), |level| Some(level.subcommand()?.1)) {
-            global.plugins.extend(level.get_many("plugin").into_iter().flatten().cloned());
+            let mut named = BTreeMap::new();
+            for (flag, is_isolated) in [("plugin", false), ("isolated-plugin", true)] {
+                let paths = level.get_many(flag).into_iter().flatten().cloned();
+                let places = level.indices_of(flag).into_iter().flatten();
+                named.extend(places.zip(paths.map(|path| Named { path, is_isolated })));
+            }
+            global.plugins.extend(named.into_values());
             global.options.extend(level.get_many("option").into_iter().flatten().cloned());
             global.verbosity = global.verbosity.saturating_add(level.get_count("verbose"));
         }
@@ -56,7 +92,7 @@ impl Global {
     }
 
     /// The plugins that were named.
-    pub fn plugins(&self) -> &[PathBuf] {
+    pub fn plugins(&self) -> &[Named] {
         &self.plugins
     }
 
@@ -67,7 +103,7 @@ impl Global {
 
     /// A runtime with these plugins and options.
     pub fn builder(&self) -> RuntimeBuilder {
-        let builder = self.plugins.iter().fold(packaged::builder(), RuntimeBuilder::plugin);
+        let builder = self.plugins.iter().fold(packaged::builder(), |all, named| named.add_to(all));
         self.options.iter().fold(builder, |builder, PluginOption { plugin, key, value }| {
             builder.option(plugin, key, value)
         })

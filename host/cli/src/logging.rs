@@ -12,6 +12,9 @@ use tracing_subscriber::{Layer, Registry};
 
 use crate::progress;
 
+/// They log each frame, and nothing keeps a token out of that.
+const NETWORK_LIBRARIES: [&str; 5] = ["h2", "hyper", "hyper_util", "tonic", "tower"];
+
 /// Another consumer of spans and events, with a filter of its own.
 pub type ExtraLayer = Box<dyn Layer<Registry> + Send + Sync>;
 
@@ -24,7 +27,10 @@ pub fn start(verbosity: u8, extra: Option<ExtraLayer>) {
         2 => Level::DEBUG,
         _ => Level::TRACE,
     };
-    let shown = filter_fn(move |metadata| metadata.is_event() && *metadata.level() <= level);
+    let shown = filter_fn(move |metadata| {
+        let from = metadata.target().split("::").next().unwrap_or_default();
+        metadata.is_event() && *metadata.level() <= level && !NETWORK_LIBRARIES.contains(&from)
+    });
     let mut layers = vec![Lines.with_filter(shown.with_max_level_hint(level)).boxed()];
     layers.extend(extra);
     tracing::subscriber::set_global_default(Registry::default().with(layers))

@@ -2,6 +2,7 @@
 
 mod check;
 mod completions;
+mod crash;
 mod devices;
 mod failure;
 mod fs;
@@ -16,6 +17,7 @@ mod placement;
 mod plugins;
 mod progress;
 mod run;
+mod serve;
 mod stdout;
 
 use std::process::ExitCode;
@@ -45,6 +47,8 @@ enum Command {
     Plugins(plugins::Args),
     /// Work with files on any scheme
     Fs(fs::Args),
+    /// Offer this machine's devices to other programs, over gRPC
+    Serve(serve::Args),
     /// Start a plugin: write a project that builds as it is
     New(new::Args),
     /// Check that a plugin keeps its contracts
@@ -70,6 +74,7 @@ fn main() -> ExitCode {
 fn run(command: Command, global: &Global) -> Outcome {
     let timeline = if let Command::Run(args) = &command { args.timeline() } else { None };
     logging::start(global.verbosity, timeline.as_ref().map(run::Timeline::layer));
+    crash::report_crashes();
     let builder = global.builder();
     match command {
         Command::Run(args) => run::run(&args, builder, timeline),
@@ -77,6 +82,7 @@ fn run(command: Command, global: &Global) -> Outcome {
         Command::Devices(args) => devices::run(&args, builder),
         Command::Plugins(args) => plugins::run(&args, builder),
         Command::Fs(args) => fs::run(&args, builder),
+        Command::Serve(args) => serve::run(&args, builder),
         Command::New(args) => new::run(&args),
         Command::Check(args) => check::run(&args, global),
         Command::Install(args) => install::run(&args),

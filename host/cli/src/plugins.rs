@@ -50,6 +50,9 @@ fn title(plugin: &PluginInfo) -> String {
 
 fn origin(plugin: &PluginInfo) -> String {
     match &plugin.path {
+        Some(path) if plugin.is_isolated => {
+            format!("{} ({}, isolated)", path.display(), plugin.source)
+        }
         Some(path) => format!("{} ({})", path.display(), plugin.source),
         None => "linked in".into(),
     }
@@ -131,6 +134,7 @@ fn to_json(plugin: &PluginInfo) -> Value {
         "description": plugin.description,
         "path": plugin.path.as_ref().map(|path| path.to_string_lossy()),
         "source": plugin.source.to_string(),
+        "isolated": plugin.is_isolated,
         "status": plugin.status.to_string(),
         "notes": plugin.notes,
         "device_kinds": plugin.device_kinds,

@@ -26,7 +26,8 @@ impl Check {
     /// How long a case may take unless [`timeout`](Self::timeout) says otherwise.
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
 
-    /// Checks everything that this shared library registers.
+    /// Checks everything that this shared library registers or, given an address such as
+    /// `grpc://HOST:PORT/cuda:0`, that device and its kernels.
     pub fn new(plugin: impl Into<PathBuf>) -> Self {
         Self {
             settings: Settings { plugin: plugin.into().into(), ..Settings::default() },
@@ -38,9 +39,21 @@ impl Check {
         }
     }
 
-    /// Also loads this plugin, without checking it. None is discovered.
+    /// Checks the plugin as its users meet it when it runs in a child process.
+    pub fn isolated(mut self) -> Self {
+        self.settings.is_isolated = true;
+        self
+    }
+
+    /// Also loads this plugin, without checking it. None is discovered, except to reach an address.
     pub fn plugin(mut self, path: impl Into<PathBuf>) -> Self {
-        self.settings.other_plugins.push(path.into().into());
+        self.settings.other_plugins.push((path.into().into(), false));
+        self
+    }
+
+    /// The same, in a child process.
+    pub fn isolated_plugin(mut self, path: impl Into<PathBuf>) -> Self {
+        self.settings.other_plugins.push((path.into().into(), true));
         self
     }
 

@@ -24,13 +24,21 @@ impl Rerun<'_> {
         if plugin.starts_with(b"-") {
             plugin.splice(..0, *b"./");
         }
-        let mut words = vec![quote(program.as_os_str().as_bytes()), "check".into(), quote(&plugin)];
+        let mut words = vec![quote(program.as_os_str().as_bytes()), "check".into()];
+        words.extend(settings.is_isolated.then(|| "--isolated-plugin".into()));
+        words.push(if settings.address().is_some() {
+            uri_word(&plugin, "DEVICE")
+        } else {
+            quote(&plugin)
+        });
         let mut add = |flag: &str, word: String| {
             let joint =
                 if word.trim_start_matches(['\'', '"']).starts_with('-') { '=' } else { ' ' };
             words.push(format!("--{flag}{joint}{word}"));
         };
-        settings.other_plugins.iter().for_each(|path| add("plugin", quote(path.as_bytes())));
+        for (path, is_isolated) in &settings.other_plugins {
+            add(if *is_isolated { "isolated-plugin" } else { "plugin" }, quote(path.as_bytes()));
+        }
         for option in &settings.options {
             let name = option.name();
             if self.is_secret(option) {
@@ -44,7 +52,7 @@ impl Rerun<'_> {
                 );
             }
         }
-        settings.root.iter().for_each(|root| add("root", root_word(root)));
+        settings.root.iter().for_each(|root| add("root", uri_word(root, "ROOT")));
         settings.expect.iter().for_each(|folder| add("expect", quote(folder.as_bytes())));
         if *timeout != Check::DEFAULT_TIMEOUT {
             add("timeout", timeout.as_secs_f64().to_string());
@@ -69,8 +77,8 @@ impl Rerun<'_> {
 }
 
 /// An address with a password or a query, which messages leave out too, comes from a variable.
-fn root_word(root: &[u8]) -> String {
-    if Uri::from(root).has_secrets() { "\"${ROOT:?}\"".into() } else { quote(root) }
+fn uri_word(uri: &[u8], variable: &str) -> String {
+    if Uri::from(uri).has_secrets() { format!("\"${{{variable}:?}}\"") } else { quote(uri) }
 }
 
 /// One shell word, on one line of valid text.

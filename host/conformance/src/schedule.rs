@@ -47,7 +47,7 @@ pub(crate) fn run(check: &Check, progress: Progress<'_>) -> Result<Report> {
         rerun: Rerun { check, public_options: Vec::new() },
         full_exit: true,
     };
-    let mut report = Report::new(check.settings.plugin.clone().into(), check.settings.seed);
+    let mut report = Report::new(check.settings.shown(), check.settings.seed);
     if run.load(&mut report)? {
         let planned = run.plan(&mut report)?;
         let ran = run.cases(&planned, progress).map(|cases| report.cases.extend(cases));

@@ -1,10 +1,11 @@
 //! The plugin under test, as a case sees it.
 
 use std::ffi::OsString;
-use std::iter;
+use std::path::PathBuf;
 use std::time::Duration;
 
-use plugbay::{PluginInfo, Result, Runtime, RuntimeBuilder};
+use plugbay::fs::Uri;
+use plugbay::{PluginInfo, Result, Runtime};
 use serde::{Deserialize, Serialize};
 
 use crate::schedule::within;
@@ -13,8 +14,11 @@ use crate::schedule::within;
 /// they are not UTF-8.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Settings {
+    /// A file, or a device's address.
     pub plugin: OsString,
-    pub other_plugins: Vec<OsString>,
+    pub is_isolated: bool,
+    /// Each with whether it is isolated.
+    pub other_plugins: Vec<(OsString, bool)>,
     pub options: Vec<PluginOption>,
     pub root: Option<Vec<u8>>,
     pub expect: Option<OsString>,
@@ -41,12 +45,31 @@ impl PluginOption {
 }
 
 impl Settings {
-    fn builder(&self) -> RuntimeBuilder {
-        let plugins = iter::once(&self.plugin).chain(&self.other_plugins);
-        let builder = Runtime::builder().discover(false).foreign_loader(plugbay_tensorflow::Loader);
-        let builder = plugins.fold(builder, RuntimeBuilder::plugin);
-        (self.options.iter())
+    pub fn address(&self) -> Option<&str> {
+        self.plugin.to_str().filter(|text| text.contains("://") && !self.is_isolated)
+    }
+
+    /// What is checked, with no secret.
+    pub fn shown(&self) -> PathBuf {
+        self.address()
+            .map_or_else(|| self.plugin.clone().into(), |it| Uri::from(it).to_string().into())
+    }
+
+    fn runtime(&self) -> Result<Runtime> {
+        let (address, own) = (self.address(), (self.plugin.clone(), self.is_isolated));
+        let mut builder = Runtime::builder()
+            .discover(address.is_some())
+            .foreign_loader(plugbay_tensorflow::Loader);
+        for (path, is_isolated) in
+            address.is_none().then_some(&own).into_iter().chain(&self.other_plugins)
+        {
+            builder =
+                if *is_isolated { builder.isolated_plugin(path) } else { builder.plugin(path) };
+        }
+        let runtime = (self.options.iter())
             .fold(builder, |builder, set| builder.option(&set.plugin, &set.key, &set.value))
+            .build()?;
+        address.map_or(Ok(()), |it| plugbay::probe::load_address(&runtime, it)).map(|()| runtime)
     }
 }
 
@@ -60,12 +83,12 @@ pub(crate) struct Subject {
 impl Subject {
     pub fn load(settings: Settings) -> Result<Self> {
         plugbay::probe::redirect_cache(settings.scratch.clone().into());
-        Ok(Self { plugins: settings.builder().build()?.plugins(), settings })
+        Ok(Self { plugins: settings.runtime()?.plugins(), settings })
     }
 
     /// A fresh runtime: the plugin under test, those named with it, and the linked-in ones.
     pub fn runtime(&self) -> Result<Runtime> {
-        self.settings.builder().build()
+        self.settings.runtime()
     }
 
     pub fn plugin(&self) -> &PluginInfo {

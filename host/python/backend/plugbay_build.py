@@ -28,6 +28,7 @@ CARRIED = (
     "plugbay",
     "libplugbay_plugin_cuda.so",
     "libplugbay_plugin_gcs.so",
+    "libplugbay_plugin_grpc.so",
     "libplugbay_plugin_object_store.so",
     "libplugbay_plugin_openvino.so",
 )

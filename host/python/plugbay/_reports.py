@@ -27,7 +27,8 @@ class PluginInfo:
     """A plugin that a runtime found or was given.
 
     `status` is "loaded", "shadowed", "duplicate" or "refused", and `notes` say why. `path` is
-    `None` for one that is built in, and `ops` are its custom ops.
+    `None` for one that is built in, and `ops` are its custom ops. One that `is_isolated` runs in
+    a child process.
     """
 
     name: str
@@ -36,6 +37,7 @@ class PluginInfo:
     path: Path | None
     source: str
     status: str
+    is_isolated: bool
     notes: list[str]
     device_kinds: list[str]
     schemes: list[str]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -16,6 +17,14 @@ OptionValue: TypeAlias = str | int | float | bool | os.PathLike[str]
 Policy: TypeAlias = Literal["copy", "warn", "refuse"]
 
 
+class Added(NamedTuple):
+    """A call of `load_plugin`."""
+
+    path: str
+    options: tuple[tuple[str, str], ...]
+    isolated: bool = False
+
+
 class Settings(NamedTuple):
     """All that it takes to make a runtime again."""
 
@@ -26,8 +35,8 @@ class Settings(NamedTuple):
     placement: Policy
     synchronous: bool
     pickle_secrets: bool
-    # The calls of `load_plugin` so far.
-    added: tuple[tuple[str, tuple[tuple[str, str], ...]], ...] = ()
+    added: tuple[Added, ...] = ()
+    isolated_plugins: tuple[str, ...] = ()
 
 
 class Runtime(_native.Runtime):
@@ -38,6 +47,8 @@ class Runtime(_native.Runtime):
 
     Args:
         plugins: Files to load, ahead of any that are discovered.
+        isolated_plugins: The same, each in a child process. If one crashes or hangs, the calls in
+            flight fail, and its devices can be opened again. That is no sandbox.
         options: Plugins' options, as in `{"gcs.endpoint": "http://localhost:9023"}`.
         threads: How many threads an op may use. By default, one for each core.
         discover: Whether to load the installed plugins too. `cpu` and `posix` are always there.
@@ -54,6 +65,7 @@ class Runtime(_native.Runtime):
         cls,
         *,
         plugins: Iterable[Location] = (),
+        isolated_plugins: Iterable[Location] = (),
         options: Mapping[str, OptionValue] | None = None,
         threads: int | None = None,
         discover: bool = True,
@@ -61,16 +73,13 @@ class Runtime(_native.Runtime):
         synchronous: bool = False,
         pickle_secrets: bool = False,
     ) -> Self:
-        if isinstance(plugins, str | bytes | os.PathLike):
-            raise TypeError(f"`plugins` takes a list of files; write plugins=[{plugins!r}]")
+        paths, isolated = _files("plugins", plugins), _files("isolated_plugins", isolated_plugins)
         if threads is not None and threads < 1:
             raise ValueError(f"`threads` is {threads}, but must be at least 1, or None")
-        paths = tuple(map(absolute, plugins))
         names = {name: _split(name) for name in options or {}}
         triples = tuple((*names[name], value) for name, value in as_text(options))
-        return cls._of(
-            Settings(paths, triples, threads, discover, placement, synchronous, pickle_secrets)
-        )
+        given = Settings(paths, triples, threads, discover, placement, synchronous, pickle_secrets)
+        return cls._of(given._replace(isolated_plugins=isolated))
 
     @classmethod
     def _of(cls, settings: Settings) -> Self:
@@ -78,18 +87,26 @@ class Runtime(_native.Runtime):
         self._settings = settings._replace(added=())
         guarded = ((name, key, self._guard(name, key, it)) for name, key, it in settings.options)
         self._settings = self._settings._replace(options=tuple(guarded))
-        for path, options in settings.added:
-            self.load_plugin(path, dict(options))
+        for added in itertools.starmap(Added, settings.added):
+            self.load_plugin(added.path, dict(added.options), isolated=added.isolated)
         return self
 
-    def load_plugin(self, path: Location, options: Mapping[str, OptionValue] | None = None) -> str:
+    def load_plugin(
+        self,
+        path: Location,
+        options: Mapping[str, OptionValue] | None = None,
+        *,
+        isolated: bool = False,
+    ) -> str:
         """Adds a plugin, ahead of any that was discovered, and returns its name.
 
-        `options` have no plugin's name in front. If the plugin cannot load, nothing changes.
+        `options` have no plugin's name in front. An `isolated` plugin runs in a child process. If
+        the plugin cannot load, nothing changes.
         """
         file, texts = absolute(path), as_text(options)
-        name = self._load_plugin(file, texts)
-        added = (file, tuple((key, self._guard(name, key, text)) for key, text in texts))
+        name = self._load_plugin(file, texts, isolated)
+        guarded = tuple((key, self._guard(name, key, text)) for key, text in texts)
+        added = Added(file, guarded, isolated)
         if added not in self._settings.added:
             self._settings = self._settings._replace(added=(*self._settings.added, added))
         return name
@@ -132,6 +149,12 @@ def absolute(path: Location) -> str:
     if text.partition("/")[0] == "~":
         text = os.path.expanduser(text)
     return text if os.path.isabs(text) else os.path.join(os.getcwd(), text)
+
+
+def _files(argument: str, given: Iterable[Location]) -> tuple[str, ...]:
+    if isinstance(given, str | bytes | os.PathLike):
+        raise TypeError(f"`{argument}` takes a list of files; write {argument}=[{given!r}]")
+    return tuple(map(absolute, given))
 
 
 def as_text(options: Mapping[str, OptionValue] | None) -> tuple[tuple[str, str], ...]:
@@ -181,9 +204,11 @@ def plugins() -> list[PluginInfo]:
     return default_runtime().plugins()
 
 
-def load_plugin(path: Location, options: Mapping[str, OptionValue] | None = None) -> str:
+def load_plugin(
+    path: Location, options: Mapping[str, OptionValue] | None = None, *, isolated: bool = False
+) -> str:
     """Adds a plugin to the default runtime. See `Runtime.load_plugin`."""
-    return default_runtime().load_plugin(path, options)
+    return default_runtime().load_plugin(path, options, isolated=isolated)
 
 
 def devices() -> list[DeviceInfo]:

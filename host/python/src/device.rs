@@ -27,7 +27,9 @@ pub(crate) struct Device {
 
 impl Device {
     pub(crate) fn new(runtime: &Bound<'_, Runtime>, inner: plugbay::Device) -> PyResult<Py<Self>> {
-        let is_cpu = inner.name() == "cpu:0" && inner.members().is_empty();
+        let is_cpu = inner.name() == "cpu:0"
+            && inner.members().is_empty()
+            && plugbay::dlpack::location(&inner).is_some();
         Py::new(runtime.py(), Self { inner, runtime: runtime.clone().unbind(), is_cpu })
     }
 

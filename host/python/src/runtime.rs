@@ -27,6 +27,7 @@ impl Runtime {
 #[derive(FromPyObject)]
 struct Settings {
     plugins: Vec<PathBuf>,
+    isolated_plugins: Vec<PathBuf>,
     options: Vec<(String, String, String)>,
     threads: Option<NonZeroUsize>,
     discover: bool,
@@ -72,6 +73,9 @@ impl Runtime {
         for path in settings.plugins {
             builder = builder.plugin(path);
         }
+        for path in settings.isolated_plugins {
+            builder = builder.isolated_plugin(path);
+        }
         for (path, fault) in packaged {
             builder = match fault {
                 None => builder.packaged_plugin(path),
@@ -92,9 +96,14 @@ impl Runtime {
         py: Python<'_>,
         path: PathBuf,
         options: Vec<(String, String)>,
+        is_isolated: bool,
     ) -> PyResult<String> {
         let options: Vec<_> = options.iter().map(|(key, value)| (&**key, &**value)).collect();
-        call::detached(py, || self.inner.load_plugin(path, &options)).map_err(Failure::of_file)
+        let load = || match is_isolated {
+            true => self.inner.load_isolated_plugin(path, &options),
+            false => self.inner.load_plugin(path, &options),
+        };
+        call::detached(py, load).map_err(Failure::of_file)
     }
 
     fn _plugins(&self) -> Vec<Plugin> {
@@ -123,6 +132,7 @@ struct Plugin {
     path: Option<PathBuf>,
     source: String,
     status: String,
+    is_isolated: bool,
     notes: Vec<String>,
     device_kinds: Vec<String>,
     schemes: Vec<String>,
@@ -139,6 +149,7 @@ impl From<PluginInfo> for Plugin {
             path: info.path,
             source: info.source.to_string(),
             status: info.status.to_string(),
+            is_isolated: info.is_isolated,
             notes: info.notes,
             device_kinds: info.device_kinds,
             schemes: info.schemes.into_iter().map(|scheme| scheme.name).collect(),

@@ -1,14 +1,16 @@
-//! A runtime's devices, by name. Each is opened when it is first asked for.
+//! A runtime's devices, by name or address. Each is opened when it is first asked for, and again
+//! once it is lost.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
+use arc_swap::ArcSwap;
 use parking_lot::Mutex;
 use plugbay_api::device::DeviceInfo;
 
-use crate::device::{self, Instance};
+use crate::device::{self, Instance, Quotas};
 use crate::eager::Settings;
-use crate::plugin::{PerProcess, Registry};
+use crate::plugin::{DeviceKind, PerProcess, Registry};
 use crate::{Code, Device, Error, Result, escape, spelling};
 
 /// The devices of one kind.
@@ -26,13 +28,26 @@ pub struct DeviceListing {
 pub(crate) struct Devices {
     registry: Arc<Registry>,
     settings: Settings,
-    /// By the address of the kind, which each device keeps alive, and the ordinal.
-    open: PerProcess<Mutex<HashMap<(usize, u32), Device>>>,
+    /// Set for those of a session that this process serves.
+    quotas: Option<Quotas>,
+    open: PerProcess<Mutex<HashMap<Key, Device>>>,
+    /// The address that each name was last opened by, so that the name alone opens it again, in a
+    /// forked child too.
+    addresses: ArcSwap<HashMap<String, String>>,
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Key {
+    /// The address of the kind, which the device keeps alive, and the ordinal.
+    Listed(usize, u32),
+    /// With any secret that it has.
+    Address(String),
 }
 
 impl Devices {
-    pub(crate) fn new(registry: Arc<Registry>, settings: Settings) -> Self {
-        Self { registry, settings, open: PerProcess::default() }
+    pub(crate) fn new(registry: Arc<Registry>, settings: Settings, quotas: Option<Quotas>) -> Self {
+        let (open, addresses) = Default::default();
+        Self { registry, settings, quotas, open, addresses }
     }
 
     pub(crate) fn list(&self) -> Vec<DeviceListing> {
@@ -46,35 +61,91 @@ impl Devices {
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<Device> {
-        let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
-        let ordinal = ordinal
-            .parse()
-            .map_err(|_| Error::invalid("a device's name is KIND or KIND:NUMBER, as in cpu:0"));
-        ordinal
-            .and_then(|ordinal| self.open(&kind.to_lowercase(), ordinal))
-            .map_err(|error| error.context(format_args!("no device {}", escape::name(name))))
+        let opened = if name.contains("://") { self.connect(name) } else { self.find(name) };
+        opened.map_err(|error| {
+            error.context(format_args!("no device {}", escape::name(&without_user(name))))
+        })
     }
 
-    fn open(&self, name: &str, ordinal: u32) -> Result<Device> {
-        let kinds = self.registry.device_kinds();
+    fn find(&self, name: &str) -> Result<Device> {
+        let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+        let Some(ordinal) = ordinal.parse().ok().filter(|_| !kind.contains('@')) else {
+            return Err(Error::invalid(
+                "a device's name is KIND or KIND:NUMBER, as in cpu:0, or grpc://HOST:PORT/ before one",
+            ));
+        };
+        let (name, kinds) = (kind.to_lowercase(), self.registry.device_kinds());
         let Some(kind) = kinds.iter().find(|kind| kind.name == name) else {
-            let hint = hint(name, &Vec::from_iter(kinds.iter().map(|kind| kind.name.as_str())));
+            let hint = hint(&name, &Vec::from_iter(kinds.iter().map(|kind| kind.name.as_str())));
             return Err(Error::new(
                 Code::NotFound,
                 format!("no loaded plugin registers {name:?}; {hint}{}", self.registry.refusals()),
             ));
         };
-        let key = (Arc::as_ptr(kind).addr(), ordinal);
-        if let Some(device) = self.open.get().lock().get(&key) {
+        self.open(kind, ordinal)
+    }
+
+    fn open(&self, kind: &Arc<DeviceKind>, ordinal: u32) -> Result<Device> {
+        self.kept(Key::Listed(Arc::as_ptr(kind).addr(), ordinal), || {
+            let is_own_cpu = self.registry.own_cpu().is_some_and(|cpu| Arc::ptr_eq(&cpu, kind));
+            let cpu = (!is_own_cpu || ordinal != 0).then(|| self.own_cpu()).transpose()?;
+            let name = format!("{}:{ordinal}", kind.name);
+            let instance = Instance::open(kind, ordinal, name, self.quotas.as_ref())?;
+            Device::new(&instance, &self.registry, cpu, self.settings)
+        })
+    }
+
+    fn own_cpu(&self) -> Result<Device> {
+        let missing = || {
+            let refusals = self.registry.refusals();
+            let message = format!("no plugin in this process registers \"cpu\"{refusals}");
+            Error::new(Code::NotFound, message)
+        };
+        (self.registry.own_cpu().ok_or_else(missing))
+            .and_then(|kind| self.open(&kind, 0))
+            .map_err(|error| error.context("every device needs cpu:0 behind it"))
+    }
+
+    fn connect(&self, address: &str) -> Result<Device> {
+        let (name, known) = (without_user(address), self.addresses.load_full());
+        let address = known.get(address).map_or(address, String::as_str);
+        self.kept(Key::Address(address.into()), || {
+            let (cpu, (kind, registry)) = (self.own_cpu()?, self.registry.connect(address)?);
+            let instance = Instance::open(&kind, 0, name.clone(), self.quotas.as_ref())?;
+            self.addresses.rcu(|known| {
+                let mut known = HashMap::clone(known);
+                known.insert(name.clone(), address.into());
+                known
+            });
+            Device::new(&instance, &registry, Some(cpu), self.settings)
+        })
+    }
+
+    /// The device under this key, unless that is lost; or else a new one.
+    fn kept(&self, key: Key, open: impl FnOnce() -> Result<Device>) -> Result<Device> {
+        let known = self.open.get().lock().get(&key).cloned();
+        if let Some(device) = known.as_ref().filter(|it| !it.queue().instance.is_lost()) {
             return Ok(device.clone());
         }
-        let cpu = (name != "cpu" || ordinal != 0).then(|| self.open("cpu", 0)).transpose();
-        let cpu = cpu.map_err(|error| error.context("every device needs cpu:0 behind it"))?;
         // Opened with no lock held. If another thread was quicker, this one is closed again.
-        let device =
-            Device::new(&Instance::open(kind, ordinal)?, &self.registry, cpu, self.settings)?;
-        let winner = self.open.get().lock().entry(key).or_insert_with(|| device.clone()).clone();
+        let device = open()?;
+        let mut all = self.open.get().lock();
+        let kept = all.entry(key).or_insert_with(|| device.clone());
+        if known.as_ref() == Some(kept) {
+            *kept = device.clone();
+        }
+        let winner = kept.clone();
+        drop(all);
         Ok(winner)
+    }
+}
+
+/// A name without what stands before an `@`, which may be a secret, however it was mistyped.
+fn without_user(name: &str) -> String {
+    let Some((before, rest)) = name.rsplit_once('@') else { return name.into() };
+    match before.split_once("://") {
+        Some((scheme, _)) => format!("{scheme}://{rest}"),
+        None => format!("...@{rest}"),
     }
 }
 

@@ -23,12 +23,14 @@
 //! ```
 
 mod autodiff;
+mod child;
 mod device;
 mod devices;
 mod eager;
 mod executor;
 mod function;
 mod ir;
+mod isolation;
 mod kernels;
 mod model;
 mod ops;
@@ -46,6 +48,8 @@ pub mod formats;
 pub mod fs;
 #[doc(hidden)]
 pub mod probe;
+#[doc(hidden)]
+pub mod serve;
 pub mod wrappers;
 
 pub use autodiff::{Tape, custom_gradient};

@@ -12,8 +12,10 @@ use crate::devices::Devices;
 use crate::eager::Settings;
 use crate::fs::Files;
 use crate::plugin::{self, Options, Registry};
+use crate::serve::{Role, Server, Shares};
 use crate::{
     Device, DeviceListing, Error, ForeignLoader, Placement, PluginInfo, PluginSource, Result,
+    isolation,
 };
 
 /// A set of loaded plugins. Two runtimes share nothing. Clones share everything, and what a runtime
@@ -30,7 +32,8 @@ pub struct Runtime {
 /// Configures a [`Runtime`].
 #[must_use]
 pub struct RuntimeBuilder {
-    plugins: Vec<PathBuf>,
+    /// Each with whether it is isolated.
+    plugins: Vec<(PathBuf, bool)>,
     packaged: Vec<(PathBuf, Option<String>)>,
     options: BTreeMap<String, Options>,
     loaders: Vec<Box<dyn ForeignLoader>>,
@@ -43,7 +46,14 @@ pub struct RuntimeBuilder {
 impl RuntimeBuilder {
     /// Loads this plugin, ahead of any that is discovered. If it cannot load, `build` fails.
     pub fn plugin(mut self, path: impl Into<PathBuf>) -> Self {
-        self.plugins.push(path.into());
+        self.plugins.push((path.into(), false));
+        self
+    }
+
+    /// As [`plugin`](Self::plugin), but in a child process. If the plugin crashes or hangs there, the
+    /// calls in flight fail, and its devices can be opened again. That is no sandbox.
+    pub fn isolated_plugin(mut self, path: impl Into<PathBuf>) -> Self {
+        self.plugins.push((path.into(), true));
         self
     }
 
@@ -104,6 +114,12 @@ impl RuntimeBuilder {
 
     /// Loads the plugins. No device or filesystem is opened yet.
     pub fn build(self) -> Result<Runtime> {
+        let runtime = self.build_with_any_options()?;
+        runtime.registry.check_options().map(|()| runtime)
+    }
+
+    /// As `build`, and options may be for plugins that are not loaded.
+    pub(crate) fn build_with_any_options(self) -> Result<Runtime> {
         if let Some(threads) = self.threads.filter(|threads| threads.get() > MOST_THREADS) {
             return Err(Error::invalid(format!(
                 "{threads} threads are too many; ask for at most {MOST_THREADS}"
@@ -114,9 +130,10 @@ impl RuntimeBuilder {
             threads.unwrap_or(NonZeroUsize::MIN),
             self.options,
             self.loaders,
+            isolation::isolate,
         ));
-        for path in &self.plugins {
-            registry.load_explicit(path, &Options::new())?;
+        for (path, is_isolated) in &self.plugins {
+            registry.load_explicit(path, &Options::new(), *is_isolated)?;
         }
         if self.discover {
             plugin::discover(&registry);
@@ -126,8 +143,7 @@ impl RuntimeBuilder {
             // SAFETY: the SDK made these functions.
             unsafe { registry.load_init(init, PluginSource::Linked)? };
         }
-        registry.check_options()?;
-        let devices = Arc::new(Devices::new(Arc::clone(&registry), self.settings));
+        let devices = Arc::new(Devices::new(Arc::clone(&registry), self.settings, None));
         Ok(Runtime { devices, files: Files::new(Arc::clone(&registry)), registry })
     }
 }
@@ -173,8 +189,21 @@ impl Runtime {
     /// that was discovered, but open devices, open files and plans keep what they have. On failure
     /// nothing changes. A library is never unloaded, so a rebuilt one needs a new path.
     pub fn load_plugin(&self, path: impl AsRef<Path>, options: &[(&str, &str)]) -> Result<String> {
+        self.load(path.as_ref(), options, false)
+    }
+
+    /// As [`load_plugin`](Self::load_plugin), in a child process. See [`RuntimeBuilder::isolated_plugin`].
+    pub fn load_isolated_plugin(
+        &self,
+        path: impl AsRef<Path>,
+        options: &[(&str, &str)],
+    ) -> Result<String> {
+        self.load(path.as_ref(), options, true)
+    }
+
+    fn load(&self, path: &Path, options: &[(&str, &str)], is_isolated: bool) -> Result<String> {
         let options = options.iter().map(|&(key, value)| (key.into(), value.into())).collect();
-        self.registry.load_explicit(path.as_ref(), &options)
+        self.registry.load_explicit(path, &options, is_isolated)
     }
 
     /// Adds a plugin that is part of this program, as [`load_plugin`](Self::load_plugin) adds a
@@ -197,7 +226,8 @@ impl Runtime {
         self.devices.list()
     }
 
-    /// A device such as `cuda:1`, opened on first use. A bare kind means its first device.
+    /// A device such as `cuda:1` or `grpc://HOST:PORT/cuda:1`, opened on first use, and again once it
+    /// is lost. A bare kind means its first device.
     pub fn device(&self, name: &str) -> Result<Device> {
         self.devices.get(name)
     }
@@ -207,7 +237,15 @@ impl Runtime {
         &self.files
     }
 
-    pub(crate) fn registry(&self) -> &Registry {
+    /// What `plugbay serve` serves sessions with. Each may have so many bytes of the host's memory,
+    /// and of a device's.
+    #[doc(hidden)]
+    pub fn server(&self, shares: Shares, most_memory: (u64, u64)) -> Server {
+        let role = Role::Network { shares: Arc::new(shares), most_memory };
+        Server { registry: Arc::clone(&self.registry), role }
+    }
+
+    pub(crate) fn registry(&self) -> &Arc<Registry> {
         &self.registry
     }
 }

@@ -28,7 +28,7 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayContext { struct_size is_cancelled report_progress }
     PlugbayField { name offset size }
     PlugbayPlugin { struct_size abi_major abi_minor name version description minimum_host_minor flags fields field_count state destroy }
-    PlugbayHost { struct_size abi_major abi_minor declare error log option register_option register_device register_kernel register_op register_filesystem thread_count parallel_for open_uri read_uri close_uri retain release extension }
+    PlugbayHost { struct_size abi_major abi_minor declare error log option register_option register_device register_kernel register_op register_filesystem thread_count parallel_for open_uri read_uri close_uri retain release extension register_connector }
     PlugbayDeviceInfo { struct_size description total_memory largest_allocation alignment flags }
     PlugbayDeviceSink { struct_size add }
     PlugbayDeviceKind { struct_size name state list open close allocate deallocate write read copy stream_create stream_destroy stream_wait event_record event_poll event_wait event_destroy event_elapsed pinned_allocate pinned_deallocate free_memory extension enter leave }
@@ -45,6 +45,9 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayGraph { struct_size model weights inputs outputs weight_count input_count output_count precision }
     PlugbayByteSink { struct_size write }
     PlugbayCompiler { struct_size opset flags supports compile run destroy fingerprint save load }
+    PlugbayConnector { struct_size scheme state connect }
+    PlugbayModel { struct_size model weights inputs weight_count input_count flags precision }
+    PlugbayRemote { struct_size status synchronize plan report run destroy }
     PlugbayLocation { struct_size authority path }
     PlugbayProperty { key value flags }
     PlugbayEntry { struct_size kind flags name size modified version identity revision properties property_count }

@@ -60,7 +60,7 @@ macro_rules! growable {
 }
 growable!(PlugbayError, PlugbayContext, PlugbayPlugin, PlugbayHost);
 growable!(PlugbayDeviceInfo, PlugbayDeviceSink, PlugbayDeviceKind, PlugbayHostMemory);
-growable!(PlugbayCuda, PlugbayRecorder);
+growable!(PlugbayCuda, PlugbayRecorder, PlugbayConnector, PlugbayModel, PlugbayRemote);
 growable!(PlugbayGraphNode, PlugbayWeight, PlugbayGraph, PlugbayByteSink, PlugbayCompiler);
 growable!(PlugbayTensor, PlugbayAttribute, PlugbayCall, PlugbayKernel, PlugbayOp);
 growable!(PlugbayLocation, PlugbayEntry, PlugbayEntrySink, PlugbayListRequest);

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 
 use super::{
-    PlugbayContext, PlugbayDeviceKind, PlugbayEntrySink, PlugbayError, PlugbayFilesystem,
-    PlugbayKernel, PlugbayOp, PlugbayStr,
+    PlugbayConnector, PlugbayContext, PlugbayDeviceKind, PlugbayEntrySink, PlugbayError,
+    PlugbayFilesystem, PlugbayKernel, PlugbayOp, PlugbayStr,
 };
 
 /// The type of `plugbay_plugin_init`, the one symbol that a plugin exports.
@@ -208,4 +208,11 @@ pub struct PlugbayHost {
     /// that this host does not know; ABI 1.0 defines none. Does not block.
     pub extension:
         Option<unsafe extern "C" fn(host: *const PlugbayHost, name: PlugbayStr) -> *const c_void>,
+    /// Since 1.1. Registers a scheme of devices' addresses.
+    pub register_connector: Option<
+        unsafe extern "C" fn(
+            host: *const PlugbayHost,
+            connector: *const PlugbayConnector,
+        ) -> *mut PlugbayError,
+    >,
 }

@@ -181,6 +181,10 @@ pub const PLUGBAY_KERNEL_RECORDABLE: u32 = 8;
 /// is so when an input is, as is a Concat's result if `Copy` has this flag. For other ops it means
 /// nothing.
 pub const PLUGBAY_KERNEL_CHANNELS_LAST: u32 = 16;
+/// Since 1.1, for a kernel that passes its node on to another host. It gets the node as it stands,
+/// and not as the form presents it: inputs and outputs have their own shapes, nothing is broadcast,
+/// and the attributes are those that differ from their defaults.
+pub const PLUGBAY_KERNEL_UNARRANGED: u32 = 32;
 
 /// Runs one form of one op on one kind of device. Only `compute` is required. Every slot may be
 /// called from several threads at once.

@@ -14,6 +14,7 @@ mod growth;
 mod host;
 mod kernel;
 mod recorder;
+mod remote;
 
 pub use base::*;
 pub use compiler::*;
@@ -25,3 +26,4 @@ pub use growth::{Growable, array};
 pub use host::*;
 pub use kernel::*;
 pub use recorder::*;
+pub use remote::*;

@@ -21,7 +21,7 @@ mod options;
 mod reader;
 mod request;
 mod retry;
-mod sigpipe;
+pub mod sigpipe;
 mod throttle;
 pub mod upload;
 

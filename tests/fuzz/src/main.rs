@@ -12,6 +12,7 @@ mod names;
 #[expect(dead_code, reason = "the runtime's own schema, of which only a part is needed here")]
 #[path = "../../../host/runtime/src/formats/onnx/proto.rs"]
 mod proto;
+mod requests;
 mod sandbox;
 mod seeded;
 mod tensors;
@@ -39,6 +40,7 @@ const TARGETS: &[Target] = &[
     Target { name: "manifests", check: manifests::check, mutator: None },
     Target { name: "models", check: models::check, mutator: None },
     Target { name: "graphs", check: graphs::check, mutator: Some(mutation::of_graph) },
+    Target { name: "requests", check: requests::check, mutator: Some(requests::mutate) },
 ];
 
 fn main() -> ExitCode {

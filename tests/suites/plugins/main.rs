@@ -2,6 +2,7 @@
 
 mod rig;
 
+mod addresses;
 mod concurrency;
 mod custom_ops;
 mod discovery;

@@ -7,7 +7,7 @@ use abi_stable::StableAbi;
 use abi_stable::type_layout::{ReprAttr, TLData, TLField, TLPrimitive, TypeLayout};
 use anyhow::{Context, Result, bail, ensure};
 use plugbay_api::raw::{
-    PlugbayCompiler, PlugbayCuda, PlugbayHost, PlugbayHostMemory, PlugbayRecorder,
+    PlugbayCompiler, PlugbayCuda, PlugbayHost, PlugbayHostMemory, PlugbayRecorder, PlugbayRemote,
 };
 
 use crate::source::{Declaration, Kind, Source};
@@ -19,6 +19,7 @@ const ROOTS: &[&TypeLayout] = &[
     PlugbayCuda::LAYOUT,
     PlugbayRecorder::LAYOUT,
     PlugbayCompiler::LAYOUT,
+    PlugbayRemote::LAYOUT,
 ];
 
 const SCALARS: &[&str] = &["u8", "i8", "u16", "i16", "u32", "i32", "u64", "i64", "f32", "f64"];

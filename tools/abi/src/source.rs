@@ -20,6 +20,7 @@ const SECTIONS: &[&str] = &[
     "kernel.rs",
     "recorder.rs",
     "compiler.rs",
+    "remote.rs",
     "filesystem.rs",
 ];
 const SUPPORT: &[&str] = &["mod.rs", "growth.rs", "fields.rs"];

@@ -36,8 +36,9 @@ pub fn libraries_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
 }
 
 /// The name of a plugin's file, by which it is found even if it no longer loads.
-pub fn file_name(plugin: &str) -> String {
-    format!("libplugbay_plugin_{plugin}.so")
+/// The name also says whether it is loaded in a child process.
+pub fn file_name(plugin: &str, is_isolated: bool) -> String {
+    format!("libplugbay_plugin_{plugin}{}.so", if is_isolated { ".isolated" } else { "" })
 }
 
 fn unusable(folder: &Path, error: io::Error) -> Error {

@@ -21,6 +21,9 @@ use probe::{Prober, Seen};
 pub struct Args {
     /// A plugin's .so, or its project's folder, which is built with cargo or make
     path: PathBuf,
+    /// Have every program load it in a child process, where a crash is only an error
+    #[arg(long)]
+    isolated: bool,
     #[command(flatten)]
     prober: Prober,
 }
@@ -33,8 +36,8 @@ struct Installed {
     among_sound: bool,
 }
 
-pub fn run(Args { path, prober }: &Args) -> Outcome {
-    let Installed { plugin, file, replaced, among_sound } = install(path, prober)
+pub fn run(Args { path, isolated, prober }: &Args) -> Outcome {
+    let Installed { plugin, file, replaced, among_sound } = install(path, *isolated, prober)
         .map_err(|error| error.context(format_args!("cannot install {}", path.display())))?;
     if among_sound {
         warn_of_shadowing(&file, prober);
@@ -42,11 +45,12 @@ pub fn run(Args { path, prober }: &Args) -> Outcome {
     let mut out = stdout::lock();
     let title = format!("{} {}", plugin.name, plugin.version);
     let replacing = if replaced { ", replacing the one before" } else { "" };
-    writeln!(out, "Installed {} as {}{replacing}", title.trim_end(), file.display())?;
+    let manner = if *isolated { ", to run in a child process" } else { "" };
+    writeln!(out, "Installed {} as {}{manner}{replacing}", title.trim_end(), file.display())?;
     Ok(plugin.offers.iter().try_for_each(|offer| writeln!(out, "  {offer}"))?)
 }
 
-fn install(path: &Path, prober: &Prober) -> Result<Installed> {
+fn install(path: &Path, is_isolated: bool, prober: &Prober) -> Result<Installed> {
     let place = folder::locate()?;
     let library = match path.metadata() {
         Ok(metadata) if metadata.is_dir() => project::build(path)?,
@@ -64,7 +68,8 @@ fn install(path: &Path, prober: &Prober) -> Result<Installed> {
     let plugin = prober.alone(&staged).map_err(|error| {
         error.context(format_args!("it loads where it is, but not from {}", folder.path.display()))
     })?;
-    let file = folder.path.join(folder::file_name(&plugin.name));
+    let file = folder.path.join(folder::file_name(&plugin.name, is_isolated));
+    let twin = folder.path.join(folder::file_name(&plugin.name, !is_isolated));
 
     let (mut older, mut among_sound) = (Vec::new(), true);
     for other in folder.libraries()? {
@@ -79,7 +84,7 @@ fn install(path: &Path, prober: &Prober) -> Result<Installed> {
                     conflict(error.message().trim_end_matches("; remove one of them"), &seen)
                 })?;
             }
-            Err(_) if other == file => older.push(other),
+            Err(_) if other == file || other == twin => older.push(other),
             Err(error) => {
                 among_sound = false;
                 say(format_args!("warning: {} does not load: {error}", other.display()));

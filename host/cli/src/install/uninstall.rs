@@ -41,8 +41,9 @@ pub fn run(Args { name, prober }: &Args) -> Outcome {
     // Files come only from the listing, so no name can lead out of the folder.
     let libraries = folder.libraries()?;
     let own_name = |file: &Path| file.file_name().unwrap_or_default().to_owned();
-    let is_named =
-        |file: &&PathBuf| own_name(file) == *name || own_name(file) == *folder::file_name(&shown);
+    let usual =
+        [false, true].map(|is_isolated| OsString::from(folder::file_name(&shown, is_isolated)));
+    let is_named = |file: &&PathBuf| own_name(file) == *name || usual.contains(&own_name(file));
     let mut chosen: Vec<_> = libraries.iter().filter(is_named).collect();
     if chosen.is_empty() {
         // A file that was copied in by hand has to be asked for its plugin's name.

@@ -66,7 +66,9 @@ pub(crate) fn cases(subject: &Subject) -> Result<Vec<Case>> {
         let name = kind.name().to_owned();
         let (case, listed) = (format!("device/{name}/list"), kind.clone());
         cases.push(Case::new(case, move |_| instances::list(&listed)));
-        for behaviour in BEHAVIOURS.iter().copied().flatten() {
+        let is_elsewhere = subject.settings().is_isolated || subject.settings().address().is_some();
+        let more = if is_elsewhere { through_host::ELSEWHERE } else { &[] };
+        for behaviour in BEHAVIOURS.iter().copied().flatten().chain(more) {
             let (case, name) = (format!("device/{name}/{}", behaviour.name), name.clone());
             let case = Case::new(case, move |subject| {
                 (behaviour.check)(&Bench::new(subject.runtime()?, &name, subject.seed())?)

@@ -1,5 +1,6 @@
 //! The device as users reach it: under the host's allocator, staging and fault reporting.
 
+use plugbay::probe::{Sketch, SketchNode};
 use plugbay::{Array, DType, Device, Tensor};
 
 use super::bench::{MIB, same};
@@ -8,6 +9,48 @@ use crate::{Stop, Verdict};
 
 pub(super) const BEHAVIOURS: &[Behaviour] =
     &[behaviour("tensors-round-trip", round_trip), behaviour("late-failure", late_failure)];
+
+/// For a device that another process has, which gets models whole.
+pub(super) const ELSEWHERE: &[Behaviour] = &[behaviour("whole-model", whole_model)];
+
+/// A product with a weight that is large enough to cross by itself, on rows that vary in number.
+fn whole_model(bench: &Bench) -> Verdict {
+    const WIDTH: i64 = 64;
+    let device = bench.runtime.device(bench.kind.name())?;
+    let matrix = |rows, element: &dyn Fn(i64, i64) -> i64| {
+        let values = (0..rows * WIDTH).map(|at| element(at / WIDTH, at % WIDTH) as f32);
+        Array::new(&[rows, WIDTH], Vec::from_iter(values))
+    };
+    let (inputs, outputs) = (vec!["x".into(), "w".into()], vec!["y".into()]);
+    let sketch = Sketch {
+        inputs: vec![("x".into(), DType::F32, vec![-1, WIDTH])],
+        // It reverses each row.
+        weights: vec![(
+            "w".into(),
+            matrix(WIDTH, &|row, column| (row + column + 1 == WIDTH).into())?,
+        )],
+        outputs: outputs.clone(),
+        nodes: vec![SketchNode { op: "MatMul".into(), inputs, outputs, attributes: Vec::new() }],
+    };
+    let function = sketch.function();
+    for rows in [3, 3, 1, 0, 17] {
+        let x = device.upload(&matrix(rows, &|row, column| row + column)?)?;
+        let wanted = matrix(rows, &|row, column| row + WIDTH - 1 - column)?;
+        let found = function.call(&device, &[&x])?.swap_remove(0).to_array()?;
+        if found.shape() != wanted.shape() {
+            return Err(Stop::fail(
+                format_args!("{rows} rows"),
+                format_args!("{:?}", found.shape()),
+            ));
+        }
+        same(
+            format_args!("a model to reverse each of {rows} rows"),
+            wanted.bytes(),
+            found.bytes(),
+        )?;
+    }
+    Ok(())
+}
 
 fn round_trip(bench: &Bench) -> Verdict {
     let name = bench.kind.name();

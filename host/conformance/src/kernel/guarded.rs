@@ -87,7 +87,7 @@ impl Guarded {
         Ok(Self { image: Arc::new(Image { memory: stream.upload(&before)?, before, name }), place })
     }
 
-    fn fetch(&self, stream: &Stream) -> Result<Vec<u8>> {
+    pub fn fetch(&self, stream: &Stream) -> Result<Vec<u8>> {
         stream.read(&self.image.memory, 0..self.image.before.len())
     }
 

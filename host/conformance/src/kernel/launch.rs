@@ -142,7 +142,7 @@ impl Launcher {
         let [inputs, outputs] = [&request.inputs, outputs]
             .map(|list| list.iter().map(|argument| frame.lend(argument)).collect::<Vec<_>>());
         let retained: Vec<_> = retained.iter().map(|tensor| frame.lend_data(tensor)).collect();
-        let raw_attributes = op.raw_attributes();
+        let raw_attributes = op.raw_attributes(self.kernel.table().flags);
         let attributes: Vec<_> = raw_attributes.iter().map(ptr::from_ref).collect();
         let works = which != Callback::Supports;
         let defines = which == Callback::Compute && self.has(PLUGBAY_KERNEL_DEFINES_OUTPUTS);

@@ -46,6 +46,17 @@ pub(super) fn node_inputs(op: &str, problem: &Problem) -> Vec<Option<Array>> {
     inputs
 }
 
+/// That node, for a kernel that gets it as it stands. Its axes, sizes and scales are host-valued.
+pub(super) fn as_node(op: &str, mut problem: Problem) -> Problem {
+    if let Some(dtype) = problem.result.filter(|_| op == "QuantizeLinear") {
+        problem = problem.attribute("output_dtype", plugbay::probe::dtype_to_onnx(dtype));
+    }
+    let inputs = node_inputs(op, &problem);
+    let added =
+        u64::MAX.unbounded_shl(if op == "Resize" { 1 } else { problem.inputs.len() as u32 });
+    Problem { inputs, host_valued: problem.host_valued | added, ..problem }
+}
+
 /// The problem with its inputs of one dtype changed to another.
 pub(super) fn retyped(problem: &Problem, from: DType, to: DType) -> Problem {
     let change =

@@ -2,13 +2,13 @@
 
 use plugbay::probe::{Form, Kernel};
 use plugbay::{DType, KernelInfo, Runtime};
-use plugbay_api::raw::PLUGBAY_KERNEL_STRIDED;
+use plugbay_api::raw::{PLUGBAY_KERNEL_STRIDED, PLUGBAY_KERNEL_UNARRANGED};
 
 use super::examples::{self, Example};
 use super::forms::Family;
 use super::layout::{Order, as_stored};
 use super::problem::{Maker, Problem, Set};
-use super::reference::Reference;
+use super::reference::{Reference, as_node};
 use super::trial::{Plan, Trial};
 use crate::Stop;
 
@@ -126,6 +126,9 @@ impl Target {
                     let answers = answers.map_err(|error| error.context("the reference"))?;
                     if let Some(spoiler) = &problem.spoiler {
                         problem.inputs[spoiler.input] = Some(spoiler.values.clone());
+                    }
+                    if self.kernel.table().flags & PLUGBAY_KERNEL_UNARRANGED != 0 {
+                        problem = as_node(&self.op, problem);
                     }
                     trials.push(Trial {
                         op: self.form.with(&problem.attributes)?,

@@ -309,6 +309,14 @@ impl Staged<'_> {
     ) -> Verdict {
         let Self { trial, request } = self;
         stream.finish()?;
+        // With `remote.v1`, an error may be left on the memory that the call was to write.
+        if let Some(spoiler) = &trial.problem.spoiler
+            && stream.device.extension("remote.v1").is_some()
+            && let Some(Argument::Data(output)) = request.outputs.first()
+            && let Err(error) = output.fetch(stream)
+        {
+            return judge::report("read", spoiler, Err(error), 0);
+        }
         let mut outputs = vec![None; trial.answers.len()];
         let placed =
             request.outputs.iter().enumerate().filter_map(|(index, output)| match output {

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import glob
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -24,7 +25,7 @@ import plugbay
 from plugbay._file_objects import FileReader, FileWriter, TextWriter
 from plugbay._files import Entry, Files, Progress, option_key, parse_mode
 from plugbay._native import LONGEST_URI
-from plugbay._runtime import as_text
+from plugbay._runtime import Added, as_text
 from plugbay._secrets import PLACEHOLDER, SecretOption, guard_option, guard_uri
 from plugbay.fsspec._open_files import CachedReader, CompressedWriter, DeferredWriter, Writer
 from plugbay.fsspec._operands import (
@@ -91,7 +92,7 @@ class FileSystem(AbstractFileSystem):  # type: ignore[misc]
     def __reduce__(self) -> tuple[Any, ...]:
         options, added = self.storage_options, plugbay.default_runtime()._settings.added
         if self._pickles_secrets:
-            added = tuple((path, as_text(dict(given))) for path, given in added)
+            added = tuple(it._replace(options=as_text(dict(it.options))) for it in added)
         else:
             options = options | self._secrets
         return _restore, (self._prefix, self.storage_args, options, added)
@@ -533,10 +534,10 @@ def class_for(scheme: str) -> type[FileSystem]:
 
 
 def _restore(
-    prefix: str, args: tuple[Any, ...], options: dict[str, Any], added: Iterable[tuple[str, Any]]
+    prefix: str, args: tuple[Any, ...], options: dict[str, Any], added: Iterable[Added]
 ) -> FileSystem:
-    for path, given in added:
-        plugbay.load_plugin(path, dict(given))
+    for path, given, isolated in itertools.starmap(Added, added):
+        plugbay.load_plugin(path, dict(given), isolated=isolated)
     # fsspec finds an instance in its cache by the reprs of its options.
     options = {key: str(it) if isinstance(it, SecretOption) else it for key, it in options.items()}
     return (class_for(prefix.removesuffix("://")) if prefix else FileSystem)(*args, **options)

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use parking_lot::MutexGuard;
 
 use super::cache::{Blocks, Cache, LONGEST_CYCLE, SPARE};
-use super::{Instance, Queue, required};
+use super::{Charge, Instance, Queue, Storage, required};
 use crate::{Code, Error, Result};
 
 /// Sizes are rounded up to one of `1 << STEP_BITS` steps for each power of two: 12.5% at worst.
@@ -45,6 +45,7 @@ pub(super) struct Block {
     class: Option<usize>,
     /// What keeps the memory alive, if it is not the device's own.
     adopted: Option<Box<dyn Any + Send + Sync>>,
+    charge: Option<Charge>,
 }
 
 // SAFETY: the ABI lets any thread use and free a handle.
@@ -71,6 +72,7 @@ impl Block {
             round: 0,
             class,
             adopted: None,
+            charge: None,
         })
     }
 
@@ -112,6 +114,7 @@ impl Block {
 impl Drop for Block {
     fn drop(&mut self) {
         if self.instance.is_ours() {
+            let _inside = self.instance.enter("deallocate");
             // SAFETY: the host owns the handle, and no queued work uses it.
             unsafe { required!(self.instance, deallocate)(self.instance.handle, self.handle) }
         }
@@ -151,7 +154,7 @@ pub(crate) fn size_class(size: u64) -> (usize, u64) {
 impl Queue {
     /// A block of at least `size` bytes, which is neither 0 nor above `i64::MAX`.
     #[inline(always)]
-    pub(super) fn take_block(&self, size: u64) -> Result<Box<Block>> {
+    pub(super) fn take_block(self: &Arc<Self>, size: u64) -> Result<Box<Block>> {
         let (class, _) = size_class(size);
         let mut cache = self.cache.get().lock();
         if let Some(block) = cache.take(class) {
@@ -175,7 +178,7 @@ impl Queue {
     }
 
     #[cold]
-    fn new_block(&self, size: u64, bloated: bool) -> Result<Box<Block>> {
+    fn new_block(self: &Arc<Self>, size: u64, bloated: bool) -> Result<Box<Block>> {
         let (instance, info) = (&self.instance, &self.instance.info);
         let limit = [info.largest_allocation, info.total_memory]
             .into_iter()
@@ -196,7 +199,10 @@ impl Queue {
         let preferred =
             if info.own_pool || !fits(rounded) { (exact, None) } else { (rounded, Some(class)) };
         let attempt = |(size, class)| {
-            instance.allocate(size).map(|handle| Block::new(instance, handle, size, class))
+            let charge = instance.quota.as_ref().map(|quota| quota.charge(size)).transpose()?;
+            let mut block = Block::new(instance, instance.allocate(size)?, size, class);
+            block.charge = charge;
+            Ok(block)
         };
         let short = |outcome: &Result<_>| {
             outcome.as_ref().is_err_and(|error| error.code() == Code::ResourceExhausted)
@@ -214,11 +220,27 @@ impl Queue {
             Err(error) if error.code() == Code::ResourceExhausted => {
                 Err(self.exhausted(size, error.message()))
             }
-            outcome => outcome.map(|mut block| {
+            outcome => outcome.and_then(|mut block| {
                 self.cache.get().lock().lend(&mut block);
-                block
+                // Another host clears its own.
+                let is_shared = instance.quota.is_some() && instance.remote.is_none();
+                if is_shared { self.cleared(block) } else { Ok(block) }
             }),
         }
+    }
+
+    /// Overwrites what a new block's last owner left in it. Later work here is queued behind that.
+    fn cleared(self: &Arc<Self>, block: Box<Block>) -> Result<Box<Block>> {
+        let size = block.size as usize;
+        let storage = Storage::of(self, Some(block), size);
+        let outcome = storage.clear();
+        let block = storage.into_block().expect("nothing else has the storage");
+        if let Err(error) = outcome {
+            // It must not reach the cache, from which it would be taken as it is.
+            self.return_as(None, block);
+            return Err(error);
+        }
+        Ok(block)
     }
 
     fn exhausted(&self, size: u64, reason: &str) -> Error {
@@ -310,7 +332,7 @@ impl Queue {
     fn empty_cache(&self) -> Result<()> {
         let blocks = self.cache.get().lock().take_all();
         self.hold(blocks);
-        self.synchronize().map(|()| self.release_staging(true))
+        self.drain().map(|()| self.release_staging(true))
     }
 
     /// Gives all the instance's cached memory back to it, on every stream.
@@ -351,7 +373,7 @@ impl Queue {
     }
 }
 
-fn shown(bytes: u64) -> String {
+pub(crate) fn shown(bytes: u64) -> String {
     let unit = bytes.max(1).ilog2() as usize / 10;
     let amount = bytes as f64 / (1u64 << (10 * unit)) as f64;
     format!(

@@ -33,6 +33,7 @@ impl Event {
     ) -> Result<Arc<Self>> {
         instance.ready()?;
         let (mut handle, flags) = (ptr::null_mut(), if timed { PLUGBAY_EVENT_TIMED } else { 0 });
+        let _inside = instance.enter("event_record");
         // SAFETY: the caller's promise.
         unsafe {
             instance.check(required!(instance, event_record)(
@@ -83,7 +84,9 @@ impl Event {
             return Ok(true);
         }
         self.instance.ready()?;
+        let inside = self.instance.enter("event_wait or event_poll");
         let (error, complete) = slot();
+        drop(inside);
         // SAFETY: the plugin has just returned it.
         unsafe { self.instance.kind.plugin.check(error) }
             .map_err(|error| self.instance.note(error.device_lost()))?;

@@ -10,7 +10,8 @@ use plugbay_api::raw::*;
 
 use super::foreign::Cuda;
 use super::recording::recorder_of;
-use super::{Queue, required};
+use super::{Queue, Quota, Quotas, required};
+use crate::plugin::activity::Inside;
 use crate::plugin::{DeviceKind, Generation, PerProcess};
 use crate::{Code, Error, Result};
 
@@ -32,6 +33,10 @@ pub(crate) struct Instance {
     pub recorder: Option<PlugbayRecorder>,
     /// `compiler.v1`, which has its required slots.
     pub compiler: Option<PlugbayCompiler>,
+    /// `remote.v1`, which has all its slots.
+    pub remote: Option<PlugbayRemote>,
+    /// Set if it serves another process's session, whose new memory must show nobody else's bytes.
+    pub quota: Option<Arc<Quota>>,
     /// Its own streams, and those of other instances that have copied from its memory.
     queues: PerProcess<Mutex<Vec<Weak<Queue>>>>,
     born: Generation,
@@ -65,6 +70,7 @@ pub(crate) fn list(kind: &DeviceKind) -> Result<Vec<DeviceInfo>> {
     let mut collector =
         Collector(PlugbayDeviceSink { add: Some(add), ..Growable::EMPTY }, Vec::new());
     let list = kind.table.list.expect("registration checked this slot");
+    let _inside = kind.plugin.enter("list");
     // SAFETY: the sink outlives the call.
     unsafe {
         kind.plugin.check(list(
@@ -85,7 +91,13 @@ pub(crate) fn list(kind: &DeviceKind) -> Result<Vec<DeviceInfo>> {
 }
 
 impl Instance {
-    pub(crate) fn open(kind: &Arc<DeviceKind>, ordinal: u32) -> Result<Arc<Self>> {
+    /// Opens a device, which is to be called `name`.
+    pub(crate) fn open(
+        kind: &Arc<DeviceKind>,
+        ordinal: u32,
+        name: String,
+        quotas: Option<&Quotas>,
+    ) -> Result<Arc<Self>> {
         let devices = list(kind)?;
         let Some(info) = devices.get(ordinal as usize).cloned() else {
             let (name, last) = (&kind.name, devices.len() - 1);
@@ -98,6 +110,7 @@ impl Instance {
         };
         let mut handle = ptr::null_mut();
         let open = kind.table.open.expect("registration checked this slot");
+        let _inside = kind.plugin.enter("open");
         // SAFETY: the ordinal was listed, and the plugin's table outlives the instance.
         unsafe {
             kind.plugin.check(open(
@@ -109,13 +122,15 @@ impl Instance {
         };
         let mut instance = Self {
             kind: Arc::clone(kind),
-            name: format!("{}:{ordinal}", kind.name),
+            name,
             info,
             handle,
             host_memory: None,
             cuda: None,
             recorder: None,
             compiler: None,
+            remote: None,
+            quota: None,
             queues: PerProcess::default(),
             born: Generation::current(),
             lost: OnceLock::new(),
@@ -128,7 +143,42 @@ impl Instance {
         instance.cuda = Cuda::of(&instance);
         instance.recorder = recorder_of(&instance);
         instance.compiler = instance.checked_compiler().map_err(|it| kind.plugin.blame(it))?;
+        instance.remote = instance.checked_remote().map_err(|it| kind.plugin.blame(it))?;
+        let is_hosts = instance.host_memory.is_some() || kind.name == "cpu";
+        let own_memory = if is_hosts { 0 } else { instance.info.total_memory };
+        instance.quota = quotas.map(|quotas| quotas.for_device(own_memory));
         Ok(Arc::new(instance))
+    }
+
+    fn checked_remote(&self) -> Result<Option<PlugbayRemote>> {
+        let Some(table) = self.extension("remote.v1") else { return Ok(None) };
+        // SAFETY: this is the table that the name stands for.
+        let table = unsafe { PlugbayRemote::read(table.cast()) };
+        let PlugbayRemote { status, synchronize, plan, report, run, destroy, .. } = table;
+        let is_whole =
+            status.and(synchronize).and(plan).and(report).and(run).and(destroy).is_some();
+        if is_whole && !self.has_streams() && self.info.own_pool && self.host_memory.is_none() {
+            return Ok(Some(table));
+        }
+        Err(Error::invalid(
+            "remote.v1 needs all its slots, and a device with its own pool, no streams and no host.v1",
+        ))
+    }
+
+    /// Whether it is known to be lost, without waiting to find out.
+    pub(crate) fn is_lost(&self) -> bool {
+        if let Some(status) = self.remote.and_then(|it| it.status).filter(|_| self.ready().is_ok())
+        {
+            // SAFETY: the instance is open.
+            _ = unsafe { self.check(status(self.handle)) };
+        }
+        self.lost.get().is_some()
+    }
+
+    /// Notes, for the report of a crash, that this thread is in one of its slots.
+    #[inline]
+    pub(crate) fn enter(&self, slot: &str) -> Option<Inside> {
+        self.kind.plugin.enter(slot)
     }
 
     fn checked_compiler(&self) -> Result<Option<PlugbayCompiler>> {
@@ -201,7 +251,7 @@ impl Instance {
     /// # Safety
     /// `error` is null, or an error that the plugin has just returned.
     #[inline]
-    pub(super) unsafe fn check(&self, error: *mut PlugbayError) -> Result<()> {
+    pub(crate) unsafe fn check(&self, error: *mut PlugbayError) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.kind.plugin.check(error) }.map_err(|error| self.note(error))
     }
@@ -240,14 +290,14 @@ impl Instance {
     }
 
     pub(super) fn allocate(&self, size: u64) -> Result<*mut c_void> {
-        let mut handle = ptr::null_mut();
+        let (mut handle, _inside) = (ptr::null_mut(), self.enter("allocate"));
         // SAFETY: the instance is open.
         unsafe { self.check(required!(self, allocate)(self.handle, size, &mut handle))? };
         Ok(handle)
     }
 
     pub(super) fn free_memory(&self) -> Result<Option<u64>> {
-        let mut bytes = 0;
+        let (mut bytes, _inside) = (0, self.enter("free_memory"));
         // SAFETY: the instance is open.
         let known = unsafe {
             self.check_optional(
@@ -273,6 +323,7 @@ impl Instance {
 impl Drop for Instance {
     fn drop(&mut self) {
         if let Some(close) = self.kind.table.close.filter(|_| self.is_ours()) {
+            let _inside = self.enter("close");
             // SAFETY: everything that the device made held this instance, so all of it is gone.
             unsafe { close(self.handle) }
         }

@@ -15,7 +15,7 @@ use super::recording::{self, Recordings};
 use super::staging::StagingPool;
 use super::{Instance, required};
 use crate::Result;
-use crate::plugin::PerProcess;
+use crate::plugin::{PerProcess, cancellation};
 
 /// One stream of a device. On a synchronous device there is no stream, and nothing is ever pending.
 pub(crate) struct Queue {
@@ -51,6 +51,7 @@ impl Queue {
         instance.ready()?;
         let mut stream = ptr::null_mut();
         if let Some(create) = instance.kind.table.stream_create {
+            let _inside = instance.enter("stream_create");
             // SAFETY: the instance is open.
             unsafe { instance.check(create(instance.handle, &mut stream))? };
         }
@@ -140,10 +141,21 @@ impl Queue {
         }
     }
 
+    /// Waits until the queued work needs none of this host's memory or state. Another host's never
+    /// does, so nothing that is dropped waits for that.
+    pub(crate) fn drain(&self) -> Result<()> {
+        if self.instance.remote.is_some() { self.instance.ready() } else { self.synchronize() }
+    }
+
     /// Waits for all the work queued so far.
     pub(crate) fn synchronize(&self) -> Result<()> {
         self.instance.ready()?;
-        if !self.instance.has_streams() {
+        if let Some(synchronize) = self.instance.remote.and_then(|table| table.synchronize) {
+            // SAFETY: the instance is open, and the flag outlives the call.
+            return unsafe {
+                self.instance.check(synchronize(self.instance.handle, cancellation().raw()))
+            };
+        } else if !self.instance.has_streams() {
             return Ok(());
         }
         let issued = self.issued.load(Ordering::Acquire);
@@ -213,7 +225,7 @@ impl Queue {
 impl Drop for Queue {
     fn drop(&mut self) {
         // One failure may be a passing one.
-        if (0..2).all(|_| self.synchronize().is_err()) && self.instance.ready().is_ok() {
+        if (0..2).all(|_| self.drain().is_err()) && self.instance.ready().is_ok() {
             // The device works but cannot be waited for, so nothing that it may be using can go.
             return mem::forget((
                 mem::take(&mut self.fences),
@@ -223,6 +235,7 @@ impl Drop for Queue {
         }
         // Fences and cached blocks go with the fields, after the stream of a lost device has.
         if self.instance.has_streams() && self.instance.is_ours() {
+            let _inside = self.instance.enter("stream_destroy");
             // SAFETY: the stream's work has finished, or the device is lost.
             unsafe { required!(self.instance, stream_destroy)(self.instance.handle, self.stream) }
         }

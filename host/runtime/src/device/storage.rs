@@ -82,6 +82,11 @@ impl Storage {
         Self::of_kind(queue, None, size, Kind::Placeholder(number))
     }
 
+    /// Whether it is no part of a cache that may be appended to.
+    pub(crate) fn is_plain(&self) -> bool {
+        matches!(self.kind, Kind::Plain)
+    }
+
     /// Its number, if it is a placeholder.
     pub(crate) fn number(&self) -> Option<usize> {
         if let Kind::Placeholder(number) = self.kind { Some(number) } else { None }

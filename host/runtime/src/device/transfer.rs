@@ -47,23 +47,31 @@ fn span(from: &str, to: &str, bytes: usize) -> tracing::span::EnteredSpan {
 impl Storage {
     /// A new storage with a copy of `source`, which is free again on return.
     pub(crate) fn copy_of(queue: &Arc<Queue>, source: &[u8]) -> Result<Arc<Self>> {
-        let (storage, instance) = (Self::new(queue, source.len())?, &queue.instance);
-        let Some(handle) = storage.handle() else { return Ok(storage) };
-        let _span = span("host", &instance.name, source.len());
+        let storage = Self::new(queue, source.len())?;
+        storage.write(0, source).map(|()| storage)
+    }
+
+    /// Copies `source`, which is free again on return, to `start`. The caller alone has the storage.
+    pub(crate) fn write(&self, start: usize, source: &[u8]) -> Result<()> {
+        if source.is_empty() {
+            return Ok(());
+        }
+        let (handle, queue) = (self.handle_for(start, source.len())?, &self.queue);
+        let (instance, _span) = (&queue.instance, span("host", &queue.instance.name, source.len()));
         // SAFETY: callers below pass a range of the storage, and memory that outlives the copy.
         let write = |offset: usize, data: *const u8, length: usize| unsafe {
-            let write = required!(instance, write);
+            let (write, _inside) = (required!(instance, write), instance.enter("write"));
             instance.check(write(
                 instance.handle,
                 queue.stream,
                 handle,
-                offset as u64,
+                (start + offset) as u64,
                 data.cast(),
                 length as u64,
             ))
         };
         if !instance.has_streams() {
-            return write(0, source.as_ptr(), source.len()).map(|()| storage);
+            return write(0, source.as_ptr(), source.len());
         }
         let mut queued: VecDeque<Arc<Event>> = VecDeque::new();
         for (index, chunk) in source.chunks(CHUNK).enumerate() {
@@ -77,8 +85,23 @@ impl Storage {
             let event = queue.fence(false, |_| Box::new(move || drop(staging)));
             queued.push_back(outcome.and(event)?);
         }
-        storage.note_write(&Faults::default());
-        Ok(storage)
+        self.note_write(&Faults::default());
+        Ok(())
+    }
+
+    /// Writes zeros over all of it, as [`write`](Self::write) would.
+    pub(super) fn clear(&self) -> Result<()> {
+        let zeros = vec![0; self.size.min(CHUNK / 4)];
+        let mut starts = (0..self.size).step_by(zeros.len());
+        starts.try_for_each(|start| self.write(start, &zeros[..zeros.len().min(self.size - start)]))
+    }
+
+    /// Waits for the content, and gives the error of any work that it depends on.
+    pub(crate) fn check_written(&self) -> Result<()> {
+        match self.queue.instance.remote {
+            Some(_) if self.size > 0 => self.read(0, &mut [0]),
+            _ => self.check_faults(),
+        }
     }
 
     /// Checks a range that is not empty, and gives the handle that holds it.
@@ -93,7 +116,7 @@ impl Storage {
     unsafe fn read_into(&self, offset: usize, target: *mut u8, length: usize) -> Result<()> {
         let (handle, Queue { instance, stream, .. }) =
             (self.handle_for(offset, length)?, &*self.queue);
-        let read = required!(instance, read);
+        let (read, _inside) = (required!(instance, read), instance.enter("read"));
         // SAFETY: the caller's promise, and the range was checked.
         unsafe {
             instance.check(read(
@@ -193,6 +216,7 @@ impl Storage {
         let Queue { instance, stream, .. } = &*self.queue;
         let (copy, device) = (required!(instance, copy), instance.handle);
         let [offset, start, length] = [offset, start, length].map(|bytes| bytes as u64);
+        let _inside = instance.enter("copy");
         // SAFETY: the caller's promise, and both ranges were checked.
         unsafe { instance.check(copy(device, *stream, to, offset, device, from, start, length)) }
     }
@@ -219,6 +243,7 @@ impl Storage {
             let (offset, length) = (range.start as u64, range.len() as u64);
             // SAFETY: both ranges were checked, the source is ready, and it outlasts the copy.
             let error = unsafe {
+                let _inside = to.enter("copy");
                 copy(to.handle, queue.stream, handle, 0, from.handle, source, offset, length)
             };
             from.used_by(queue);

@@ -148,7 +148,7 @@ pub fn stream(device: &Device) -> Option<Stream> {
 /// The device that uses memory at this location in place: `cpu:0` or `cuda:N`.
 pub fn device(runtime: &Runtime, location: Location) -> Result<Device> {
     match location.memory()? {
-        Memory::Host => runtime.device("cpu:0"),
+        Memory::Host => runtime.device("cpu:0").map(|device| device.cpu().clone()),
         Memory::Cuda(ordinal) => runtime.device(&format!("cuda:{ordinal}")),
     }
 }

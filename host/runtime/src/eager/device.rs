@@ -41,7 +41,7 @@ impl Drop for State {
     fn drop(&mut self) {
         // Two streams that hold each other's memory would otherwise never be freed. An error has
         // nobody left to go to.
-        let _ = self.target.queue().synchronize();
+        let _ = self.target.queue().drain();
     }
 }
 

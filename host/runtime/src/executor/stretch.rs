@@ -298,7 +298,8 @@ impl Stretch {
     #[inline]
     fn key(&self, context: &OpContext<'_>, frame: &mut Frame<'_>) -> Option<(Key, u128)> {
         let (queue, mut key) = (context.device.queue(), Key::default());
-        if context.device.waits_for_each_op() {
+        // An arena's memory serves several tensors, so another host's error would spoil them all.
+        if context.device.waits_for_each_op() || context.device.is_remote() {
             return None;
         }
         key.0.push(Arc::as_ptr(queue).addr() as i64);

@@ -46,7 +46,7 @@ pub use reader::FileReader;
 pub use uri::Uri;
 pub use writer::FileWriter;
 
-use crate::plugin::Registry;
+use crate::plugin::{OpenUri, Registry};
 use crate::{Cancellation, Code, Result};
 use calls::WriteRequest;
 use listing::Detail;
@@ -95,6 +95,11 @@ impl Files {
     #[must_use]
     pub fn with_mapping(&self) -> Self {
         Self { maps: true, ..self.clone() }
+    }
+
+    /// What opens a URI for a reader that has its own cancellation for each call.
+    pub(crate) fn opener(&self) -> &dyn OpenUri {
+        &*self.view
     }
 
     pub(crate) fn wants_mapping(&self) -> bool {

@@ -72,7 +72,10 @@ impl<T: Clone + Send, const IS_TENANT: bool> PerDevice<T, IS_TENANT> {
         let made = make()?;
         let tenancy = IS_TENANT.then(|| Arc::new(Tenancy(device.clone())));
         let mut locked = state.lock();
-        let evicted = (locked.kept.len() >= MOST_DEVICES).then(|| locked.kept.remove(0));
+        // A lost device's name gives a new one, so what was kept for it is of no more use.
+        let is_lost = |kept: &mut Kept<T>| kept.0.queue().instance.ready().is_err();
+        let mut evicted: Vec<_> = locked.kept.extract_if(.., is_lost).collect();
+        evicted.extend((locked.kept.len() >= MOST_DEVICES).then(|| locked.kept.remove(0)));
         locked.kept.push((device.clone(), made.clone(), tenancy));
         // Dropping a value can call a plugin, which must not happen under the lock.
         drop(locked);

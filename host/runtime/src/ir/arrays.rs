@@ -1,4 +1,4 @@
-//! Visits every tensor that a module holds: initializers and attributes, at any depth.
+//! Visits every graph and every tensor that a module holds, at any depth.
 
 use std::sync::Arc;
 
@@ -6,20 +6,29 @@ use super::{Attribute, Graph, Module};
 use crate::Array;
 
 impl Module {
-    pub(crate) fn arrays(&self) -> impl Iterator<Item = &Array> {
+    pub(crate) fn graphs(&self) -> Vec<&Graph> {
         let functions = self.functions.values().map(|function| &function.graph);
-        let (mut graphs, mut arrays) = (Vec::from_iter(functions.chain([&self.graph])), Vec::new());
-        while let Some(graph) = graphs.pop() {
-            arrays.extend(graph.initializers.iter().map(|(_, array)| array));
+        let (mut graphs, mut next) = (Vec::from_iter(functions.chain([&self.graph])), 0);
+        while let Some(&graph) = graphs.get(next) {
             for (_, attribute) in graph.nodes.iter().flat_map(|node| &node.attributes) {
-                match attribute {
-                    Attribute::Tensor(array) => arrays.push(array),
-                    Attribute::Graph(inner) => graphs.push(inner),
-                    _ => {}
+                if let Attribute::Graph(inner) = attribute {
+                    graphs.push(inner);
                 }
             }
+            next += 1;
         }
-        arrays.into_iter()
+        graphs
+    }
+
+    pub(crate) fn arrays(&self) -> impl Iterator<Item = &Array> {
+        self.graphs().into_iter().flat_map(|graph| {
+            let attributes = graph.nodes.iter().flat_map(|node| &node.attributes);
+            let tensors = attributes.filter_map(|(_, attribute)| match attribute {
+                Attribute::Tensor(array) => Some(array),
+                _ => None,
+            });
+            graph.initializers.iter().map(|(_, array)| array).chain(tensors)
+        })
     }
 
     pub(crate) fn edit_arrays(&mut self, edit: &mut dyn FnMut(&mut Array)) {

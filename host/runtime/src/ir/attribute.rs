@@ -66,6 +66,11 @@ impl Attribute {
         }
     }
 
+    /// A copy of a value that a plugin could see, unless it is absent.
+    pub(crate) fn from_abi(value: AbiAttribute<'_>) -> Option<Self> {
+        Declared::copy(value).map(Self::declared)
+    }
+
     /// The value as a plugin sees it. No form shows a plugin the other kinds.
     pub(crate) fn to_abi(&self) -> AbiAttribute<'_> {
         match self {

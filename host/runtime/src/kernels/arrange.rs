@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use plugbay_api::raw::PLUGBAY_KERNEL_STRIDED;
+use plugbay_api::raw::{PLUGBAY_KERNEL_STRIDED, PLUGBAY_KERNEL_UNARRANGED};
 
 use super::launch::{Argument, Arguments, Callee};
 use super::{OpContext, Source};
@@ -65,8 +65,9 @@ pub(super) fn arrange<'a>(
             feed.map_or(Ok(None), |feed| adapt(context, &view, feed))?.map_or(view, Cow::Owned);
         Ok(Argument::Data(if strided { view } else { context.contiguous(view)? }))
     };
+    let is_arranged = callee.kernel.table.flags & PLUGBAY_KERNEL_UNARRANGED == 0;
     match definition.action {
-        Action::Kernel(Arrange::With(rule), _) => {
+        Action::Kernel(Arrange::With(rule), _) if is_arranged => {
             let arrangement = rule(site, output)?;
             for (index, feed) in arrangement.inputs.iter().enumerate() {
                 arguments.push(argument(index, Some(feed))?);
@@ -74,7 +75,7 @@ pub(super) fn arrange<'a>(
             Ok(Some(arrangement.output))
         }
         action => {
-            let broadcasts = matches!(action, Action::Kernel(Arrange::Broadcast, _));
+            let broadcasts = is_arranged && matches!(action, Action::Kernel(Arrange::Broadcast, _));
             for (index, input) in site.inputs.iter().enumerate() {
                 let differs =
                     broadcasts && input.is_some_and(|input| !input.shape.iter().eq(output));

@@ -62,6 +62,7 @@ impl Drop for NodeState {
     fn drop(&mut self) {
         let ours = self.instance.is_ours() && self.kernel.plugin.may_use(self.born);
         let Some(destroy) = self.kernel.table.destroy.filter(|_| ours) else { return };
+        let _inside = self.kernel.label.enter_kernel();
         // SAFETY: the binding has seen to it that the work that used the state has finished.
         let destroy = || unsafe { destroy(self.handle) };
         if self.kernel.native_interface.is_empty() {

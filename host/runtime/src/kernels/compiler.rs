@@ -11,6 +11,7 @@ use plugbay_api::raw::{self, Growable, PlugbayByteSink, PlugbayError, PlugbayStr
 use super::launch::Callee;
 use super::{Binding, Data, OpContext, Source, Target};
 use crate::ops::{Facts, HostValue, NEWEST_OPSET, Op, Operand, Standard, Type};
+use crate::plugin::activity::Label;
 use crate::plugin::{Kernel, Plugin, cancellation, status};
 use crate::{Array, DType, Result};
 
@@ -149,8 +150,14 @@ pub(crate) fn as_kernel(plugin: &Arc<Plugin>, compiler: &raw::PlugbayCompiler) -
         destroy: compiler.destroy,
         ..Growable::EMPTY
     };
+    unregistered(plugin, table, "a compiled part")
+}
+
+/// A kernel that stands for some slots of an extension.
+pub(super) fn unregistered(plugin: &Arc<Plugin>, table: raw::PlugbayKernel, what: &str) -> Kernel {
     let (domain, op, device_kind, native_interface, dtypes) = Default::default();
-    Kernel { plugin: Arc::clone(plugin), domain, op, device_kind, native_interface, dtypes, table }
+    let (plugin, label) = (Arc::clone(plugin), Label::new(&plugin.name, what));
+    Kernel { plugin, domain, op, device_kind, native_interface, dtypes, table, label }
 }
 
 impl<'a> Compiler<'a> {
@@ -181,6 +188,7 @@ impl<'a> Compiler<'a> {
     unsafe fn call(&self, call: impl FnOnce(*mut c_void) -> *mut PlugbayError) -> Result<()> {
         let instance = &self.device.queue().instance;
         instance.ready()?;
+        let _inside = instance.enter("its compiler");
         // SAFETY: the caller's promise.
         unsafe { self.plugin().check(call(instance.handle)) }.map_err(|it| instance.note(it))
     }
@@ -244,29 +252,35 @@ impl<'a> Compiler<'a> {
 
     /// Writes what [`prepare`](Self::prepare) made. The compiler has a fingerprint.
     pub(crate) fn save(&self, executable: &Binding, out: &mut dyn Write) -> Result<()> {
-        #[repr(C)]
-        struct Sink<'w>(PlugbayByteSink, RefCell<(&'w mut dyn Write, Result<()>)>);
-
-        unsafe extern "C" fn write(
-            sink: *const PlugbayByteSink,
-            data: *const c_void,
-            length: u64,
-        ) -> *mut PlugbayError {
-            // SAFETY: the sink starts the one below, and gets one call at a time, with valid bytes.
-            let (sink, bytes) = unsafe { (&*sink.cast::<Sink>(), raw::array(data.cast(), length)) };
-            let (out, outcome) = &mut *sink.1.borrow_mut();
-            *outcome = outcome.clone().and_then(|()| Ok(out.write_all(bytes)?));
-            status(outcome.clone())
-        }
-
-        let table = PlugbayByteSink { write: Some(write), ..Growable::EMPTY };
-        let sink = Sink(table, RefCell::new((out, Ok(()))));
         let save = self.table.save.expect("a compiler with a fingerprint has this slot");
         // SAFETY: the sink outlives the call, and the executable is this compiler's.
-        let saved = unsafe {
-            self.call(|device| save(device, executable.state(), (&raw const sink).cast()))
-        };
-        // A plugin that ignores a failed write must not leave an entry with a hole in it.
-        sink.1.into_inner().1.and(saved)
+        with_sink(out, |sink| unsafe { self.call(|device| save(device, executable.state(), sink)) })
     }
+}
+
+/// Lends a sink that writes to `out`.
+pub(super) fn with_sink(
+    out: &mut dyn Write,
+    borrower: impl FnOnce(*const PlugbayByteSink) -> Result<()>,
+) -> Result<()> {
+    #[repr(C)]
+    struct Sink<'w>(PlugbayByteSink, RefCell<(&'w mut dyn Write, Result<()>)>);
+
+    unsafe extern "C" fn write(
+        sink: *const PlugbayByteSink,
+        data: *const c_void,
+        length: u64,
+    ) -> *mut PlugbayError {
+        // SAFETY: the sink starts the one below, and gets one call at a time, with valid bytes.
+        let (sink, bytes) = unsafe { (&*sink.cast::<Sink>(), raw::array(data.cast(), length)) };
+        let (out, outcome) = &mut *sink.1.borrow_mut();
+        *outcome = outcome.clone().and_then(|()| Ok(out.write_all(bytes)?));
+        status(outcome.clone())
+    }
+
+    let table = PlugbayByteSink { write: Some(write), ..Growable::EMPTY };
+    let sink = Sink(table, RefCell::new((out, Ok(()))));
+    let returned = borrower((&raw const sink).cast());
+    // A plugin that ignores a failed write must not leave a result with a hole in it.
+    sink.1.into_inner().1.and(returned)
 }

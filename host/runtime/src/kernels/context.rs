@@ -93,7 +93,7 @@ impl<'a> OpContext<'a> {
         }
         self.device.queue().synchronize()?;
         outputs.iter().try_for_each(|datum| match datum {
-            Datum::View(view) => view.storage.check_faults(),
+            Datum::View(view) => view.storage.check_written(),
             _ => Ok(()),
         })
     }
@@ -113,7 +113,7 @@ impl<'a> OpContext<'a> {
     }
 
     /// Copies elements between views of one shape and dtype, if the device has a kernel for that.
-    fn copy(&self, source: &View, target: &View) -> Result<bool> {
+    pub(crate) fn copy(&self, source: &View, target: &View) -> Result<bool> {
         let Some((binding, dtype)) = self.device.copy_kernel(source.dtype, source.shape().len())?
         else {
             return Ok(false);

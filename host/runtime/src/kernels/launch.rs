@@ -127,7 +127,7 @@ impl Callee {
         let native = if name.is_empty() { None } else { Some(instance.extension(name)?) };
         let waits = name == "host.v1" && instance.has_streams();
         let op = op.clone();
-        let raw_attributes = op.raw_attributes();
+        let raw_attributes = op.raw_attributes_for(kernel.table.flags);
         Some(Self {
             kernel: Arc::clone(kernel),
             op,
@@ -282,7 +282,10 @@ impl Callee {
             define_output: request.defines.then_some(define_output),
         };
         let frame = Frame { call, callee: self, request, made };
-        let run = || callback((&raw const frame).cast());
+        let run = || {
+            let _inside = self.kernel.label.enter_kernel();
+            callback((&raw const frame).cast())
+        };
         if self.waits && request.works {
             request.queue.synchronize()?;
         }
@@ -368,6 +371,8 @@ unsafe extern "C" fn define_output(
                 Some(Argument::Described(expected)) if fits(ty.dtype, &ty.shape, expected) => {
                     frame.make(Some(index), ty, out)
                 }
+                // An output of a model that another host has planned.
+                Some(Argument::Absent) => frame.make(Some(index), ty, out),
                 Some(Argument::Described(expected)) => {
                     Err(Error::invalid(format!("output {index} must be {expected}, not {ty}")))
                 }

@@ -18,6 +18,7 @@ mod fold;
 mod joiner;
 mod launch;
 mod profiler;
+mod remote;
 mod retype;
 mod route;
 mod sequence;
@@ -36,10 +37,11 @@ pub(crate) use dry_run::{CallFrame, DryRun, Launch, Log, WORDS};
 pub(crate) use joiner::Joiner;
 pub(crate) use launch::{Base, Callee};
 pub(crate) use profiler::Profiler;
+pub(crate) use remote::{RemoteModel, RemotePlan};
 pub(crate) use retype::{arithmetic_inputs, retyped};
 pub use route::Route;
 pub(crate) use route::{
-    Selection, choose, follows_strides, has_kernel, is_widened, rewritten, runs_on,
+    Selection, choose, follows_strides, has_kernel, is_widened, refusal, rewritten, runs_on,
 };
 pub(crate) use synchronous::SYNCHRONOUS;
 pub use synchronous::synchronous;

@@ -92,6 +92,16 @@ fn kernel_for(device: &Target, program: &Program, node: &Node) -> Result<Option<
     Ok(find_kernel(device, &Site { op: &node.op, inputs: &inputs }, &outputs)?.ok())
 }
 
+/// Why the device has no kernel of its own for a node that needs one, if it has none.
+pub(crate) fn refusal(device: &Target, program: &Program, node: &Node) -> Result<Option<String>> {
+    let (Action::Kernel(..), Some(inputs), Some(outputs)) =
+        (node.op.definition.action, program.operands(&node.inputs), program.types(&node.outputs))
+    else {
+        return Ok(None);
+    };
+    Ok(find_kernel(device, &Site { op: &node.op, inputs: &inputs }, &outputs)?.err())
+}
+
 /// Whether the node runs on the device with no fallback.
 pub(crate) fn runs_on(device: &Target, program: &Program, node: &Node) -> Result<bool> {
     if let Some(alone) = device.narrows_to().and_then(|half| retyped(program, node, half))

@@ -88,7 +88,14 @@ impl Target {
     /// Whether this thread must wait for the work of each op, which would otherwise be queued.
     #[inline]
     pub(crate) fn waits_for_each_op(&self) -> bool {
-        self.0.queue.instance.has_streams() && SYNCHRONOUS.get().unwrap_or(self.0.synchronous)
+        (self.0.queue.instance.has_streams() || self.is_remote())
+            && SYNCHRONOUS.get().unwrap_or(self.0.synchronous)
+    }
+
+    /// Whether another host does its work.
+    #[inline]
+    pub(crate) fn is_remote(&self) -> bool {
+        self.0.queue.instance.remote.is_some()
     }
 
     /// The kernel that copies elements of this size and rank, and the dtype that it knows them as.

@@ -125,6 +125,7 @@ fn infer(site: &Site<'_>) -> Result<Types> {
     };
     let mut inference = Inference { call, outputs: vec![None; definition.outputs] };
     let rule = op.table.infer.expect("registration checked this slot");
+    let _inside = op.plugin.enter_with(|| format!("the shape function of {}", op.name));
     // SAFETY: everything that the call points to outlives it.
     unsafe { op.plugin.check(rule(op.table.state, (&raw mut inference).cast()))? };
     (inference.outputs.into_iter().collect::<Option<_>>()).ok_or_else(|| {

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use plugbay_api::kernel::Attribute as AbiAttribute;
-use plugbay_api::raw::PlugbayAttribute;
+use plugbay_api::raw::{PLUGBAY_KERNEL_UNARRANGED, PlugbayAttribute};
 
 use super::definition::Presence;
 use super::{Definition, qualified_name};
@@ -182,6 +182,17 @@ impl Op {
                 value.escape_ascii()
             ))
         })
+    }
+
+    /// As [`raw_attributes`](Self::raw_attributes), for a kernel with these flags.
+    pub(crate) fn raw_attributes_for(&self, flags: u32) -> Vec<PlugbayAttribute> {
+        if flags & PLUGBAY_KERNEL_UNARRANGED == 0 {
+            return self.raw_attributes();
+        }
+        let stated = self.stated_attributes();
+        (self.named_attributes().filter(|(name, _)| stated.iter().any(|it| it.0 == *name)))
+            .map(|(name, value)| value.to_abi().to_raw(name))
+            .collect()
     }
 
     /// The attributes that a plugin sees. They point into `self` and its definition, on the heap.

@@ -14,6 +14,7 @@ mod other_streams;
 mod partition;
 mod plan;
 mod precision;
+mod remote;
 
 pub(crate) use compiled::{CACHE_OVERRIDE, export};
 pub(crate) use import::{declared_type, import_for_compiler};
@@ -21,3 +22,4 @@ pub(crate) use inputs::check_positional;
 pub(crate) use op_by_op::{declare_outputs, interpret_as_planned, interpret_as_written};
 pub use plan::{NodePlan, Plan, PlanOptions};
 pub use precision::Precision;
+pub(crate) use remote::encode_report;

@@ -12,10 +12,11 @@ use super::op_by_op::correct;
 use super::other_streams::OtherStreams;
 use super::partition::partition;
 use super::precision::fuse_and_narrow;
+use super::remote::{decode_report, plan_remotely};
 use crate::eager::{Scope, Tenancy};
 use crate::executor::{Executable, Use, compile};
 use crate::ir::Module;
-use crate::kernels::{Compiler, OpContext, Profiler, Target, part_of};
+use crate::kernels::{Compiler, OpContext, Profiler, RemotePlan, Target, part_of};
 use crate::ops::{Node, Program};
 use crate::{Code, Device, Error, Precision, Result, Route, Tensor, ValueInfo};
 
@@ -63,8 +64,8 @@ pub struct Plan {
     precision: Precision,
     inputs: Vec<ValueInfo>,
     outputs: Vec<String>,
-    executable: Executable,
-    /// After the executable, which leaves work for them when it is dropped.
+    program: Planned,
+    /// After the program, which leaves work for them when it is dropped.
     other_streams: OtherStreams,
     /// Each node, and why it fell back if only a run showed that it must.
     nodes: Vec<(NodePlan, OnceLock<String>)>,
@@ -72,25 +73,59 @@ pub struct Plan {
     _tenancy: Tenancy,
 }
 
+#[expect(clippy::large_enum_variant, reason = "the large one is the usual one")]
+enum Planned {
+    Here(Executable),
+    /// By the other host that does the device's work.
+    Remotely(RemotePlan),
+}
+
 impl Plan {
     /// `inputs` are those of the model's that runs will give. If `is_dry`, there will be none.
     pub(crate) fn new(
-        mut module: Cow<'_, Module>,
+        module: Cow<'_, Module>,
         inputs: Vec<ValueInfo>,
         device: &Device,
         options: &PlanOptions,
         is_dry: bool,
     ) -> Result<Self> {
-        let strict = options.strict;
         let _span = tracing::trace_span!(target: "plugbay::plan", "plan", name = "plan").entered();
         if device.is_wrapper() {
             let message =
                 format!("{device:?} is a wrapper, which has no plan; use the function's `call`");
             return Err(Error::new(Code::FailedPrecondition, message));
         }
-        let compiler = Compiler::of(device.target());
+        let outputs = module.graph.outputs.iter().map(|output| output.name.clone()).collect();
+        let (program, nodes) = match plan_remotely(&module, &inputs, device, options, is_dry)? {
+            Some(plan) => {
+                let nodes = decode_report(&plan)?;
+                (Planned::Remotely(plan), nodes)
+            }
+            None => Self::plan_here(module, &inputs, device, options, is_dry)?,
+        };
+        Ok(Self {
+            device: device.clone(),
+            strict: options.strict,
+            precision: options.precision,
+            inputs,
+            outputs,
+            program,
+            other_streams: OtherStreams::default(),
+            nodes: nodes.into_iter().map(|node| (node, OnceLock::new())).collect(),
+            _tenancy: Tenancy(device.clone()),
+        })
+    }
+
+    fn plan_here(
+        mut module: Cow<'_, Module>,
+        inputs: &[ValueInfo],
+        device: &Device,
+        options: &PlanOptions,
+        is_dry: bool,
+    ) -> Result<(Planned, Vec<NodePlan>)> {
+        let (compiler, strict) = (Compiler::of(device.target()), options.strict);
         let import = if compiler.is_some() { import_for_compiler } else { import };
-        let (mut program, sources) = import(&module, &inputs, device)?;
+        let (mut program, sources) = import(&module, inputs, device)?;
         // With the program as their only holder, weights are freed as they reach the device.
         if let Cow::Owned(module) = &mut module {
             module.graph.initializers.clear();
@@ -114,18 +149,15 @@ impl Plan {
         };
         let (executable, decisions) = compile(device.target(), program, Use::Model, strict, &name)?;
 
-        let mut nodes: Vec<(NodePlan, _)> = Vec::with_capacity(sources.len());
+        let mut nodes: Vec<NodePlan> = Vec::with_capacity(sources.len());
         for Origin { name, op, depth, part } in sources {
-            if let Some((holder, _)) = nodes.last_mut().filter(|(last, _)| last.depth < depth) {
+            if let Some(holder) = nodes.last_mut().filter(|last| last.depth < depth) {
                 holder.route = Route::Nested;
             }
             let (route, kernels, reason) = (Route::Folded, vec![], None);
             let is_narrowed = narrowed.contains(&nodes.len());
             let precision = if is_narrowed { options.precision } else { Precision::default() };
-            nodes.push((
-                NodePlan { name, op, depth, part, route, kernels, reason, precision },
-                OnceLock::new(),
-            ));
+            nodes.push(NodePlan { name, op, depth, part, route, kernels, reason, precision });
         }
         for decision in &decisions {
             // A Gemm that fuses back into one op is among that op's origins twice.
@@ -138,7 +170,7 @@ impl Plan {
                 decision.route
             };
             for origin in origins {
-                let node = &mut nodes[origin].0;
+                let node = &mut nodes[origin];
                 let several = route == Route::Kernel && node.route == Route::Kernel;
                 node.route = if several { Route::Decomposed } else { node.route.max(route) };
                 if route == Route::Compiled {
@@ -148,18 +180,7 @@ impl Plan {
                 node.reason = node.reason.take().or_else(|| decision.reason.clone());
             }
         }
-        let outputs = module.graph.outputs.iter().map(|output| output.name.clone()).collect();
-        Ok(Self {
-            device: device.clone(),
-            strict,
-            precision: options.precision,
-            inputs,
-            outputs,
-            executable,
-            other_streams: OtherStreams::default(),
-            nodes,
-            _tenancy: Tenancy(device.clone()),
-        })
+        Ok((Planned::Here(executable), nodes))
     }
 
     /// What each run must be given.
@@ -170,6 +191,11 @@ impl Plan {
     /// How each of the model's nodes runs. A node that was planned for the device shows as fallback
     /// once a run has had to make one of its inputs contiguous on the CPU, or route it there.
     pub fn nodes(&self) -> Vec<NodePlan> {
+        if let Planned::Remotely(plan) = &self.program
+            && let Ok(nodes) = decode_report(plan)
+        {
+            return nodes;
+        }
         let report = |(node, late): &(NodePlan, OnceLock<String>)| match node
             .reason
             .as_ref()
@@ -215,7 +241,7 @@ impl Plan {
     /// Whether it is known to do the same work whenever its inputs have the same shapes.
     #[doc(hidden)]
     pub fn is_straight(&self) -> bool {
-        self.executable.is_straight()
+        matches!(&self.program, Planned::Here(executable) if executable.is_straight())
     }
 
     /// As `run`, with each launch timed and waited for.
@@ -245,9 +271,17 @@ impl Plan {
         }
         let behind = (!device.is_cpu()).then(|| device.cpu().queue().begin_run());
         let _runs = (device.queue().begin_run(), behind);
-        let data = tensors.iter().map(|tensor| tensor.to_datum(device)).collect::<Result<_>>()?;
+        let data = tensors.iter().map(|tensor| tensor.to_datum(device));
+        let data = data.collect::<Result<Vec<_>>>()?;
         let context = OpContext { strict: self.strict, profiler, ..device.context() };
-        let outcome = self.executable.run(&context, data);
+        let outcome = match &self.program {
+            Planned::Here(executable) => executable.run(&context, data),
+            // The other host explains its own errors.
+            Planned::Remotely(plan) => {
+                let outputs = plan.run(&context, &data, self.outputs.len())?;
+                return Ok(outputs.into_iter().map(|view| device.tensor(view)).collect());
+            }
+        };
         let outcome = outcome.map_err(|error| explain(error, &self.inputs, tensors))?;
         for (origins, reason) in outcome.fallbacks {
             for (node, late) in origins.iter().map(|&origin| &self.nodes[origin]) {

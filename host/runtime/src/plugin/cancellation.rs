@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::Mutex;
 use plugbay_api::raw::{Growable, PlugbayContext};
 
+use super::activity;
 use crate::{Code, Error, Result};
 
 /// A flag that makes long calls fail with [`Code::Cancelled`]. Clones share it.
@@ -42,10 +43,12 @@ impl Default for Cancellation {
 impl Cancellation {
     fn new(host_heeds: bool, parents: Vec<Self>) -> Self {
         unsafe extern "C" fn is_cancelled(context: *const PlugbayContext) -> u32 {
+            activity::show_life();
             // SAFETY: plugins pass back the pointer from `raw`, which starts a live `State`.
             unsafe { &*context.cast::<State>() }.is_cancelled().into()
         }
         unsafe extern "C" fn report_progress(context: *const PlugbayContext, bytes: u64) {
+            activity::show_life();
             // SAFETY: as above.
             let listener = unsafe { &*context.cast::<State>() }.listener.lock();
             listener.inspect(|listener| listener(bytes));

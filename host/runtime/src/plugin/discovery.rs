@@ -53,7 +53,7 @@ pub(crate) fn load_packaged(registry: &Registry, found: Vec<(PathBuf, Option<Str
 ///
 /// The kernel is asked because `dladdr` gives a name as it was typed, which may be relative to a
 /// working directory that has since changed.
-fn own_folder() -> Option<PathBuf> {
+pub(crate) fn own_folder() -> Option<PathBuf> {
     let address = own_folder as *const () as usize;
     let maps = BufReader::new(fs::File::open("/proc/self/maps").ok()?);
     maps.split(b'\n').map_while(Result::ok).find_map(|line| {

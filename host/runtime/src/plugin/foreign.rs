@@ -62,9 +62,10 @@ impl ForeignPlugin {
 
     /// # Safety
     /// `host` is a table that was made for an init.
-    pub(super) unsafe fn init(self, host: *const PlugbayHost) -> *mut PlugbayError {
+    pub(crate) unsafe fn init(self, host: *const PlugbayHost, version: &str) -> *mut PlugbayError {
         let declared = PlugbayPlugin {
             name: self.name.as_str().into(),
+            version: version.into(),
             description: self.description.as_str().into(),
             ..Growable::EMPTY
         };

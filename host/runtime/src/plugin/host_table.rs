@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::{ptr, slice};
 
 use parking_lot::Mutex;
+use plugbay_api::Host;
 use plugbay_api::fs::Entry;
 use plugbay_api::raw::*;
 
@@ -112,8 +113,21 @@ impl HostTable {
         }
         let host = Self::new(Arc::clone(&self.0.services));
         host.set_identity(name, merged);
-        *host.0.secret_keys.lock() = self.0.secret_keys.lock().clone();
+        host.inherit_secrets(self);
         Ok(host)
+    }
+
+    /// Hides the options that `other` hides.
+    pub(super) fn inherit_secrets(&self, other: &Self) {
+        let keys = other.0.secret_keys.lock().clone();
+        self.0.secret_keys.lock().extend(keys);
+    }
+
+    /// What serves `open_uri` for a table that the host gave, and for its runtime as a whole.
+    pub(crate) fn uris_of(host: &Host) -> [Option<Weak<dyn OpenUri>>; 2] {
+        // SAFETY: a `Host` in this crate has one of the host's own tables, and keeps it alive.
+        let State { files, services, .. } = unsafe { state(host.raw()) };
+        [files.get().or(services.files.get()), services.files.get()].map(Option::<&_>::cloned)
     }
 
     /// Makes this instance read URIs through `files`, whose options may not be the runtime's.
@@ -177,6 +191,7 @@ const TABLE: PlugbayHost = PlugbayHost {
     retain: Some(retain),
     release: Some(release),
     extension: Some(extension),
+    register_connector: Some(register_connector),
 };
 
 /// What a callback returns to a plugin.
@@ -235,6 +250,7 @@ registration_slots! {
     register_kernel(PlugbayKernel) => add_kernel;
     register_op(PlugbayOp) => add_op;
     register_filesystem(PlugbayFilesystem) => add_filesystem;
+    register_connector(PlugbayConnector) => add_connector;
 }
 
 unsafe extern "C" fn error(code: u32, message: PlugbayStr) -> Status {

@@ -37,7 +37,7 @@ pub(super) fn map(path: &Path) -> Result<Mmap> {
 }
 
 /// A plugin's init: it takes the host's table, and returns an error or null.
-pub(super) type Init = Box<dyn FnOnce(*const PlugbayHost) -> *mut PlugbayError>;
+pub(crate) type Init = Box<dyn FnOnce(*const PlugbayHost) -> *mut PlugbayError>;
 
 /// Loads the library whose bytes are `image`, for good, itself or through one of `loaders`.
 ///
@@ -69,7 +69,7 @@ pub(super) unsafe fn open(
     };
     let plugin = loader.load(&ForeignLibrary { path, image, entry_point: loader.entry_point() })?;
     // SAFETY: the caller's promise.
-    Ok(Box::new(move |host| unsafe { plugin.init(host) }))
+    Ok(Box::new(move |host| unsafe { plugin.init(host, "") }))
 }
 
 /// Loads a library for good, and finds a symbol. `if_undefined` is the remedy for one that it needs

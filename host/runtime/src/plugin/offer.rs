@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 
 use plugbay_api::kernel::Attribute;
 use plugbay_api::raw::{
-    PlugbayDeviceKind, PlugbayError, PlugbayFilesystem, PlugbayKernel, PlugbayOp,
+    PlugbayConnector, PlugbayDeviceKind, PlugbayError, PlugbayFilesystem, PlugbayKernel, PlugbayOp,
 };
 
+use super::activity::{self, Inside, Label};
 use super::{Generation, HostTable, OptionInfo};
 use crate::{Code, DType, Error, Result, spelling};
 
@@ -26,9 +27,22 @@ pub(crate) struct Plugin {
     pub(super) destroy: Option<unsafe extern "C" fn(*mut c_void)>,
     /// The table that its init received.
     pub host: HostTable,
+    /// If it stands for one address, the plugin whose connector made it.
+    pub(super) _origin: Option<Arc<Self>>,
 }
 
 impl Plugin {
+    /// Notes, for the report of a crash, that this thread is in one of its slots.
+    #[inline]
+    pub(crate) fn enter(&self, slot: &str) -> Option<Inside> {
+        activity::enter(&self.name, slot)
+    }
+
+    /// The same, for a name that costs something to make.
+    pub(crate) fn enter_with(&self, slot: impl FnOnce() -> String) -> Option<Inside> {
+        activity::is_recorded().then(|| self.enter(&slot())).flatten()
+    }
+
     /// Turns what one of the plugin's callbacks returned into a result that names the plugin.
     ///
     /// # Safety
@@ -66,6 +80,7 @@ impl Plugin {
 impl Drop for Plugin {
     fn drop(&mut self) {
         if let Some(destroy) = self.destroy.filter(|_| self.may_use(self.born)) {
+            let _inside = self.enter("destroy");
             // SAFETY: everything that the plugin made holds it, so all of that is gone.
             unsafe { destroy(self.state) }
         }
@@ -108,6 +123,13 @@ pub(crate) struct Scheme {
     pub table: PlugbayFilesystem,
 }
 
+/// A registered scheme of devices' addresses.
+pub(crate) struct Connector {
+    pub plugin: Arc<Plugin>,
+    pub scheme: String,
+    pub table: PlugbayConnector,
+}
+
 /// A registered kernel.
 pub(crate) struct Kernel {
     pub plugin: Arc<Plugin>,
@@ -117,6 +139,7 @@ pub(crate) struct Kernel {
     pub native_interface: String,
     pub dtypes: Vec<DType>,
     pub table: PlugbayKernel,
+    pub label: Label,
 }
 
 /// A registered form of a custom op.
@@ -142,7 +165,7 @@ pub(crate) enum Declared {
 }
 
 impl Declared {
-    pub(super) fn copy(value: Attribute<'_>) -> Option<Self> {
+    pub(crate) fn copy(value: Attribute<'_>) -> Option<Self> {
         Some(match value {
             Attribute::Int(value) => Self::Int(value),
             Attribute::Float(value) => Self::Float(value),
@@ -167,14 +190,15 @@ macro_rules! shared_between_threads {
         unsafe impl Sync for $name {}
     )*};
 }
-shared_between_threads!(Plugin, DeviceKind, Scheme, Kernel, CustomOp);
+shared_between_threads!(Plugin, DeviceKind, Scheme, Connector, Kernel, CustomOp);
 
 /// Everything that one plugin registered.
-pub(super) struct Offer {
+pub(crate) struct Offer {
     pub plugin: Arc<Plugin>,
     pub options: Vec<OptionInfo>,
     pub kinds: Vec<Arc<DeviceKind>>,
     pub schemes: Vec<Arc<Scheme>>,
+    pub connectors: Vec<Arc<Connector>>,
     pub kernels: Vec<Arc<Kernel>>,
     pub ops: Vec<Arc<CustomOp>>,
 }
@@ -184,6 +208,7 @@ impl Offer {
     pub(super) fn claims(&self) -> impl Iterator<Item = String> {
         (self.kinds.iter().map(|kind| format!("the device kind {}", kind.name)))
             .chain(self.schemes.iter().map(|scheme| format!("the scheme {}://", scheme.name)))
+            .chain(self.connectors.iter().map(|it| format!("the devices at {}://", it.scheme)))
             .chain(
                 self.ops
                     .iter()

@@ -6,10 +6,12 @@ use std::sync::Arc;
 use plugbay_api::kernel::Attribute;
 use plugbay_api::raw::*;
 
+use super::activity::Label;
 use super::offer::{Declared, Offer, canonical_domain};
 use super::secrets::{PLACEHOLDER, hide_in_uri};
 use super::{
-    CustomOp, DeviceKind, Generation, HostTable, Kernel, OptionInfo, Options, Plugin, Scheme,
+    Connector, CustomOp, DeviceKind, Generation, HostTable, Kernel, OptionInfo, Options, Plugin,
+    Scheme,
 };
 use crate::{Code, Error, Result};
 
@@ -22,6 +24,8 @@ pub(super) struct Transaction {
     options: BTreeMap<String, Options>,
     /// Options for this plugin, whatever its name, which stand over those.
     overrides: Options,
+    /// For a connector's `connect`, its plugin.
+    origin: Option<Arc<Plugin>>,
     offer: Option<Offer>,
     first_failure: Option<Error>,
 }
@@ -37,7 +41,14 @@ macro_rules! require {
 
 impl Transaction {
     pub(super) fn new(options: BTreeMap<String, Options>, overrides: Options) -> Self {
-        Self { options, overrides, offer: None, first_failure: None }
+        Self { options, overrides, origin: None, offer: None, first_failure: None }
+    }
+
+    /// For the `connect` of one of `origin`'s connectors.
+    pub(super) fn connecting(origin: &Arc<Plugin>, address: &str) -> Self {
+        let mut options = origin.host.options().cloned().unwrap_or_default();
+        options.insert("#address".into(), address.into());
+        Self { origin: Some(Arc::clone(origin)), ..Self::new(BTreeMap::new(), options) }
     }
 
     /// Runs one registration, and remembers a failure even if the plugin ignores it.
@@ -47,9 +58,11 @@ impl Transaction {
 
     /// Ends the transaction with what init returned.
     pub(super) fn finish(self, returned: Result<()>) -> Result<Offer> {
-        let failure = self
-            .first_failure
-            .or_else(|| returned.err().map(|error| error.context("its init failed")));
+        let explain = |error: Error| match self.origin {
+            None => error.context("its init failed"),
+            Some(_) => error,
+        };
+        let failure = self.first_failure.or_else(|| returned.err().map(explain));
         let offer = match (self.offer, failure) {
             (Some(offer), None) => offer,
             (Some(offer), Some(error)) => return Err(offer.plugin.blame(error)),
@@ -99,6 +112,7 @@ impl Transaction {
         let mut options = self.options.remove(&name).unwrap_or_default();
         options.append(&mut self.overrides);
         host.set_identity(name.clone(), options);
+        self.origin.iter().for_each(|origin| host.inherit_secrets(&origin.host));
         let plugin = Arc::new(Plugin {
             name,
             version,
@@ -108,9 +122,10 @@ impl Transaction {
             state: plugin.state,
             destroy: plugin.destroy,
             host,
+            _origin: self.origin.clone(),
         });
-        let (options, kinds, schemes, kernels, ops) = Default::default();
-        self.offer = Some(Offer { plugin, options, kinds, schemes, kernels, ops });
+        let (options, kinds, schemes, connectors, kernels, ops) = Default::default();
+        self.offer = Some(Offer { plugin, options, kinds, schemes, connectors, kernels, ops });
         Ok(())
     }
 
@@ -190,6 +205,18 @@ impl Transaction {
         Ok(())
     }
 
+    pub(super) unsafe fn add_connector(&mut self, table: *const PlugbayConnector) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let (table, scheme) =
+            unsafe { copy(table, "PlugbayConnector").map(|table| (table, table.scheme.text()))? };
+        check_name("the scheme", &scheme, "-_")?;
+        require!(table: "PlugbayConnector", "it is required", connect);
+        let offer = self.offer()?;
+        let plugin = Arc::clone(&offer.plugin);
+        offer.connectors.push(Arc::new(Connector { plugin, scheme, table }));
+        Ok(())
+    }
+
     pub(super) unsafe fn add_kernel(&mut self, table: *const PlugbayKernel) -> Result<()> {
         let offer = self.offer()?;
         // SAFETY: the caller's promise.
@@ -206,6 +233,7 @@ impl Transaction {
                     .map(|&dtype| dtype.into())
                     .collect(),
                 table,
+                label: Label::new(&offer.plugin.name, &format!("the {} kernel", table.op.text())),
             }
         };
         let table = kernel.table;

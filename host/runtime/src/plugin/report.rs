@@ -77,6 +77,8 @@ pub struct PluginInfo {
     pub path: Option<PathBuf>,
     /// Where it came from.
     pub source: PluginSource,
+    /// Whether it runs in a child process.
+    pub is_isolated: bool,
     /// What became of it.
     pub status: PluginStatus,
     /// Why it is not loaded or, if it is, which of its offers are not used, and why.

@@ -21,6 +21,9 @@ const MOST_LOOKAHEAD: usize = 1 << 20;
 /// A query parameter with one of these in its name is taken to grant access, on any scheme.
 const SIGNED: [&[u8]; 6] = [b"sig", b"token", b"credential", b"secret", b"password", b"key"];
 
+/// The schemes in which whatever stands before an `@` is a secret.
+const WEB: [&[u8]; 3] = [b"http", b"https", b"grpc"];
+
 /// What a run of bytes is, which says where an address in it ends.
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -112,7 +115,7 @@ fn find(text: &[u8], kind: Kind) -> Vec<Range<usize>> {
     found
 }
 
-/// The length of the `://` at `at`, or of what was typed for it, and whether it follows `http(s)`.
+/// The length of the `://` at `at`, or of what was typed for it, and whether it follows one of [`WEB`].
 fn scheme_mark(text: &[u8], at: usize) -> Option<(usize, bool)> {
     let (before, rest) = text.split_at(at);
     let length = match rest {
@@ -122,7 +125,7 @@ fn scheme_mark(text: &[u8], at: usize) -> Option<(usize, bool)> {
         _ => return None,
     };
     let scheme = before.rsplit(|byte| !byte.is_ascii_alphabetic()).next().unwrap_or_default();
-    let is_web = scheme.eq_ignore_ascii_case(b"http") || scheme.eq_ignore_ascii_case(b"https");
+    let is_web = WEB.iter().any(|web| scheme.eq_ignore_ascii_case(web));
     (is_web || rest.starts_with(b":/")).then_some((length, is_web))
 }
 

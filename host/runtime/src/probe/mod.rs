@@ -10,8 +10,10 @@ use std::time::{Duration, Instant};
 use plugbay_api::raw::{PlugbayAttribute, PlugbayDeviceKind, PlugbayHost, PlugbayKernel};
 
 pub use self::compiler::{Part, Sketch, SketchNode, compiler_opset, redirect_cache};
+pub use crate::child::set_child_builder;
 use crate::kernels::{Profiler, rewritten, runs_on};
 use crate::ops::{self, Action, Builder, Facts, Node, Op, Operand, Program, Role, Site, Type};
+pub use crate::plugin::activity::{Activity, record_activity, signal_name, suspect_activity};
 use crate::{
     Array, Attribute, DType, Device, DeviceInfo, Plan, Result, Runtime, Tensor, device, plugin,
 };
@@ -45,6 +47,16 @@ impl Kind {
     pub fn list(&self) -> Result<Vec<DeviceInfo>> {
         device::list(&self.0)
     }
+}
+
+/// ONNX's number for a dtype.
+pub fn dtype_to_onnx(dtype: DType) -> i64 {
+    crate::ir::dtype_to_onnx(dtype)
+}
+
+/// Connects to a device's address, and makes what is registered for it the runtime's first plugin.
+pub fn load_address(runtime: &Runtime, address: &str) -> Result<()> {
+    runtime.registry().load_address(address)
 }
 
 /// A registered kernel. It keeps its plugin loaded.
@@ -125,9 +137,9 @@ impl Form {
 pub struct Use(Op);
 
 impl Use {
-    /// The attributes that a kernel sees. They point into `self`.
-    pub fn raw_attributes(&self) -> Vec<PlugbayAttribute> {
-        self.0.raw_attributes()
+    /// The attributes that a kernel with these flags sees. They point into `self`.
+    pub fn raw_attributes(&self, flags: u32) -> Vec<PlugbayAttribute> {
+        self.0.raw_attributes_for(flags)
     }
 
     /// Whether a kernel sees this attribute.

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use plugbay_api::fs::EntryCollector;
 use plugbay_api::raw::*;
 pub(super) use reading::OpenReader;
-use tracing::{Span, trace_span};
+use tracing::trace_span;
 pub(super) use versions::token;
 pub(super) use writing::{OpenWriter, WriteRequest};
 
@@ -54,6 +54,7 @@ impl Instance {
         let (mut handle, mut kept) = (state, declared);
         if let Some(open) = open {
             let _span = trace_span!(target: "plugbay::io", "io", name = "open filesystem", uri = %scheme.name).entered();
+            let _inside = scheme.plugin.enter("open");
             // SAFETY: the slot's contract; the instance keeps `host`.
             unsafe { Error::check(open(state, host.raw(), &mut kept, &mut handle)) }
                 .map_err(|error| scheme.plugin.blame(host.censor(error)))?;
@@ -76,6 +77,7 @@ impl Instance {
         call: impl FnOnce(&PlugbayFilesystem, *const PlugbayContext) -> *mut PlugbayError,
     ) -> Result<()> {
         let Scheme { plugin, table, .. } = &*self.scheme;
+        let _inside = plugin.enter(span.name);
         let allowed = plugin.check_use(self.born).and_then(|()| cancellation.check());
         // SAFETY: the caller's promise.
         let called = || unsafe { Error::check(call(table, cancellation.raw())) };
@@ -85,7 +87,7 @@ impl Instance {
             let message = secrets::hide_those_of(uri.as_bytes(), error.message());
             plugin.blame(error.with_message(message))
         };
-        (allowed.and_then(|()| span.in_scope(called).map_err(blame)))
+        (allowed.and_then(|()| span.traced.in_scope(called).map_err(blame)))
             .map_err(|error| error.context(uri))
     }
 
@@ -95,6 +97,7 @@ impl Instance {
     /// `close` is the slot for `handle`, which is not used again.
     unsafe fn close(&self, close: Close, handle: Handle) {
         if let Some(close) = close.filter(|_| self.scheme.plugin.may_use(self.born)) {
+            let _inside = self.scheme.plugin.enter("close");
             // SAFETY: the caller's promise.
             unsafe { close(handle.0) }
         }
@@ -116,8 +119,14 @@ impl Drop for Instance {
     }
 }
 
+/// One call, for a trace and for the report of a crash.
+struct Span {
+    name: &'static str,
+    traced: tracing::Span,
+}
+
 fn span(name: &'static str, uri: &Uri, bytes: Option<u64>) -> Span {
-    trace_span!(target: "plugbay::io", "io", name, uri = %uri, bytes)
+    Span { name, traced: trace_span!(target: "plugbay::io", "io", name, uri = %uri, bytes) }
 }
 
 impl Place {

@@ -56,7 +56,7 @@ impl OpenReader {
                 slot(table.read)(self.handle.0, context, offset, buffer, length, &mut count)
             })?;
         }
-        span.record("bytes", count);
+        span.traced.record("bytes", count);
         if count > length {
             let how = format_args!("read claimed {count} bytes where {length} were asked for");
             return Err(self.instance.broke_contract(&self.uri, how));

@@ -95,7 +95,7 @@ impl OpenWriter {
                     slot(table.write)(self.handle.0, context, address, length, &mut count)
                 })?;
             }
-            span.record("bytes", count);
+            span.traced.record("bytes", count);
             if count == 0 || count > length {
                 let how = format_args!("write claimed to take {count} of {length} bytes");
                 return Err(instance.broke_contract(uri, how));

@@ -1,32 +1,69 @@
 //! A runtime's plugins, and which of them wins each name.
 
-use std::collections::{BTreeMap, HashMap};
+mod addresses;
+mod report;
+
+use std::collections::BTreeMap;
 use std::num::NonZeroUsize;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use arc_swap::ArcSwap;
 use memmap2::Mmap;
-use plugbay_api::fs::Capabilities;
 use plugbay_api::raw::PlugbayInit;
 
 use super::host_table::Services;
-use super::offer::{Offer, check_options};
+use super::offer::check_options;
 use super::pool::Pool;
 use super::registration::Transaction;
 use super::*;
 use crate::{Code, Error, Result, escape, spelling};
 
+/// A file that is found under such a name is loaded in a child process.
+const ISOLATED_SUFFIX: &[u8] = b".isolated.so";
+
+/// Loads a plugin in a child process, and gives an init that stands for it.
+pub(crate) type Isolate = fn(Isolation) -> Result<Init>;
+
+/// What such a child needs.
+pub(crate) struct Isolation {
+    pub path: PathBuf,
+    /// Every plugin's options, and those that stand over them for this one.
+    pub options: (BTreeMap<String, Options>, Options),
+    pub threads: usize,
+    pub owners: Owners,
+}
+
+/// Finds the plugins that register kinds of device, for as long as their runtime lasts.
+pub(crate) struct Owners(Weak<Records>);
+
+impl Owners {
+    /// The file of the one that has this kind, and its options.
+    pub(crate) fn of(&self, kind: &str) -> Option<(PathBuf, Options)> {
+        let records = self.0.upgrade()?.load_full();
+        let has_it = |(_, offer): &(_, &Offer)| offer.kinds.iter().any(|it| it.name == kind);
+        let (record, offer) = active(&records).into_iter().find(has_it)?;
+        Some((record.path.clone()?, offer.plugin.host.options()?.clone()))
+    }
+}
+
+type Records = ArcSwap<Vec<Arc<Record>>>;
+
 /// Plugins can be added while others are in use. Readers take no lock, so a fork cannot leave one held.
+#[derive(Clone)]
 pub(crate) struct Registry {
     services: Arc<Services>,
     /// Option values by plugin name.
     options: BTreeMap<String, Options>,
-    loaders: Vec<Box<dyn ForeignLoader>>,
+    loaders: Arc<[Box<dyn ForeignLoader>]>,
+    isolate: Isolate,
     /// In order of precedence.
-    records: ArcSwap<Vec<Arc<Record>>>,
-    revision: AtomicU64,
+    records: Arc<Records>,
+    revision: Arc<AtomicU64>,
+    /// In the clone for a device that was opened by its address, what was registered for that.
+    connected: Option<Arc<Offer>>,
 }
 
 /// One attempt to load a plugin.
@@ -35,6 +72,7 @@ struct Record {
     /// Orders the folders of one source.
     position: usize,
     path: Option<PathBuf>,
+    is_isolated: bool,
     outcome: Outcome,
 }
 
@@ -75,15 +113,11 @@ impl Registry {
         threads: NonZeroUsize,
         options: BTreeMap<String, Options>,
         loaders: Vec<Box<dyn ForeignLoader>>,
+        isolate: Isolate,
     ) -> Self {
         let services = Arc::new(Services { pool: Pool::new(threads), files: OnceLock::new() });
-        Self {
-            services,
-            options,
-            loaders,
-            records: ArcSwap::default(),
-            revision: AtomicU64::new(0),
-        }
+        let (records, revision, connected) = Default::default();
+        Self { services, options, loaders: loaders.into(), isolate, records, revision, connected }
     }
 
     /// Lets plugins read URIs, for as long as `files` lives.
@@ -103,13 +137,19 @@ impl Registry {
 
     /// Loads a plugin that the user named, with `options` over those that the runtime has for it.
     /// Returns its name.
-    pub(crate) fn load_explicit(&self, path: &Path, options: &Options) -> Result<String> {
-        let loaded = self.load_file(path, PluginSource::Explicit, 0, options);
+    pub(crate) fn load_explicit(
+        &self,
+        path: &Path,
+        options: &Options,
+        is_isolated: bool,
+    ) -> Result<String> {
+        let loaded = self.load_file(path, (PluginSource::Explicit, 0), options, is_isolated);
         loaded.map_err(|error| error.context(format_args!("cannot load {}", shown(path))))
     }
 
     pub(super) fn load_discovered(&self, path: &Path, source: PluginSource, position: usize) {
-        if let Err(error) = self.load_file(path, source, position, &Options::new()) {
+        let is_isolated = path.as_os_str().as_bytes().ends_with(ISOLATED_SUFFIX);
+        if let Err(error) = self.load_file(path, (source, position), &Options::new(), is_isolated) {
             self.refuse(path, source, position, error.to_string());
         }
     }
@@ -130,6 +170,7 @@ impl Registry {
             source,
             position: 0,
             path: None,
+            is_isolated: false,
             outcome: Outcome::Loaded(offer, None),
         })?;
         Ok(name)
@@ -148,6 +189,7 @@ impl Registry {
             source,
             position,
             path: Some(path.into()),
+            is_isolated: false,
             outcome: Outcome::Refused(reason),
         });
     }
@@ -155,29 +197,44 @@ impl Registry {
     fn load_file(
         &self,
         path: &Path,
-        source: PluginSource,
-        position: usize,
+        (source, position): (PluginSource, usize),
         options: &Options,
+        is_isolated: bool,
     ) -> Result<String> {
         let image = Arc::new(library::map(path)?);
-        let record = |outcome| Record { source, position, path: Some(path.into()), outcome };
+        let record =
+            |outcome| Record { source, position, path: Some(path.into()), is_isolated, outcome };
+        // A plugin that is to take precedence runs where it was asked to.
+        let serves = |earlier: &Record| {
+            earlier.is_isolated == is_isolated || earlier.rank() < (source, position)
+        };
         let find_twin = || {
             self.records.load().iter().find_map(|earlier| match &earlier.outcome {
-                Outcome::Loaded(offer, Some(bytes)) if bytes[..] == image[..] => {
+                Outcome::Loaded(offer, Some(bytes))
+                    if serves(earlier) && bytes[..] == image[..] =>
+                {
                     Some((Arc::clone(earlier), Arc::clone(offer)))
                 }
                 _ => None,
             })
         };
         let Some((twin, offer)) = find_twin() else {
+            let loading =
+                activity::enter("", &path.file_name().unwrap_or_default().to_string_lossy());
             // SAFETY: a plugin is native code that the user chose to trust.
-            let offer =
-                unsafe { self.initialise(library::open(path, &image, &self.loaders)?, options)? };
+            let offer = unsafe {
+                let init = match is_isolated {
+                    true => (self.isolate)(self.isolation(path, options)?)?,
+                    false => library::open(path, &image, &self.loaders)?,
+                };
+                self.initialise(init, options)?
+            };
+            drop(loading);
             let name = offer.plugin.name.clone();
             let added = self.add(record(Outcome::Loaded(offer, Some(Arc::clone(&image)))));
             if added.is_err() && find_twin().is_some() {
                 // Another thread has just loaded the same bytes.
-                return self.load_file(path, source, position, options);
+                return self.load_file(path, (source, position), options, is_isolated);
             }
             added?;
             tracing::debug!("loaded plugin {name} from {}", shown(path));
@@ -198,6 +255,16 @@ impl Registry {
             self.add(record(Outcome::Duplicate(format!("the same bytes as {}", twin.origin()))))?;
         }
         Ok(offer.plugin.name.clone())
+    }
+
+    fn isolation(&self, path: &Path, options: &Options) -> Result<Isolation> {
+        Ok(Isolation {
+            // The child may be started again, after the working directory has changed.
+            path: std::path::absolute(path)?,
+            options: (self.options.clone(), options.clone()),
+            threads: self.pool().threads(),
+            owners: Owners(Arc::downgrade(&self.records)),
+        })
     }
 
     /// # Safety
@@ -299,6 +366,20 @@ impl Registry {
         kinds
     }
 
+    /// The kind `cpu` that runs in this process, even if an isolated plugin has taken its name.
+    pub(crate) fn own_cpu(&self) -> Option<Arc<DeviceKind>> {
+        let mut records = Vec::clone(&self.records.load());
+        records.retain(|record| !record.is_isolated);
+        let mut kinds = active(&records).into_iter().flat_map(|(_, offer)| &offer.kinds);
+        kinds.find(|kind| kind.name == "cpu").cloned()
+    }
+
+    /// What the plugin with this name registered.
+    pub(crate) fn offer_of(&self, plugin: &str) -> Option<Arc<Offer>> {
+        let records = self.records.load();
+        records.iter().filter_map(|it| it.offer()).find(|it| it.plugin.name == plugin).cloned()
+    }
+
     /// The winner of each scheme, in name order. Cache it by [`revision`](Self::revision).
     pub(crate) fn schemes(&self) -> Vec<Arc<Scheme>> {
         let mut schemes = self.gather(|offer| &offer.schemes, |_| true);
@@ -309,23 +390,44 @@ impl Registry {
 
     /// The forms of a custom op, best plugin first.
     pub(crate) fn custom_ops(&self, domain: &str, name: &str) -> Vec<Arc<CustomOp>> {
-        self.gather(|offer| &offer.ops, |op| op.name == name && op.domain == domain)
+        self.custom_ops_where(|op| op.name == name && op.domain == domain)
+    }
+
+    /// The custom ops that are `wanted`, best plugin first. Those of this host go before another's.
+    pub(crate) fn custom_ops_where(
+        &self,
+        wanted: impl Fn(&CustomOp) -> bool,
+    ) -> Vec<Arc<CustomOp>> {
+        let mut ops = self.gather(|offer| &offer.ops, &wanted);
+        let theirs = self.connected.iter().flat_map(|offer| &offer.ops);
+        ops.extend(theirs.filter(|op| wanted(op)).cloned());
+        ops
     }
 
     /// The kernels that the plugin with this name registered.
     pub(crate) fn kernels_of(&self, plugin: &str) -> Vec<Arc<Kernel>> {
-        self.gather(|offer| &offer.kernels, |kernel| kernel.plugin.name == plugin)
+        self.offer_of(plugin).map_or_else(Vec::new, |offer| offer.kernels.clone())
     }
 
     /// The kernels for an op on a kind of device: those of plugins that were named, then its
     /// owner's, then the rest. The owner's stay with a device that was open when it was shadowed.
     pub(crate) fn kernels(&self, kind: &DeviceKind, domain: &str, op: &str) -> Vec<Arc<Kernel>> {
+        self.kernels_where(kind, |kernel| kernel.op == op && kernel.domain == domain)
+    }
+
+    /// As [`kernels`](Self::kernels), for any ops.
+    pub(crate) fn kernels_where(
+        &self,
+        kind: &DeviceKind,
+        wanted: impl Fn(&Kernel) -> bool,
+    ) -> Vec<Arc<Kernel>> {
         let records = self.records.load();
         let owns = |offer: &Offer| Arc::ptr_eq(&offer.plugin, &kind.plugin);
         let (named, found): (Vec<_>, Vec<_>) = (active(&records).into_iter())
             .filter(|(_, offer)| !owns(offer))
             .partition(|(record, _)| record.source == PluginSource::Explicit);
-        let owner = records.iter().find_map(|record| record.offer().filter(|offer| owns(offer)));
+        let mut offers = records.iter().filter_map(|record| record.offer()).chain(&self.connected);
+        let owner = offers.find(|offer| owns(offer));
         (named
             .iter()
             .map(|pair| pair.1)
@@ -337,9 +439,7 @@ impl Registry {
                 .iter()
                 .filter(move |kernel| owns(offer) || !kernel.native_interface.is_empty())
         })
-        .filter(|kernel| {
-            kernel.op == op && kernel.domain == domain && kernel.device_kind == kind.name
-        })
+        .filter(|kernel| wanted(kernel) && kernel.device_kind == kind.name)
         .cloned()
         .collect()
     }
@@ -354,77 +454,6 @@ impl Registry {
             _ => None,
         };
         self.records.load().iter().filter_map(line).collect()
-    }
-
-    /// Every plugin that was found or named, in order of precedence.
-    pub(crate) fn report(&self) -> Vec<PluginInfo> {
-        let records = self.records.load();
-        let mut holders: HashMap<String, &Record> = HashMap::new();
-        let mut report = Vec::new();
-        for record in records.iter() {
-            let (status, notes) = match &record.outcome {
-                Outcome::Refused(reason) => (PluginStatus::Refused, vec![reason.clone()]),
-                Outcome::Duplicate(reason) => (PluginStatus::Duplicate, vec![reason.clone()]),
-                Outcome::Loaded(offer, _) => {
-                    let mut lost = |claim: String| {
-                        let holder = *holders.entry(claim.clone()).or_insert(record);
-                        (!std::ptr::eq(holder, &**record))
-                            .then(|| format!("{claim} went to {}", holder.origin()))
-                    };
-                    match lost(format!("the name {}", offer.plugin.name)) {
-                        Some(note) => (PluginStatus::Shadowed, vec![note]),
-                        None => (PluginStatus::Loaded, offer.claims().filter_map(lost).collect()),
-                    }
-                }
-            };
-            report.push(describe(record, status, notes));
-        }
-        report
-    }
-}
-
-fn describe(record: &Record, status: PluginStatus, notes: Vec<String>) -> PluginInfo {
-    fn list<T, U>(
-        offer: Option<&Offer>,
-        items: impl Fn(&Offer) -> &[T],
-        each: impl Fn(&T) -> U,
-    ) -> Vec<U> {
-        offer.map_or_else(Vec::new, |offer| items(offer).iter().map(each).collect())
-    }
-    let offer = record.offer().map(|offer| &**offer);
-    let text = |field: fn(&Plugin) -> &String| {
-        offer.map(|offer| field(&offer.plugin).clone()).unwrap_or_default()
-    };
-    PluginInfo {
-        name: text(|plugin| &plugin.name),
-        version: text(|plugin| &plugin.version),
-        description: text(|plugin| &plugin.description),
-        path: record.path.clone(),
-        source: record.source,
-        status,
-        notes,
-        device_kinds: list(offer, |offer| &offer.kinds, |kind| kind.name.clone()),
-        schemes: list(
-            offer,
-            |offer| &offer.schemes,
-            |scheme| SchemeInfo {
-                name: scheme.name.clone(),
-                capabilities: Capabilities::from_bits(scheme.table.capabilities),
-            },
-        ),
-        kernels: list(
-            offer,
-            |offer| &offer.kernels,
-            |kernel| KernelInfo {
-                domain: kernel.domain.clone(),
-                op: kernel.op.clone(),
-                form: kernel.table.form,
-                device_kind: kernel.device_kind.clone(),
-                dtypes: kernel.dtypes.clone(),
-            },
-        ),
-        ops: list(offer, |offer| &offer.ops, |op| format!("{}.{}", op.domain, op.name)),
-        options: list(offer, |offer| &offer.options, Clone::clone),
     }
 }
 
