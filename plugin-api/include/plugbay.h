@@ -1084,6 +1084,14 @@ struct PlugbayRemote {
     PlugbayError *(*status)(void *device);
     // Waits for all the work so far. Fails only if it is cancelled or the device is lost.
     PlugbayError *(*synchronize)(void *device, const PlugbayContext *context);
+    // As the kind's `read`, in whose place the host calls it. It may have hours of queued work to
+    // wait for, so it can be cancelled.
+    PlugbayError *(*read)(void *device,
+                          const PlugbayContext *context,
+                          void *handle,
+                          uint64_t offset,
+                          void *target,
+                          uint64_t length);
     // Has the other host plan a model. The host owns `*plan` until `destroy`. May block.
     PlugbayError *(*plan)(void *device,
                           const PlugbayContext *context,
@@ -1745,6 +1753,7 @@ static inline PlugbayStr plugbay_str(const char *text) {
     PLUGBAY_FIELD(PlugbayRemote, struct_size), \
     PLUGBAY_FIELD(PlugbayRemote, status), \
     PLUGBAY_FIELD(PlugbayRemote, synchronize), \
+    PLUGBAY_FIELD(PlugbayRemote, read), \
     PLUGBAY_FIELD(PlugbayRemote, plan), \
     PLUGBAY_FIELD(PlugbayRemote, report), \
     PLUGBAY_FIELD(PlugbayRemote, run), \

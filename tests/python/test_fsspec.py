@@ -390,7 +390,7 @@ def test_register_takes_only_free_schemes_unless_it_is_told(python):
         owner = lambda scheme: fsspec.get_filesystem_class(scheme).__module__.partition(".")[0]
         fsspec.register_implementation("az", MemoryFileSystem)
         # gcsfs is installed, and s3fs is only known.
-        assert plugbay.fsspec.register() == plugbay.fsspec.register() == ["s3"]
+        assert plugbay.fsspec.register() == plugbay.fsspec.register() == ["grpc", "s3"]
         assert [owner(it) for it in ("s3", "az", "http", "file")] == ["plugbay"] + ["fsspec"] * 3
         with pytest.raises(ValueError, match="gcsfs serves gs://.*replace=True"):
             plugbay.fsspec.register("gs")

@@ -21,7 +21,9 @@ from plugbay import Files, Runtime, load, tensor
 from servers import SOON, eventually
 
 # What the Neg kernel of tests/fixtures/c/brittle.c does with each number.
-SEGFAULT, ABORT, HANG, EXIT, OVERFLOW, IN_A_THREAD, FORK, STOP = map(float, range(1001, 1009))
+SEGFAULT, ABORT, HANG, EXIT, OVERFLOW, IN_A_THREAD, FORK, STOP, DAEMON = map(
+    float, range(1001, 1010)
+)
 X = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
@@ -109,6 +111,60 @@ def test_each_instance_of_a_scheme_has_its_own_options(tmp_path, store):
     assert b"kept" in (tmp_path / "journal").read_bytes()
 
 
+def test_a_daemon_that_the_plugin_started_does_not_hide_its_crash(python, brittle):
+    script = f"""
+import sys, plugbay
+device = plugbay.Runtime(isolated_plugins=sys.argv[1:]).device("brittle")
+try:
+    [(-plugbay.tensor([it], device=device)).numpy() for it in ({DAEMON}, {ABORT})]
+except RuntimeError as error:
+    sys.exit(3 * ("SIGABRT" in str(error)))
+"""
+    # The daemon would keep a pipe open.
+    assert python.attempt("-c", script, brittle, timeout=SOON, capture_output=False).returncode == 3
+
+
+def test_slow_work_that_makes_progress_is_no_hang(brittle):
+    options = {f"{name}.isolated_timeout": 2 for name in ("brittle", "queue")}
+    options |= {"queue.kernels": "all", "queue.delay_us": 10_000}
+    plugins = [brittle, built("libplugbay_fixture_queue.so")]
+    runtime = Runtime(isolated_plugins=plugins, options=options, discover=False)
+    total = one = tensor([1.0], device=runtime.device("queue"))
+    for _ in range(400):
+        total = total + one
+    # One reports from another thread, and one needs 6 MiB of stack.
+    assert all(Files(runtime).exists(f"brittle:///{name}") for name in ("slow", "deep"))
+    assert total.numpy() == 401
+
+
+def test_an_isolated_posix_follows_its_parent_and_keeps_none_of_its_files(python):
+    script = """
+import os, resource, select, sys, plugbay
+reading, writing = os.pipe()
+os.set_inheritable(writing, True)
+resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, 200_000))
+files = plugbay.Files(plugbay.Runtime(isolated_plugins=sys.argv[1:]))
+os.close(writing)
+assert select.select([reading], [], [], 0)[0]
+assert files.map("large") == bytes(1 << 20)
+os.umask(0o077), os.mkdir("inner"), os.chdir("inner")
+files.write("private", b"old")
+assert os.stat("private").st_mode & 0o777 == 0o600
+os.symlink("/dev/stdin", "input")
+try:
+    files.copy("input", "private")
+except OSError:
+    print(open("private").read())
+"""
+    (python.folder / "large").write_bytes(bytes(1 << 20))
+    assert python("-c", script, built("libplugbay_plugin_posix.so")).stdout == "old\n"
+
+
+def test_a_file_is_loaded_in_one_way(brittle):
+    with pytest.raises(OSError, match="already loaded in this process"):
+        Runtime(plugins=[brittle]).load_plugin(brittle, isolated=True)
+
+
 def test_a_crash_at_load_is_an_error(plugbay, tmp_path):
     library = store_double.build(tmp_path, "crashes-at-load")
     message = plugbay.fails("devices", "--isolated-plugin", library)
@@ -194,6 +250,22 @@ function(x), -x.to("cpu")
 del function, x, runtime
 """
     python("-c", script, brittle, timeout=SOON)
+
+
+@pytest.mark.parametrize("wait", ["y.numpy()", "y.item()", "y.device.synchronize()"])
+def test_ctrl_c_ends_a_wait_for_a_child(python, brittle, wait):
+    script = f"""
+import os, signal, sys, threading, plugbay
+device = plugbay.Runtime(isolated_plugins=sys.argv[1:]).device("brittle")
+y = -plugbay.tensor([{HANG}], device=device)
+threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+try:
+    {wait}
+except KeyboardInterrupt:
+    os._exit(0)
+sys.exit(1)
+"""
+    python.using(PLUGBAY_ISOLATED_TIMEOUT="1e6")("-c", script, brittle, timeout=SOON)
 
 
 def test_a_fork_and_a_pickle_get_a_child_of_their_own(python, brittle):

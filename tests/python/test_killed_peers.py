@@ -93,3 +93,14 @@ def test_a_server_that_is_started_again_gives_a_new_device(plugbay):
         assert (tensor([2.0], device=runtime.device(old.device.name)) + 1).numpy() == 3
         with pytest.raises(RuntimeError, match="is lost"):
             (old + 1).numpy()
+
+
+def test_a_new_token_is_found_after_a_restart(plugbay, monkeypatch):
+    runtime = Runtime(options={"grpc.token": "grpc://for-another@127.0.0.1:1"})
+    with serving(plugbay) as server:
+        old = runtime.device(f"{server.address}/cpu:0")
+    with pytest.raises(RuntimeError, match="is lost"):
+        (tensor([1.0], device=old) + 1).numpy()
+    with serving(plugbay, "--listen", server.authority) as server:
+        monkeypatch.setenv("PLUGBAY_GRPC_TOKEN", server.address)
+        assert (tensor([2.0], device=runtime.device(old.name)) + 1).numpy() == 3

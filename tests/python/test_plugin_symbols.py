@@ -32,7 +32,7 @@ def surface(library):
 
 def test_every_plugin_is_listed():
     folders = {folder.name.replace("-", "_") for folder in (ROOT / "plugins").iterdir()}
-    assert folders - {"libraries", "remote"} == set(PLUGINS)
+    assert folders - {"libraries", "proxy", "remote"} == set(PLUGINS)
 
 
 @pytest.mark.parametrize("name", PLUGINS)

@@ -41,8 +41,8 @@ def test_it_holds_what_the_docs_list_and_nothing_of_its_builder(release):
 
 def test_the_executable_finds_every_first_party_plugin(release, linked):
     loaded = [plugin for plugin in linked.json("plugins") if plugin["status"] == "loaded"]
-    built = {path.parts[-2] for path in ROOT.glob("plugins/*/Cargo.toml")} - {"libraries", "remote"}
-    assert len(loaded) == len(built)
+    built = {path.parts[-2] for path in ROOT.glob("plugins/*/Cargo.toml")}
+    assert len(loaded) == len(built - {"libraries", "proxy", "remote"})
     assert {Path(plugin["path"]).parent for plugin in loaded} == {release.prefix / "lib/plugbay"}
     assert release.pkg_config("--modversion") == linked("--version").stdout.split()[1:]
 

@@ -122,6 +122,34 @@ def test_bad_data_spoils_only_what_depends_on_it(device):
     np.testing.assert_array_equal(good.numpy(), X[1:2] + 1)
 
 
+def test_a_failed_append_leaves_the_cache_that_it_was_given(device):
+    """The seed makes this model go op by op."""
+    text = """g (float[n] cache, int64[1] at) => (float[m] grown, float[1] noise) {
+        table = Constant<value_floats=[1.0]>() new = Gather(table, at)
+        grown = Concat<axis=0>(cache, new) noise = RandomUniformLike<seed=1.0>(table) }"""
+    step, cache = load(parse(text).SerializeToString(), device), np.ones(5000, np.float32)
+    for _ in range(5):
+        cache, _ = step(cache, [0])
+    with pytest.raises(IndexError):
+        step(cache, [9])[0].numpy()
+    assert cache.numpy().sum() == 5005
+
+
+def test_an_attribute_keeps_all_its_digits_for_float64(device):
+    def leaky(x):
+        return x.device.call("LeakyRelu", x.astype("float64"), alpha=0.1)
+
+    assert trace(leaky, {"x": X}, device=device)(-X).numpy()[0, 1] == -0.1
+
+
+def test_too_many_tensors_are_an_error_that_loses_none(plugbay):
+    with serving(plugbay, "--session-memory", "1MiB") as server:
+        kept = [tensor(X, device=Runtime().device(f"{server.address}/cpu:0"))]
+        with pytest.raises(MemoryError, match="no more tensors"):
+            kept.extend(kept[0] + 1 for _ in range(10_000))
+        np.testing.assert_array_equal(kept[-1].numpy(), X + 1)
+
+
 def test_a_parallel_device_spans_a_server_and_this_machine(server, device):
     runtime = device.runtime
     both = parallel([device, runtime.device(f"{server.address}/toy:0"), runtime.device("cpu")])

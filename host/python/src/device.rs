@@ -119,7 +119,7 @@ impl Device {
 
     /// Waits for the work that is queued on this stream.
     fn synchronize(&self, py: Python<'_>) -> PyResult<()> {
-        Ok(call::detached(py, || self.inner.synchronize())?)
+        Ok(call::interruptible(py, |_| self.inner.synchronize())?)
     }
 
     /// How much of the device's memory this runtime has.

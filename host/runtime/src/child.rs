@@ -28,11 +28,9 @@ use tracing::{Event, Level, Metadata, Subscriber, span};
 use crate::isolation::{self, CHILD_FLAG, Logged, Order, PULSE, Setup, socket};
 use crate::plugin::activity::Board;
 use crate::plugin::{OpenUri, Options, ReadAt};
-use crate::serve::{Calls, Role, Server};
+use crate::serve::{Calls, Role, STACK, Server};
 use crate::{Cancellation, Code, Error, Result, Runtime, RuntimeBuilder};
 
-/// As much as a program's main thread has, since a plugin may count on that.
-const STACK: usize = 8 << 20;
 /// How many requests may wait for their turn. The socket then holds the parent back.
 const MOST_WAITING: usize = 256;
 
@@ -61,16 +59,21 @@ static TAKE_OVER: extern "C" fn() = {
 
 /// Takes the socket that came as the standard input, and sees to it that the parent is not outlived.
 fn become_child() -> io::Result<UnixStream> {
+    // A pipe, a port or a lock that the parent closes must not stay open here.
+    // SAFETY: before `main`, nothing in this program has opened any of these.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
     let control = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     control.local_addr()?;
-    let nothing = File::open("/dev/null")?;
+    // It reads as empty, but a path that leads to it cannot be opened, and taken for the parent's input.
+    let (nothing, _) = UnixStream::pair()?;
     rustix::process::set_parent_process_death_signal(Some(rustix::process::Signal::KILL))?;
     // SAFETY: these change only the process's own settings, before it has another thread.
     unsafe {
         libc::dup2(nothing.as_raw_fd(), libc::STDIN_FILENO);
         // As in any Rust or Python program.
         libc::signal(libc::SIGPIPE, libc::SIG_IGN);
-        // It is in the background, where a terminal may stop whoever writes to it.
+        // It is in the background, where a terminal may stop whoever reads or writes it.
+        libc::signal(libc::SIGTTIN, libc::SIG_IGN);
         libc::signal(libc::SIGTTOU, libc::SIG_IGN);
     }
     Ok(control)
@@ -100,7 +103,12 @@ fn run() -> Result<()> {
     let (_, uris) = socket::receive_json::<Order>(&control)?;
     let gone =
         |error: io::Error| Error::from(error).context("the parent process cannot be reached");
-    let uris = Arc::new(isolation::over(uris.ok_or_else(unexpected)?.into(), (), |_| {}, gone)?);
+    let uris = Arc::new(isolation::over(
+        uris.map(UnixStream::from).ok_or_else(unexpected)?.into(),
+        (),
+        |_| {},
+        gone,
+    )?);
     let opener = |session| Arc::new(ParentsUris { connection: Arc::clone(&uris), session });
     let own: Arc<dyn OpenUri> = opener(0);
     let loaded = load(setup, &own);

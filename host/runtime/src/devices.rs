@@ -107,8 +107,15 @@ impl Devices {
     }
 
     fn connect(&self, address: &str) -> Result<Device> {
-        let (name, known) = (without_user(address), self.addresses.load_full());
-        let address = known.get(address).map_or(address, String::as_str);
+        match self.addresses.load_full().get(address).map(|whole| self.open_address(whole)) {
+            // The server may have been started again with a new secret, which the connector can find.
+            Some(Err(error)) if error.code() == Code::Unauthenticated => self.open_address(address),
+            remembered => remembered.unwrap_or_else(|| self.open_address(address)),
+        }
+    }
+
+    fn open_address(&self, address: &str) -> Result<Device> {
+        let name = without_user(address);
         self.kept(Key::Address(address.into()), || {
             let (cpu, (kind, registry)) = (self.own_cpu()?, self.registry.connect(address)?);
             let instance = Instance::open(&kind, 0, name.clone(), self.quotas.as_ref())?;

@@ -47,7 +47,7 @@ pub const FIELDS: &[PlugbayField] = fields! {
     PlugbayCompiler { struct_size opset flags supports compile run destroy fingerprint save load }
     PlugbayConnector { struct_size scheme state connect }
     PlugbayModel { struct_size model weights inputs weight_count input_count flags precision }
-    PlugbayRemote { struct_size status synchronize plan report run destroy }
+    PlugbayRemote { struct_size status synchronize read plan report run destroy }
     PlugbayLocation { struct_size authority path }
     PlugbayProperty { key value flags }
     PlugbayEntry { struct_size kind flags name size modified version identity revision properties property_count }

@@ -86,6 +86,18 @@ pub struct PlugbayRemote {
             context: *const PlugbayContext,
         ) -> *mut PlugbayError,
     >,
+    /// As the kind's `read`, in whose place the host calls it. It may have hours of queued work to
+    /// wait for, so it can be cancelled.
+    pub read: Option<
+        unsafe extern "C" fn(
+            device: *mut c_void,
+            context: *const PlugbayContext,
+            handle: *mut c_void,
+            offset: u64,
+            target: *mut c_void,
+            length: u64,
+        ) -> *mut PlugbayError,
+    >,
     /// Has the other host plan a model. The host owns `*plan` until `destroy`. May block.
     pub plan: Option<
         unsafe extern "C" fn(

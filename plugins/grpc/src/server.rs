@@ -98,14 +98,13 @@ impl Settings {
     }
 
     fn token(&self, Address { token, authority, .. }: &Address<'_>) -> Result<String> {
-        let found = match (token, &self.token, &self.token_file) {
-            (Some(own), ..) => Some(tokens::checked(own.clone())?),
-            (_, Some(text), _) => {
-                tokens::find(text, authority).map_err(|error| error.context("option token"))?
-            }
-            (_, _, Some(path)) => tokens::from_file(path, authority)?,
-            _ => tokens::from_environment(authority)?,
-        };
+        let in_option =
+            |text| tokens::find(text, authority).map_err(|it| it.context("option token"));
+        let found = (token.clone().map(tokens::checked))
+            .or_else(|| in_option(self.token.as_ref()?).transpose())
+            .or_else(|| tokens::from_file(self.token_file.as_ref()?, authority).transpose())
+            .or_else(|| tokens::from_environment(authority).transpose())
+            .transpose()?;
         found.ok_or_else(|| {
             let message = format!(
                 "there is no token for {authority}; use the whole address that its server printed, \

@@ -53,6 +53,11 @@ impl Replies {
         self.waiting.lock().clear();
     }
 
+    /// Whether that has been said.
+    pub fn has_ended(&self) -> bool {
+        self.end.get().is_some()
+    }
+
     /// Waits for that reason.
     pub fn wait_for_end(&self) -> Error {
         self.end.wait().clone()

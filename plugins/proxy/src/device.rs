@@ -113,10 +113,22 @@ unsafe extern "C" fn read(
     target: *mut c_void,
     length: u64,
 ) -> Status {
+    // SAFETY: the slot's contract. A null context is never cancelled.
+    unsafe { read_within(device, ptr::null(), buffer, offset, target, length) }
+}
+
+pub(crate) unsafe extern "C" fn read_within(
+    device: Handle,
+    context: *const PlugbayContext,
+    buffer: Handle,
+    offset: u64,
+    target: *mut c_void,
+    length: u64,
+) -> Status {
     // SAFETY: the slot's contract.
     guard(|| unsafe {
         let target = slice::from_raw_parts_mut(target.cast(), length as usize);
-        borrow::<Session>(device).read(borrow(buffer), offset, target)
+        borrow::<Session>(device).read(Context::new(context), borrow(buffer), offset, target)
     })
 }
 

@@ -368,10 +368,6 @@ impl Reader for ProxyFile {
         }
         Ok(())
     }
-
-    fn map(&self, context: Context<'_>) -> Result<Mapping> {
-        Ok(Box::new(self.call(context, slot(Slot::Map), &[])?.data))
-    }
 }
 
 impl Writer for ProxyFile {

@@ -161,7 +161,7 @@ unsafe fn forward_with_copies(session: &Session, state: &State, call: &Call<'_>)
         if !values.is_empty() {
             let buffer = copies.add(values.len())?;
             session.connection.free(buffer.rename(results.ids[index]), 0);
-            session.read(buffer, 0, values)?;
+            session.read(Context::default(), buffer, 0, values)?;
         }
     }
     Ok(())

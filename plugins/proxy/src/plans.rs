@@ -29,6 +29,7 @@ pub(crate) static REMOTE: PlugbayRemote = PlugbayRemote {
     struct_size: PlugbayRemote::EMPTY.struct_size,
     status: Some(status),
     synchronize: Some(synchronize),
+    read: Some(crate::device::read_within),
     plan: Some(plan),
     report: Some(report),
     run: Some(run),

@@ -93,7 +93,8 @@ pub fn register_plugin(
     for scheme in &plugin.schemes {
         let (peer, name) = (Arc::clone(peer), scheme.name.clone());
         let keys: Vec<_> = plugin.options.iter().map(|option| option.key.clone()).collect();
-        let capabilities = Capabilities::from_bits(scheme.capabilities);
+        // A mapping cannot cross, so the host reads what it would have mapped.
+        let capabilities = Capabilities::from_bits(scheme.capabilities & !Capabilities::MAP.bits());
         registrar.filesystem(&scheme.name, capabilities, move |host| {
             ProxyFilesystem::of_plugin(&peer, host, &name, &keys)
         })?;

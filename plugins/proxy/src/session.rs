@@ -22,6 +22,8 @@ pub(crate) struct Session {
     capacity: u64,
     /// The bytes of the buffers that the host has allocated.
     used: AtomicU64,
+    /// How many more of those there may be.
+    buffers_left: AtomicU64,
     /// Work has been queued since the last wait for all of it began.
     is_busy: AtomicBool,
     /// Held during such a wait, which may be another thread's.
@@ -82,7 +84,9 @@ impl Session {
         let device = description.devices.first().ok_or_else(|| unexpected("no device"))?;
         let capacity = Some(device.total_memory).filter(|&total| total > 0).unwrap_or(MOST_MEMORY);
         let (used, is_busy, waiting, lost) = Default::default();
-        Ok((Self { connection, capacity, used, is_busy, waiting, lost }, description))
+        let buffers_left =
+            Some(device.most_buffers).filter(|&most| most > 0).unwrap_or(u64::MAX).into();
+        Ok((Self { connection, capacity, used, buffers_left, is_busy, waiting, lost }, description))
     }
 
     /// Fails if the device is known to be lost.
@@ -130,11 +134,20 @@ impl Session {
         if self.used.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fits).is_err() {
             return Err(Error::new(Code::ResourceExhausted, "the session may have no more"));
         }
+        let fewer = |left: u64| left.checked_sub(1);
+        if self.buffers_left.fetch_update(Ordering::Relaxed, Ordering::Relaxed, fewer).is_err() {
+            self.used.fetch_sub(size, Ordering::Relaxed);
+            return Err(Error::new(
+                Code::ResourceExhausted,
+                "the session may have no more tensors",
+            ));
+        }
         Ok(Buffer { id: self.connection.allocate(size).into(), size, local: Mutex::default() })
     }
 
     pub(crate) fn free(&self, buffer: &Buffer) {
         self.used.fetch_sub(buffer.size, Ordering::Relaxed);
+        self.buffers_left.fetch_add(1, Ordering::Relaxed);
         self.connection.free(buffer.id(), buffer.size);
     }
 
@@ -149,13 +162,19 @@ impl Session {
         })
     }
 
-    pub(crate) fn read(&self, buffer: &Buffer, offset: u64, target: &mut [u8]) -> Result<()> {
+    pub(crate) fn read(
+        &self,
+        context: Context<'_>,
+        buffer: &Buffer,
+        offset: u64,
+        target: &mut [u8],
+    ) -> Result<()> {
         if buffer.read_locally(offset as usize, target) {
             return Ok(());
         }
         for (piece, offset) in target.chunks_mut(MOST_READ).zip((offset..).step_by(MOST_READ)) {
             let span = Span { buffer: buffer.id(), offset, length: piece.len() as u64 };
-            let reply = self.call(Context::default(), Body::Read(span), &[])?;
+            let reply = self.call(context, Body::Read(span), &[])?;
             if reply.data.len() != piece.len() {
                 return Err(unexpected("another number of bytes than were read"));
             }

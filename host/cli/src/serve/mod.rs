@@ -90,6 +90,16 @@ pub fn run(args: &Args, builder: RuntimeBuilder) -> Outcome {
     let failed = |error| Error::from(error).context(format_args!("cannot listen on {place}"));
     let socket = TcpListener::bind(place).map_err(failed)?;
     let authority = authority(&args.listen, socket.local_addr().map_err(failed)?);
+    if is_loopback
+        && !authority.starts_with("localhost:")
+        && args.listen.trim().parse::<SocketAddr>().is_err()
+    {
+        tracing::warn!(
+            "{} is {} here, which no other machine can reach; 0.0.0.0 is every address",
+            args.listen,
+            place.ip()
+        );
+    }
     let token = token(args, &authority)?;
     if !is_loopback && token.len() < SHORTEST_TOKEN {
         let message = format!(

@@ -7,7 +7,7 @@ use std::thread;
 
 use futures_util::{Stream, stream};
 use plugbay::Error;
-use plugbay::serve::Calls;
+use plugbay::serve::{Calls, STACK};
 use plugbay_proxy::protocol::{HEARTBEAT, MOST_MESSAGE, Reply, Request};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
@@ -16,8 +16,6 @@ use tonic::{Code, Status, Streaming};
 
 use super::service::Service;
 
-/// As much as a program's main thread has, since a plugin may count on that.
-const STACK: usize = 8 << 20;
 /// About the most memory that requests take while they wait their turn.
 const MOST_WAITING: usize = 32 << 20;
 /// Small enough that a slow network shows the client some sign of life each second.

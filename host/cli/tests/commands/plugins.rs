@@ -41,6 +41,6 @@ fn the_json_has_one_object_for_each_plugin_in_order_of_precedence() {
 fn an_unknown_scheme_lists_the_known_ones_and_the_refused_plugins() {
     let line = "PLUGBAY_PLUGIN_PATH=p plugbay fs ls nosuch://b/x";
     let said = Shell::after(FOLDER).fails(line, 1, "no loaded plugin serves nosuch://");
-    assert!(said.contains("schemes are: az, file, gs, http, https, s3"), "{said}");
+    assert!(said.contains("schemes are: az, file, grpc, gs, http, https, s3"), "{said}");
     assert!(said.contains("not loaded: p/c.so"), "{said}");
 }

@@ -30,8 +30,7 @@ impl Tensor {
     /// users to hold.
     fn _view<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
         let read = || self.inner.to_array();
-        let array = if self.is_light { call::finish(py, read()) } else { call::detached(py, read) };
-        arrays::view(py, array?)
+        self.as_array(py, read)
     }
 
     /// Its values as an array for a user, which shares no memory that the runtime relies on.
@@ -48,8 +47,7 @@ impl Tensor {
             }
             outcome => outcome,
         };
-        let array = if self.is_light { call::finish(py, read()) } else { call::detached(py, read) };
-        arrays::view(py, array?)
+        self.as_array(py, read)
     }
 
     /// Waits for the values, and gives them as a new, writable array.
@@ -126,5 +124,21 @@ impl Tensor {
     fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<(Bound<'py, PyAny>, Bound<'py, PyAny>)> {
         let arguments = (self._view(py)?, py.None(), &self.device).into_pyobject(py)?;
         Ok((py.import("plugbay")?.getattr("tensor")?, arguments.into_any()))
+    }
+}
+
+impl Tensor {
+    /// Another host may have much work queued before a read, so Ctrl-C ends the wait for it.
+    fn as_array<'py>(
+        &self,
+        py: Python<'py>,
+        read: impl Send + FnOnce() -> plugbay::Result<plugbay::Array>,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let array = match (self.is_light, dlpack::location(self.inner.device())) {
+            (true, _) => call::finish(py, read()),
+            (false, Some(_)) => call::detached(py, read),
+            (false, None) => call::interruptible(py, |_| read()),
+        };
+        arrays::view(py, array?)
     }
 }

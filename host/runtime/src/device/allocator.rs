@@ -246,7 +246,8 @@ impl Queue {
     fn exhausted(&self, size: u64, reason: &str) -> Error {
         let Instance { name, info, .. } = &*self.instance;
         let in_use = shown(self.accounts().in_use);
-        let total = if info.total_memory > 0 {
+        // Under a quota, the reason has the limit that matters.
+        let total = if info.total_memory > 0 && self.instance.quota.is_none() {
             format!(" of {}", shown(info.total_memory))
         } else {
             String::new()

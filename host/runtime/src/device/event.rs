@@ -70,7 +70,7 @@ impl Event {
         })
     }
 
-    pub(super) fn wait(&self) -> Result<()> {
+    pub(crate) fn wait(&self) -> Result<()> {
         // SAFETY: the event is alive.
         self.ask(|| unsafe {
             (required!(self.instance, event_wait)(self.instance.handle, self.handle), true)
@@ -99,7 +99,7 @@ impl Event {
     /// # Safety
     /// `stream` is a live stream of the event's instance.
     pub(super) unsafe fn precede(&self, stream: *mut c_void) -> Result<()> {
-        let instance = &self.instance;
+        let (instance, _inside) = (&self.instance, self.instance.enter("stream_wait"));
         // SAFETY: the caller's promise.
         unsafe {
             instance.check(required!(instance, stream_wait)(instance.handle, stream, self.handle))

@@ -154,9 +154,9 @@ impl Instance {
         let Some(table) = self.extension("remote.v1") else { return Ok(None) };
         // SAFETY: this is the table that the name stands for.
         let table = unsafe { PlugbayRemote::read(table.cast()) };
-        let PlugbayRemote { status, synchronize, plan, report, run, destroy, .. } = table;
+        let PlugbayRemote { status, synchronize, read, plan, report, run, destroy, .. } = table;
         let is_whole =
-            status.and(synchronize).and(plan).and(report).and(run).and(destroy).is_some();
+            status.and(synchronize).and(read).and(plan).and(report).and(run).and(destroy).is_some();
         if is_whole && !self.has_streams() && self.info.own_pool && self.host_memory.is_none() {
             return Ok(Some(table));
         }

@@ -21,6 +21,7 @@ mod transfer;
 
 pub use allocator::MemoryUse;
 pub(crate) use allocator::{shown as shown_bytes, size_class, trim_heap};
+pub(crate) use event::Event;
 pub(crate) use fault::{Fault, Faults, MOST_WORDS};
 pub(crate) use foreign::{CudaStream, Loan};
 pub(crate) use instance::{Instance, list};

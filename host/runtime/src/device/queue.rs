@@ -76,6 +76,11 @@ impl Queue {
         unsafe { Event::record(&self.instance, self.stream, timed) }
     }
 
+    /// An event after the work queued so far, if the device has streams and can record one.
+    pub(crate) fn mark(&self) -> Option<Arc<Event>> {
+        self.instance.has_streams().then(|| self.record(false).ok())?
+    }
+
     /// Numbers a write that has just been queued.
     pub(super) fn issue(&self) -> u64 {
         self.issued.fetch_add(1, Ordering::AcqRel) + 1

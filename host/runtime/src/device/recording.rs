@@ -125,6 +125,7 @@ unsafe impl Send for Handle {}
 impl Drop for Handle {
     fn drop(&mut self) {
         if self.0.is_ours() {
+            let _inside = self.0.enter("its recorder's destroy");
             // SAFETY: the host owns the recording, and its replays have finished.
             unsafe { slot!(self.0, destroy)(self.0.handle, self.1) }
         }
@@ -152,15 +153,19 @@ impl Recording {
         let (instance, mut stream, mut handle) =
             (&queue.instance, ptr::null_mut(), ptr::null_mut());
         instance.ready()?;
+        let inside = instance.enter("its recorder's begin");
         // SAFETY: the instance is open.
         unsafe { instance.check(slot!(instance, begin)(instance.handle, &mut stream))? };
+        drop(inside);
         let capture = Capture { queue, stream, scratch: RefCell::default() };
         let under_way = scopeguard::guard(IS_UNDER_WAY.replace(true), |it| IS_UNDER_WAY.set(it));
         let launched = launch(&capture, &memory);
         drop(under_way);
+        let inside = instance.enter("its recorder's end");
         // SAFETY: the stream came from `begin`, and is not used again.
         let ended =
             unsafe { instance.check(slot!(instance, end)(instance.handle, stream, &mut handle)) };
+        drop(inside);
         let handle = ended.map(|()| Handle(Arc::clone(instance), handle));
         let handle = Some(launched.and(handle)?);
         memory.append(&mut capture.scratch.into_inner());
@@ -181,6 +186,7 @@ impl Recording {
     pub(crate) unsafe fn replay(&mut self) -> Result<()> {
         let Handle(instance, handle) = self.handle.as_ref().expect("it is not being dropped");
         instance.ready()?;
+        let _inside = instance.enter("a replay");
         // SAFETY: the caller's promise. It keeps its own memory, and `&mut` keeps other replays out.
         unsafe {
             instance.check(slot!(instance, replay)(instance.handle, self.queue.stream, *handle))

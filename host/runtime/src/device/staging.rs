@@ -42,6 +42,7 @@ impl Drop for Buffer {
             if !self.pinned {
                 drop(Box::from_raw(memory));
             } else if instance.is_ours() {
+                let _inside = instance.enter("pinned_deallocate");
                 required!(instance, pinned_deallocate)(
                     instance.handle,
                     memory.cast(),
@@ -138,7 +139,8 @@ impl Queue {
 
     fn new_buffer(&self, size: usize) -> Buffer {
         let (instance, mut address) = (Arc::clone(&self.instance), ptr::null_mut());
-        let allocate = instance.kind.table.pinned_allocate;
+        let (allocate, _inside) =
+            (instance.kind.table.pinned_allocate, instance.enter("pinned_allocate"));
         // SAFETY: the instance is open.
         let done = unsafe {
             instance

@@ -12,6 +12,7 @@ use bytes::Bytes;
 use super::event::Event;
 use super::staging::{CHUNK, Staging};
 use super::{Faults, Queue, Storage, required};
+use crate::plugin::cancellation;
 use crate::{Code, Error, Result};
 
 /// How many chunks of one transfer may be queued at once.
@@ -117,16 +118,15 @@ impl Storage {
         let (handle, Queue { instance, stream, .. }) =
             (self.handle_for(offset, length)?, &*self.queue);
         let (read, _inside) = (required!(instance, read), instance.enter("read"));
-        // SAFETY: the caller's promise, and the range was checked.
+        let (device, offset, length) = (instance.handle, offset as u64, length as u64);
+        // SAFETY: the caller's promise, and the range was checked. The flag outlives the call.
         unsafe {
-            instance.check(read(
-                instance.handle,
-                *stream,
-                handle,
-                offset as u64,
-                target.cast(),
-                length as u64,
-            ))
+            instance.check(match instance.remote.and_then(|table| table.read) {
+                Some(read) => {
+                    read(device, cancellation().raw(), handle, offset, target.cast(), length)
+                }
+                None => read(device, *stream, handle, offset, target.cast(), length),
+            })
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::ffi::{OsString, c_void};
-use std::fs::File;
 use std::net::Shutdown;
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
@@ -88,8 +87,7 @@ impl Process {
     }
 
     fn spawn(program: &Path, setup: &Setup, timeout_ms: &Arc<AtomicU64>) -> io::Result<Self> {
-        let flags = rustix::fs::MemfdFlags::CLOEXEC | rustix::fs::MemfdFlags::ALLOW_SEALING;
-        let memory = File::from(rustix::fs::memfd_create("plugbay-calls", flags)?);
+        let memory = socket::new_memory(size_of::<Board>())?;
         memory.set_len(size_of::<Board>() as u64)?;
         rustix::fs::fcntl_add_seals(&memory, rustix::fs::SealFlags::SHRINK)?;
         let board = MmapRaw::map_raw(&memory)?;
@@ -117,7 +115,7 @@ impl Process {
         // If the child is gone already, the first session says why.
         _ = socket::send_json(&control, setup, Some(memory.as_fd()))
             .and_then(|()| socket::send_json(&control, &Order::Uris, Some(their_uris.as_fd())));
-        let openers = Arc::clone(&process.openers);
+        let (openers, uris) = (Arc::clone(&process.openers), process.fate.tie(uris));
         thread::Builder::new()
             .name("plugbay-uris".into())
             .spawn(move || serve_uris(&uris, &openers))?;
@@ -141,7 +139,7 @@ impl Process {
         self: &Arc<Self>,
         host: Option<&Host>,
         kinds: Vec<(String, OsString, Options)>,
-    ) -> Result<(UnixStream, Session)> {
+    ) -> Result<(Arc<UnixStream>, Session)> {
         let (ours, theirs) = UnixStream::pair()?;
         let session =
             Session(Arc::clone(self), self.last_session.fetch_add(1, Ordering::Relaxed) + 1);
@@ -154,7 +152,7 @@ impl Process {
         if let Some(socket) = control.upgrade() {
             _ = socket::send_json(&socket, &Order::Session(session.1, kinds), Some(theirs.as_fd()));
         }
-        Ok((ours, session))
+        Ok((self.fate.tie(ours), session))
     }
 }
 

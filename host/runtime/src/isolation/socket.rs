@@ -18,6 +18,7 @@ use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
+use rustix::process::{Resource, getrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -26,9 +27,17 @@ const LEAST_SHARED: usize = 256 << 10;
 /// With these, the sender can do nothing more to the memory, even if it goes wild.
 const SEALS: SealFlags = SealFlags::SHRINK.union(SealFlags::GROW).union(SealFlags::WRITE);
 
-fn shared(data: &[u8]) -> io::Result<File> {
+/// An empty file in memory, which may grow to `size`. Past the limit on files, that would be a signal.
+pub(super) fn new_memory(size: usize) -> io::Result<File> {
+    if getrlimit(Resource::Fsize).current.is_some_and(|most| most < size as u64) {
+        return Err(io::Error::other("`ulimit -f` is too low for shared memory; raise it"));
+    }
     let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
-    let mut file = File::from(rustix::fs::memfd_create("plugbay", flags)?);
+    Ok(rustix::fs::memfd_create("plugbay", flags)?.into())
+}
+
+fn shared(data: &[u8]) -> io::Result<File> {
+    let mut file = new_memory(data.len())?;
     file.write_all(data)?;
     rustix::fs::fcntl_add_seals(&file, SEALS)?;
     Ok(file)

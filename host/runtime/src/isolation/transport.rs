@@ -15,7 +15,7 @@ use plugbay_proxy::{Connection, Replies, Transport};
 use super::process::Process;
 use super::socket;
 use crate::plugin::Options;
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 /// How long a device that is closed may go on with its queued work before it is left to it.
 const CLOSING: Duration = Duration::from_secs(2);
@@ -39,12 +39,12 @@ pub(super) fn connect(
 
 /// A session on a connected socket. `kept` lasts as long as it does. `explain` gets what ended it.
 pub(crate) fn over(
-    socket: UnixStream,
+    socket: Arc<UnixStream>,
     kept: impl Send + Sync + 'static,
     inspect: impl Fn(&Reply) + Send + 'static,
     explain: impl FnOnce(std::io::Error) -> Error + Send + 'static,
 ) -> Result<Connection> {
-    let (socket, replies) = (Arc::new(socket), Arc::new(Replies::default()));
+    let replies = Arc::new(Replies::default());
     let (writer, received) = (Arc::downgrade(&socket), Arc::clone(&replies));
     let (reading, ended) = mpsc::channel();
     let reader = thread::Builder::new().name("plugbay-replies".into()).spawn(move || {
@@ -53,7 +53,7 @@ pub(crate) fn over(
             match socket::receive_reply(&socket).inspect(&inspect) {
                 Ok(Reply { call: 0, error: Some(error), .. }) => break error.into(),
                 Ok(reply) => received.deliver(reply),
-                Err(_) if Arc::weak_count(&socket) == 0 => return,
+                Err(_) if received.has_ended() => return,
                 Err(error) => break explain(error),
             }
         };
@@ -110,8 +110,8 @@ impl Transport for Socket {
 impl Drop for Socket {
     /// Waits until the other side has let go of all that the session held, as closing a device does.
     fn drop(&mut self) {
-        let socket = std::mem::take(&mut self.socket).upgrade();
-        if let Some(socket) = socket {
+        self.replies.end(Error::new(Code::Cancelled, "the session is closed"));
+        if let Some(socket) = self.socket.upgrade() {
             _ = socket.shutdown(Shutdown::Write);
             _ = self.ended.get_mut().recv_timeout(self.patience);
             _ = socket.shutdown(Shutdown::Both);

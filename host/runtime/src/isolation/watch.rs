@@ -2,12 +2,13 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Child, ExitStatus};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions};
 
-use super::{Logged, TIMEOUT_OPTION, socket};
+use super::{Logged, TIMEOUT_OPTION, TIMEOUT_VARIABLE, socket};
 use crate::plugin::activity::{Activity, Board, signal_name};
 use crate::{Code, Error, escape};
 
@@ -32,12 +33,33 @@ pub(super) struct Fate {
     is_closing: AtomicBool,
     end: Mutex<Option<Error>>,
     ended: Condvar,
+    /// This side's sockets to it. A process that it started may keep their other ends open.
+    sockets: Mutex<Vec<Weak<UnixStream>>>,
 }
 
 impl Fate {
     pub(super) fn new(timeout_ms: &Arc<AtomicU64>) -> Self {
-        let (plugin, is_retired, is_closing, end, ended) = Default::default();
-        Self { timeout_ms: Arc::clone(timeout_ms), plugin, is_retired, is_closing, end, ended }
+        let (plugin, is_retired, is_closing, end, ended, sockets) = Default::default();
+        Self {
+            timeout_ms: Arc::clone(timeout_ms),
+            plugin,
+            is_retired,
+            is_closing,
+            end,
+            ended,
+            sockets,
+        }
+    }
+
+    /// Has the socket shut down once the child has ended.
+    pub(super) fn tie(&self, socket: UnixStream) -> Arc<UnixStream> {
+        let (socket, mut all) = (Arc::new(socket), self.sockets.lock());
+        all.retain(|known| known.strong_count() > 0);
+        all.push(Arc::downgrade(&socket));
+        if self.end.lock().is_some() {
+            _ = socket.shutdown(Shutdown::Both);
+        }
+        socket
     }
 
     pub(super) fn name_plugin(&self, name: &str) {
@@ -125,10 +147,12 @@ pub(super) fn watch(mut child: Child, control: &UnixStream, board: &Board, fate:
                 true => fate.place([board.activity(index)].into_iter()),
                 false => fate.place(board.suspects()),
             };
-            let plugin = fate.plugin.get().map_or("PLUGIN", String::as_str);
+            // Until the plugin has loaded, nothing says which options are for it.
+            let option = |plugin| format!("the option {plugin}.{TIMEOUT_OPTION}");
+            let limiter = fate.plugin.get().map_or(TIMEOUT_VARIABLE.into(), option);
             format!(
                 "was killed with SIGKILL after {limit:?} with no progress{place}; if that was no \
-                 hang, raise the option {plugin}.{TIMEOUT_OPTION}"
+                 hang, raise {limiter}"
             )
         });
         if !is_open || fate.is_closing.load(Relaxed) {
@@ -148,6 +172,11 @@ pub(super) fn watch(mut child: Child, control: &UnixStream, board: &Board, fate:
     let message = format!("its process {}{remedy}", hang.unwrap_or_else(|| how(status)));
     *fate.end.lock() = Some(Error::new(Code::Unavailable, message));
     fate.ended.notify_all();
+    fate.sockets
+        .lock()
+        .iter()
+        .filter_map(Weak::upgrade)
+        .for_each(|it| _ = it.shutdown(Shutdown::Both));
 }
 
 fn ending(status: Option<ExitStatus>) -> String {

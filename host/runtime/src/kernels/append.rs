@@ -41,6 +41,8 @@ impl OpContext<'_> {
         if let Some(Source::View(cache)) = inputs[0]
             && cache.storage.has_grown()
             && cache.layout.count() > 0
+            // There, an append that failed would leave its error on every earlier length.
+            && !self.device.is_remote()
         {
             let (layout, length) = (outermost(&ty, axis), cache.shape()[axis]);
             let added = size - cache.layout.count() as usize * ty.dtype.size();

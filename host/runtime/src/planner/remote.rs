@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plan::{NodePlan, PlanOptions};
 use crate::formats::onnx::{self, LEAST_EXTERNAL};
-use crate::ir::{Module, Node, is_private};
+use crate::ir::{Module, Node, dtype_to_onnx, is_private};
 use crate::kernels::{RemoteModel, RemotePlan};
 use crate::tensor::four_bit;
 use crate::{Array, Attribute, Code, DType, Device, Error, Result, Route, ValueInfo, escape};
@@ -58,7 +58,13 @@ pub(super) fn plan_remotely(
 /// What the other host would lack or do differently, if anything.
 fn why_it_stays(module: &Module, device: &Device) -> Option<Error> {
     let (graphs, plugin) = (module.graphs(), &device.queue().instance.kind.plugin);
-    let has_doubles = module.graph.inputs.iter().any(|input| input.dtype == Some(DType::F64))
+    let makes_doubles = |(name, value): &(String, Attribute)| {
+        (name == "to" || name.ends_with("dtype"))
+            && matches!(value, Attribute::Int(number) if *number == dtype_to_onnx(DType::F64))
+    };
+    let nodes = || graphs.iter().flat_map(|graph| &graph.nodes);
+    let has_doubles = nodes().flat_map(|node| &node.attributes).any(makes_doubles)
+        || module.graph.inputs.iter().any(|input| input.dtype == Some(DType::F64))
         || module.arrays().any(|array| array.dtype() == DType::F64);
     let is_only_ours = |node: &Node| {
         let forms = device.registry().custom_ops(&node.domain, &node.op);
@@ -78,7 +84,7 @@ fn why_it_stays(module: &Module, device: &Device) -> Option<Error> {
         };
         Some(Error::unimplemented(format!("{} {why}", node.qualified_op())))
     };
-    graphs.iter().flat_map(|graph| &graph.nodes).find_map(objection)
+    nodes().find_map(objection)
 }
 
 /// Dropout draws only if it has the input that can turn training on.

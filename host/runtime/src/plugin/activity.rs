@@ -88,9 +88,20 @@ pub(crate) fn is_recorded() -> bool {
     BOARD.get().is_some()
 }
 
-/// Says that this thread's call is not hung, since it can still be cancelled or is making progress.
-pub(crate) fn show_life() {
-    if let Some(entry) = BOARD.get().and_then(|_| OWN.get()) {
+/// The thread that makes a call, to which a sign of life from any other is due.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller(&'static Entry);
+
+impl Caller {
+    pub(crate) fn this_thread() -> Option<Self> {
+        BOARD.get().and_then(|_| OWN.get().or_else(claim_entry)).map(Self)
+    }
+}
+
+/// Says that a call is not hung, since it can still be cancelled or is making progress. It is this
+/// thread's, unless its caller is known.
+pub(crate) fn show_life(caller: Option<Caller>) {
+    if let Some(entry) = BOARD.get().and_then(|_| caller.map(|it| it.0).or_else(|| OWN.get())) {
         entry.state.fetch_add(TICK, Relaxed);
     }
 }

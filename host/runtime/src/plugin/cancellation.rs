@@ -1,13 +1,13 @@
 //! Asking calls that wait long to give up, and hearing how far they have got.
 
 use std::mem;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 use plugbay_api::raw::{Growable, PlugbayContext};
 
-use super::activity;
+use super::activity::{self, Caller};
 use crate::{Code, Error, Result};
 
 /// A flag that makes long calls fail with [`Code::Cancelled`]. Clones share it.
@@ -25,9 +25,14 @@ struct State {
     parents: Vec<Cancellation>,
     /// Set only while `listening` runs.
     listener: Mutex<Option<Listener<'static>>>,
+    caller: OnceLock<Caller>,
 }
 
 impl State {
+    fn caller(&self) -> Option<Caller> {
+        self.caller.get().copied().or_else(|| self.parents.iter().find_map(|it| it.0.caller()))
+    }
+
     fn is_cancelled(&self) -> bool {
         self.cancelled.load(Ordering::Relaxed)
             || self.parents.iter().any(|parent| parent.0.is_cancelled())
@@ -43,23 +48,24 @@ impl Default for Cancellation {
 impl Cancellation {
     fn new(host_heeds: bool, parents: Vec<Self>) -> Self {
         unsafe extern "C" fn is_cancelled(context: *const PlugbayContext) -> u32 {
-            activity::show_life();
             // SAFETY: plugins pass back the pointer from `raw`, which starts a live `State`.
-            unsafe { &*context.cast::<State>() }.is_cancelled().into()
+            let state = unsafe { &*context.cast::<State>() };
+            activity::show_life(state.caller());
+            state.is_cancelled().into()
         }
         unsafe extern "C" fn report_progress(context: *const PlugbayContext, bytes: u64) {
-            activity::show_life();
             // SAFETY: as above.
-            let listener = unsafe { &*context.cast::<State>() }.listener.lock();
-            listener.inspect(|listener| listener(bytes));
+            let state = unsafe { &*context.cast::<State>() };
+            activity::show_life(state.caller());
+            state.listener.lock().inspect(|listener| listener(bytes));
         }
         let context = PlugbayContext {
             is_cancelled: Some(is_cancelled),
             report_progress: Some(report_progress),
             ..Growable::EMPTY
         };
-        let (cancelled, listener) = Default::default();
-        Self(Arc::new(State { context, cancelled, host_heeds, parents, listener }))
+        let (cancelled, listener, caller) = Default::default();
+        Self(Arc::new(State { context, cancelled, host_heeds, parents, listener, caller }))
     }
 
     /// A flag that plugins see and the host ignores, so that a cancelled call still reaches them.
@@ -70,6 +76,11 @@ impl Cancellation {
     /// A flag that is set with this one, and can also be set alone.
     pub(crate) fn child(&self) -> Self {
         Self::new(self.0.host_heeds, vec![self.clone()])
+    }
+
+    /// Says that the calls under this flag are this thread's, whichever thread reports on them.
+    pub(crate) fn note_caller(&self) {
+        Caller::this_thread().inspect(|&caller| _ = self.0.caller.set(caller));
     }
 
     /// A flag that is set with any of these, and can also be set alone.

@@ -37,6 +37,8 @@ impl Calls {
     pub(super) fn during<T>(&self, call: u64, work: impl FnOnce(&Cancellation) -> T) -> T {
         let own = (call != 0).then(|| self.each.lock().get(&call).cloned()).flatten();
         let _done = scopeguard::guard((), |()| drop(self.each.lock().remove(&call)));
-        work(own.as_ref().unwrap_or(&self.session))
+        let stop = own.as_ref().unwrap_or(&self.session);
+        stop.note_caller();
+        work(stop)
     }
 }

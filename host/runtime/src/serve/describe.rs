@@ -55,7 +55,12 @@ pub(super) fn device(device: &Device) -> Description {
 
 pub(super) fn info(info: &DeviceInfo) -> protocol::Device {
     let DeviceInfo { total_memory, largest_allocation, .. } = *info;
-    protocol::Device { about: info.description.clone(), total_memory, largest_allocation }
+    protocol::Device {
+        about: info.description.clone(),
+        total_memory,
+        largest_allocation,
+        most_buffers: 0,
+    }
 }
 
 fn kernel(kernel: &Kernel) -> protocol::Kernel {

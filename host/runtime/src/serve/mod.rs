@@ -4,6 +4,7 @@
 //! Nothing in a request is trusted. `buffers` checks every view against its buffer, and ops and
 //! models then take the same ways as any user's. Each session has device instances of its own.
 
+mod backlog;
 mod buffers;
 mod calls;
 mod describe;
@@ -23,6 +24,7 @@ pub use plugbay_proxy::protocol;
 pub use self::calls::Calls;
 pub(crate) use self::files::{Readers, answer};
 use self::protocol::{Reply, Request};
+pub use self::session::STACK;
 use self::session::Session;
 pub use self::shares::Shares;
 use crate::device::trim_heap;

@@ -6,8 +6,9 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::ptr;
+use std::os::unix::process::parent_id;
 use std::sync::{Arc, Weak};
+use std::{fs, ptr};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -54,6 +55,16 @@ fn missing() -> Error {
 
 fn broke_contract(how: &str) -> Error {
     Error::new(Code::Internal, format!("{how}; report this to the plugin's author"))
+}
+
+/// What a plugin creates must be as private as the program now wants it.
+fn follow_parents_umask() {
+    let status = fs::read(format!("/proc/{}/status", parent_id())).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let octal = status.lines().find_map(|line| line.strip_prefix("Umask:"));
+    if let Some(mask) = octal.and_then(|text| u32::from_str_radix(text.trim(), 8).ok()) {
+        rustix::process::umask(mask.into());
+    }
 }
 
 impl PluginFiles {
@@ -124,6 +135,9 @@ impl PluginFiles {
                 unsafe { Error::check(table.$slot.ok_or_else(missing)?(this, context, $($argument),*))? }
             };
         }
+        if !matches!(call.slot(), Slot::Stat | Slot::List | Slot::OpenReader) {
+            follow_parents_umask();
+        }
         match call.slot() {
             Slot::Stat => call!(stat(at, sink)),
             Slot::ReadMetadata => call!(read_metadata(at, sink)),
@@ -183,16 +197,6 @@ impl PluginFiles {
                 };
                 let (ranges, buffers): (Vec<_>, Vec<_>) = ranges.iter().map(next).unzip();
                 call!(read_ranges(ranges.as_ptr(), buffers.as_ptr(), ranges.len() as u64));
-            }
-            (Slot::Map, _) => {
-                let (mut content, mut address) = (PlugbayStr::new(&[]), ptr::null_mut());
-                call!(map(&mut content, &mut address));
-                let scheme = Arc::clone(&self.instance.scheme);
-                let _mapping = Handle { address, close: table.unmap, scheme };
-                // SAFETY: the content lasts until `unmap`.
-                let content = unsafe { content.bytes() };
-                data = zeros(content.len() as u64)?;
-                data.copy_from_slice(content);
             }
             (Slot::Write, _) => {
                 while !unwritten.is_empty() {

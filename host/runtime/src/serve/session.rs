@@ -6,6 +6,7 @@ use std::thread;
 
 use bytes::Bytes;
 
+use super::backlog::Backlog;
 use super::buffers::Buffers;
 use super::files::{FileService, answer, reply_to};
 use super::payload::Pieces;
@@ -26,6 +27,10 @@ const MOST_FILE_CALLS: usize = 16;
 /// A session may have a buffer for each so many bytes of its memory, up to [`MOST_BUFFERS`].
 const BYTES_PER_BUFFER: u64 = 1024;
 const MOST_BUFFERS: u64 = 1 << 20;
+/// And these more, for results that are yet to take a buffer's place, and frees that are on their way.
+const SPARE_BUFFERS: u64 = 4096;
+/// As much as a program's main thread has, since a plugin may count on that.
+pub const STACK: usize = 8 << 20;
 
 /// The fields are dropped in this order, so the device goes after what it holds.
 pub(super) struct Session<'a> {
@@ -34,6 +39,7 @@ pub(super) struct Session<'a> {
     pieces: Pieces,
     buffers: Buffers,
     plans: Plans,
+    backlog: Backlog,
     files: Option<Arc<dyn FileService>>,
     uris: Option<Weak<dyn OpenUri>>,
     device: Option<Device>,
@@ -45,11 +51,19 @@ fn opened(device: &Option<Device>) -> Result<&Device> {
     device.as_ref().ok_or_else(closed)
 }
 
+/// What a client is told that it may allocate, or 0 for any number.
+fn most_buffers(server: &Server) -> u64 {
+    match server.role {
+        Role::Network { most_memory, .. } => (most_memory.0 / BYTES_PER_BUFFER).min(MOST_BUFFERS),
+        Role::Child(_) => 0,
+    }
+}
+
 impl<'a> Session<'a> {
     pub(super) fn new(server: &'a Server, uris: Option<Weak<dyn OpenUri>>) -> Self {
         let ((host, most_of_a_device), buffers) = match server.role {
             Role::Network { most_memory, .. } => {
-                let most = (most_memory.0 / BYTES_PER_BUFFER).min(MOST_BUFFERS);
+                let most = most_buffers(server) + SPARE_BUFFERS;
                 (most_memory, Buffers::new(most as usize, false))
             }
             Role::Child(_) => ((u64::MAX, u64::MAX), Buffers::new(usize::MAX, true)),
@@ -57,8 +71,8 @@ impl<'a> Session<'a> {
         let quota = Quota::new(host);
         let quotas = Quotas { host: Arc::clone(&quota), most_of_a_device };
         let devices = Devices::new(Arc::clone(&server.registry), Settings::default(), Some(quotas));
-        let (pieces, plans, files, device) = Default::default();
-        Self { server, quota, pieces, buffers, plans, files, uris, device, devices }
+        let (pieces, plans, backlog, files, device) = Default::default();
+        Self { server, quota, pieces, buffers, plans, backlog, files, uris, device, devices }
     }
 
     fn plugin(&self) -> Result<&'a Offer> {
@@ -89,10 +103,13 @@ impl<'a> Session<'a> {
                     (Some(Body::File(file)), Some(files)) if call != 0 => {
                         let seat = is_limited.then(|| taken.send(()));
                         let seats = &seats;
-                        thread::Builder::new().spawn_scoped(scope, move || {
-                            answer((calls, call), reply, |stop| files.call(stop, file, data?));
-                            seat.inspect(|_| _ = seats.lock().recv());
-                        })?;
+                        thread::Builder::new().stack_size(STACK).spawn_scoped(
+                            scope,
+                            move || {
+                                answer((calls, call), reply, |stop| files.call(stop, file, data?));
+                                seat.inspect(|_| _ = seats.lock().recv());
+                            },
+                        )?;
                     }
                     (body, _) => {
                         let work = || self.handle(body, data, call != 0);
@@ -135,6 +152,9 @@ impl<'a> Session<'a> {
     /// Unless the request `is_call`, a failure is left on what it was to write, if it can be.
     fn handle(&mut self, body: Option<Body>, data: Result<Bytes>, is_call: bool) -> Result<Reply> {
         let (mut reply, device) = (Reply::default(), opened(&self.device));
+        if let (Some(work @ (Body::RunOp(_) | Body::Run(_))), Ok(device)) = (&body, &device) {
+            self.backlog.make_way(device, matches!(work, Body::Run(_)));
+        }
         match body {
             None => data.map(drop)?,
             Some(Body::OpenDevice(name)) => reply.description = Some(self.open_device(&name)?),
@@ -196,7 +216,9 @@ impl<'a> Session<'a> {
             let message = "a server offers only its own devices, and connects to no address";
             return Err(Error::new(Code::PermissionDenied, message));
         }
-        Ok(describe::device(self.device.insert(self.devices.get(name)?)))
+        let mut description = describe::device(self.device.insert(self.devices.get(name)?));
+        description.devices[0].most_buffers = most_buffers(self.server);
+        Ok(description)
     }
 
     fn open_filesystem(&mut self, request: protocol::Filesystem) -> Result<u64> {

@@ -10,8 +10,8 @@ use super::protocol::{FileCall, Location, Reply, Slot};
 use crate::fs::{Capabilities, Entry, EntryKind, Files, Uri};
 use crate::{Cancellation, Code, Error, Result, escape};
 
-/// Each is a descriptor of the server's.
-const MOST_OPEN: usize = 128;
+/// Each is a descriptor of the server's. A large model may have a file for each weight.
+const MOST_OPEN: usize = 4096;
 
 /// What a server shares. A client's path is `/NAME/...`.
 pub struct Shares {

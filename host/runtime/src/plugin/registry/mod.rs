@@ -219,6 +219,15 @@ impl Registry {
             })
         };
         let Some((twin, offer)) = find_twin() else {
+            let is_same_file = |it: &Arc<Record>| {
+                let is_loaded = matches!(&it.outcome, Outcome::Loaded(_, Some(bytes)) if bytes[..] == image[..]);
+                is_loaded && it.is_isolated != is_isolated && it.rank() == (source, position)
+            };
+            if self.records.load().iter().any(is_same_file) {
+                let place = if is_isolated { "this process" } else { "a child process" };
+                let message = format!("it is already loaded in {place}; load it in only one way");
+                return Err(Error::new(Code::AlreadyExists, message));
+            }
             let loading =
                 activity::enter("", &path.file_name().unwrap_or_default().to_string_lossy());
             // SAFETY: a plugin is native code that the user chose to trust.
