@@ -29,11 +29,18 @@ PRODUCT = X @ WEIGHT
 Victim = Callable[[], contextlib.AbstractContextManager[tuple[str, Callable[[], object]]]]
 
 
-def work(runtime: plugbay.Runtime, name: str, stages: list[str]) -> None:
+def work(runtime: plugbay.Runtime, name: str, stages: list[str], killer: threading.Thread) -> None:
     """Goes on until it fails. Whatever it reads must be right."""
     stages.append("opening")
     device = runtime.device(name)
+    rounds_left = 20
     while True:
+        rounds_left -= not killer.is_alive()
+        if rounds_left == 0:
+            # A child that dies while no session is open is started again, with no error.
+            assert name == "cpu:0"
+            stages.append("unharmed")
+            kill_children()
         stages.append("eager")
         x, weight = (plugbay.tensor(it, device=device) for it in (X, WEIGHT))
         np.testing.assert_array_equal((x @ weight + 1).numpy(), PRODUCT + 1)
@@ -75,11 +82,11 @@ def main(side: str, kills: int) -> None:
                 killer = threading.Timer(moments.uniform(0, 0.25) ** 2, kill)
                 killer.start()
                 try:
-                    work(runtime, name, stages)
+                    work(runtime, name, stages, killer)
                 except RuntimeError as error:
                     assert re.search("killed by SIGKILL|server is gone|cannot reach", str(error))
                 killer.join()
-            seen[stages[-1]] += 1
+            seen["unharmed" if "unharmed" in stages else stages[-1]] += 1
         gc.collect()
         return Level.of(psutil.Process())
 
@@ -91,7 +98,7 @@ def main(side: str, kills: int) -> None:
 
     eventually(lambda: now().is_back_to(before, 4 * WEIGHT.nbytes), lambda: (before, now()))
     print(dict(seen), before, now())
-    assert len(seen) >= 3, "the moments were too much alike"
+    assert len(seen) >= 3 and seen["unharmed"] < seen.total() / 2, "the moments were too much alike"
 
 
 if __name__ == "__main__":

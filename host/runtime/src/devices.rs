@@ -117,6 +117,7 @@ impl Devices {
     fn open_address(&self, address: &str) -> Result<Device> {
         let name = without_user(address);
         self.kept(Key::Address(address.into()), || {
+            self.forget_lost();
             let (cpu, (kind, registry)) = (self.own_cpu()?, self.registry.connect(address)?);
             let instance = Instance::open(&kind, 0, name.clone(), self.quotas.as_ref())?;
             self.addresses.rcu(|known| {
@@ -126,6 +127,13 @@ impl Devices {
             });
             Device::new(&instance, &registry, Some(cpu), self.settings)
         })
+    }
+
+    /// A server that is gone may never be named again, so nothing else would replace its device.
+    fn forget_lost(&self) {
+        let mut lost: Vec<_> = self.open.get().lock().values().cloned().collect();
+        lost.retain(|device| device.queue().instance.is_lost());
+        self.open.get().lock().retain(|_, device| !lost.contains(device));
     }
 
     /// The device under this key, unless that is lost; or else a new one.
