@@ -36,6 +36,9 @@ impl Layout {
     }
 
     /// Whether it has the shape of `other`, and takes the same steps.
+    // Inlined, its tests of `other` are hoisted above a caller's test that there is one. That is
+    // harmless, but valgrind then reports it to everyone who checks a plugin.
+    #[inline(never)]
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let mut axes = self.shape.iter().zip(self.strides.iter().zip(&other.strides));
         self.shape == other.shape && axes.all(|(&size, (own, other))| size == 1 || own == other)
