@@ -263,6 +263,9 @@ def test_the_token_is_in_nothing_that_is_printed(plugbay, server):
     ]
     said += [plugbay.fails(*RUN, "--device", name) for name in mistyped]
     said += [plugbay.fails("fs", "cat", f"{server.address}/pub/absent")]
+    plain = f"--device=grpc://{server.authority}/cpu:0"
+    said += [plugbay.using(PLUGBAY_GRPC_TOKEN_FILE=server.token).fails(*RUN, plain)]
+    said += [plugbay.fails("serve", "--token-file", server.token)]
     said += [plugbay.attempt("devices", server.address).stderr]
     assert not [text for text in said if server.token in text]
 

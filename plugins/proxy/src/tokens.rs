@@ -70,7 +70,11 @@ pub fn from_file(path: &Path, authority: &str) -> Result<Option<String>> {
         }
         find(&text, authority)
     };
-    read().map_err(|error| error.context(format_args!("the token file {}", path.display())))
+    read().map_err(|error| match path.exists() {
+        true => error.context(format_args!("the token file {}", path.display())),
+        // The token itself may have been given in its place.
+        false => error.context("the token file, which is given by its path, cannot be opened"),
+    })
 }
 
 /// The same, from the first of the two variables that has one.
